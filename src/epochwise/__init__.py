@@ -1,0 +1,26 @@
+"""Whole epochs, exact ranks and one shared cache for PyTorch-Ignite and MONAI engines."""
+
+from epochwise.basics.messages import EpochwiseError
+from epochwise.cache.dataset import SharedCacheDataset
+from epochwise.cache.shared import SharedCache
+from epochwise.handlers.parts import CacheHandler, EpochHandler, ShardHandler, StallHandler
+from epochwise.handlers.pipeline import PipelineHandler
+from epochwise.loading.thread_loader import ThreadLoader
+from epochwise.sources.lmdb import LMDBRecords
+from epochwise.sources.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CacheHandler",
+    "EpochHandler",
+    "EpochwiseError",
+    "LMDBRecords",
+    "PipelineHandler",
+    "ShardHandler",
+    "SharedCache",
+    "SharedCacheDataset",
+    "StallHandler",
+    "Stream",
+    "ThreadLoader",
+]

@@ -1,0 +1,78 @@
+"""The three global random generators: Python's, numpy's and torch's (CPU)."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+class GlobalState(NamedTuple):
+    python: Any
+    numpy: Any
+    torch: Any
+
+    @classmethod
+    def capture(cls) -> "GlobalState":
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state().numpy())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(torch.from_numpy(self.torch))
+
+    def moved(self) -> bool:
+        """Whether anything has drawn from a global generator since this state was captured."""
+        now = self.capture()
+        same_numpy = all(np.array_equal(old, new) for old, new in zip(self.numpy, now.numpy))
+        return not (same_numpy and self.python == now.python and np.array_equal(self.torch, now.torch))
+
+
+def seed_globals(seed: int) -> None:
+    # Python and torch would draw the same bits as numpy from one and the same 32-bit seed.
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed >> 31)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed one object of `GENERATOR_TYPES` in place."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
+
+
+@contextmanager
+def globals_kept() -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    state = GlobalState.capture()
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
+    """Iterate with global generators of its own, so that every rank sees the same draws and training sees none."""
+    with globals_kept():
+        seed_globals(seed)
+        iterator = iter(items)
+        own = GlobalState.capture()
+    while True:
+        with globals_kept():
+            own.restore()
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+            own = GlobalState.capture()
+        yield item

@@ -1,0 +1,100 @@
+"""Errors and warnings, and the way that warnings travel from a worker to the training process."""
+
+import reprlib
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_collecting = threading.local()
+
+
+class EpochwiseError(RuntimeError):
+    """An epoch could not be made right. The message names the cause and the remedy."""
+
+
+def warn(text: str) -> None:
+    """Warn now, or, while a batch is being loaded, send the warning along with that batch."""
+    notes = getattr(_collecting, "notes", None)
+    if notes is None:
+        warnings.warn(f"epochwise: {text}", stacklevel=2)
+    else:
+        notes.append(text)
+
+
+@contextmanager
+def collecting(notes: list[str]) -> Iterator[None]:
+    """Append this thread's warnings to `notes`."""
+    outer = getattr(_collecting, "notes", None)
+    _collecting.notes = notes
+    try:
+        yield
+    finally:
+        _collecting.notes = outer
+
+
+class Once:
+    """Gives each warning a single time, whatever Python's warning filters say."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def first(self, text: str) -> bool:
+        new = text not in self._said
+        self._said.add(text)
+        return new
+
+    def warn(self, text: str) -> None:
+        if self.first(text):
+            warn(text)
+
+    @contextmanager
+    def filtering(self) -> Iterator[None]:
+        """Apply that to all warnings from inside the block."""
+        notes: list[str] = []
+        try:
+            with collecting(notes):
+                yield
+        finally:
+            for text in notes:
+                self.warn(text)
+
+
+def brief(value: Any) -> str:
+    """A repr that is short enough for a message but keeps file names whole."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxother, shortener.maxdict = 300, 160, 8
+    return shortener.repr(value)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, its cause, the cause of that, and so on."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def summary(error: BaseException) -> str:
+    """One line for the innermost cause: MONAI wraps every error of a transform in another."""
+    if isinstance(error, EpochwiseError):
+        return str(error)
+    root = causes(error)[-1]
+    return f"{type(root).__name__}: {root}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = list(ranks)
+    shown = ", ".join(f"rank {rank}" for rank in listed[:8])
+    return shown if len(listed) <= 8 else f"{shown} and {len(listed) - 8} more"
+
+
+def require_count(name: str, value: Any, least: int, *, optional: bool = False) -> None:
+    """Check an option that must be a whole number."""
+    if optional and value is None:
+        return
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number{' or None' if optional else ''}, got {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value!r}.")

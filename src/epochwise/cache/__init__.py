@@ -1,0 +1,1 @@
+"""The shared cache: store, codec, keys and dataset."""

@@ -1,0 +1,109 @@
+"""`SharedCacheDataset`: MONAI's `CacheDataset` over a store that all ranks and workers share."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from monai.data import Dataset
+from monai.utils import optional_import
+from torch.utils.data import DataLoader
+
+from epochwise.basics.generators import globals_kept
+from epochwise.basics.messages import require_count
+from epochwise.cache.handle import ABSENT
+from epochwise.cache.shared import SharedCache, default_cache, handle_of
+from epochwise.cache.transform import CachedTransform
+
+
+def own_copy(record: Any) -> Any:
+    """Many transforms assign to the dict that they are given, which would change the user's datalist."""
+    return copy.copy(record) if isinstance(record, dict) else record
+
+
+class SharedCacheDataset(Dataset):
+    """A MONAI `Dataset` whose deterministic transforms run once per machine. It needs no engine.
+
+    It fills as it is read. Neither building nor reading it is a collective, so some ranks may leave it alone.
+
+    Args:
+        data: The records, such as a datalist.
+        transform: The pipeline. What comes before its first random transform is cached.
+        cache: The store. By default, the job's cache in memory.
+        cache_rate: The share of the records to cache, from the first on.
+        cache_num: The most records to cache.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Any],
+        transform: Sequence[Callable[..., Any]] | Callable[..., Any] | None = None,
+        cache: SharedCache | None = None,
+        *,
+        cache_rate: float = 1.0,
+        cache_num: int = sys.maxsize,
+    ) -> None:
+        if cache is not None and not isinstance(cache, SharedCache):
+            raise TypeError(f"cache must be a SharedCache or None, got {cache!r}.")
+        if not isinstance(cache_rate, int | float) or cache_rate < 0:
+            raise ValueError(f"cache_rate must be a number from 0 to 1, got {cache_rate!r}.")
+        require_count("cache_num", cache_num, 0)
+        super().__init__(data, transform)
+        self.cache = cache or default_cache()
+        self.has_own_cache = cache is not None
+        self.set_rate, self.set_num = cache_rate, cache_num  # CacheDataset's names for them
+        handle_of(self.cache).join_job()
+        self._cached = CachedTransform(self.transform, self.cache)
+
+    @property
+    def cache_num(self) -> int:
+        """How many records, from the first on, are cached."""
+        return min(self.set_num, int(len(self.data) * self.set_rate), len(self.data))
+
+    def set_data(self, data: Sequence[Any]) -> None:
+        """Use other records. Those that were cached before are still hits."""
+        self.data = data
+
+    def warm(self, num_workers: int | None = None, *, progress: bool = True) -> None:
+        """Fill the cache now. Ranks that call this share the work, and each returns when all of it is done.
+
+        Args:
+            num_workers: Processes to fill with. By default this rank's share of the cores, up to 8.
+            progress: Show a progress bar, if tqdm is installed.
+        """
+        require_count("num_workers", num_workers, 0, optional=True)
+        if num_workers is None:
+            num_workers = min((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 8)
+        filler = _Filler(self)
+        loader = DataLoader(filler, batch_size=None, num_workers=min(num_workers, len(filler)))
+        tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
+        with globals_kept():
+            results = tqdm(loader, desc="Filling the cache") if progress and has_tqdm else loader
+            # Records that another rank was at: wait for them, or take over if that rank has died.
+            for index in [index for index, done in enumerate(results) if not done]:
+                self._current().start(own_copy(self.data[index]))
+
+    def _current(self) -> CachedTransform:
+        if self._cached.transform is not self.transform or self._cached.cache is not self.cache:
+            self._cached = CachedTransform(self.transform, self.cache)
+        return self._cached
+
+    def _transform(self, index: int) -> Any:
+        record = own_copy(self.data[index])
+        return self._current()(record) if index % len(self) < self.cache_num else self.transform(record)
+
+
+class _Filler(Dataset):
+    """Computes each entry that no other process has claimed, and sends no data back."""
+
+    def __init__(self, dataset: SharedCacheDataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return self.dataset.cache_num
+
+    def _transform(self, index: int) -> bool:
+        if handle_of(self.dataset.cache).full:
+            return True
+        return self.dataset._current().start(own_copy(self.dataset.data[index]), wait=False)[0] is not ABSENT

@@ -1,0 +1,72 @@
+"""`SharedCache`, the store as users see it."""
+
+import os
+import weakref
+from collections.abc import Iterable
+
+from epochwise.basics.messages import require_count
+from epochwise.cache.handle import Handle
+
+
+class SharedCache:
+    """Deterministic results, computed once per machine and read without a copy.
+
+    Args:
+        max_bytes: The most that the cache holds. By default it takes up to half of the free memory, or, on
+            disk, the free space. A full cache stops admitting, and loading goes on uncached.
+        directory: Keeps the cache on disk, across jobs. Without it the cache is in shared memory, and is
+            freed when its last process ends. In one job, all caches in memory with the same `max_bytes`
+            are the same store.
+        types: Your own classes that a cache on disk may hold. Reading it builds nothing but these,
+            tensors, arrays and plain data.
+    """
+
+    def __init__(
+        self,
+        max_bytes: int | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        types: Iterable[type] = (),
+    ) -> None:
+        if isinstance(max_bytes, float) and max_bytes.is_integer():
+            max_bytes = int(max_bytes)  # as in 8e9
+        require_count("max_bytes", max_bytes, 0, optional=True)
+        types = tuple(types)
+        if not all(isinstance(each, type) for each in types):
+            raise TypeError(f"types must hold classes, got {types!r}.")
+        folder = None if directory is None else os.path.abspath(os.path.expanduser(directory))
+        self._handle = Handle(max_bytes, folder, types)
+
+    def stats(self) -> dict[str, int]:
+        """`entries` and `bytes` of the whole store, and the `hits` and `misses` of this object in this process."""
+        return {**self._handle.data().totals()._asdict(), "hits": self._handle.hits, "misses": self._handle.misses}
+
+    def clear(self) -> None:
+        """Remove every entry. Values that have been read stay valid, and no other file is touched."""
+        self._handle.data().clear()
+        self._handle.full = False
+
+    def close(self) -> None:
+        """Let go of the store. Memory is freed once no process holds it. Using the cache opens it again."""
+        self._handle.close()
+
+    def __enter__(self) -> "SharedCache":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"SharedCache(max_bytes={self._handle.max_bytes}, directory={self._handle.directory!r})"
+
+
+_defaults: "weakref.WeakValueDictionary[int, SharedCache]" = weakref.WeakValueDictionary()
+
+
+def default_cache() -> SharedCache:
+    """The job's cache in memory: one object per process, for as long as anything uses it."""
+    return _defaults.get(os.getpid()) or _defaults.setdefault(os.getpid(), SharedCache())
+
+
+def handle_of(cache: SharedCache) -> Handle:
+    return cache._handle

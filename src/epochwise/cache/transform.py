@@ -1,0 +1,190 @@
+"""A pipeline whose deterministic start is served from a `SharedCache`."""
+
+import copy
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from monai.data import get_track_meta
+from monai.transforms import RandomizableTrait, Transform
+
+from epochwise.basics.generators import GlobalState
+from epochwise.cache.describe import Undescribable, digest
+from epochwise.cache.drift import Watch
+from epochwise.cache.handle import ABSENT
+from epochwise.cache.keys import HoldsRandomness, describe_record, describe_transform
+from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
+from epochwise.cache.shared import SharedCache, handle_of
+from epochwise.cache.traces import release_traces
+
+_running = 0  # computations in this process: while there is one, a changed variable is not the user's doing
+_running_lock = threading.Lock()
+
+
+def is_deterministic(leaf: Leaf) -> bool:
+    """MONAI's rule."""
+    return isinstance(leaf.transform, Transform) and not isinstance(leaf.transform, RandomizableTrait)
+
+
+@dataclass
+class _Stretch:
+    """Leaves that run in one go. One that holds the user's code is watched for draws."""
+
+    start: int
+    run: Any
+    watched: str | None  # the names of the leaves to watch
+    trusted: bool = False  # it has run here without a draw
+
+
+class CachedTransform:
+    """Calls `transform`, with the part before its first random transform computed once per machine."""
+
+    def __init__(self, transform: Any, cache: SharedCache) -> None:
+        self.transform = transform
+        self.cache = cache
+        self._handle = handle_of(cache)
+        self._plan()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh()
+        return {"transform": self.transform, "cache": self.cache, "_texts": self._texts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy of a used transform would be described differently, so the keys travel with it.
+        vars(self).update(state, _watch=None, _handle=handle_of(state["cache"]))
+
+    @property
+    def configuration(self) -> str:
+        """Stands for the cached part as it is now."""
+        self._refresh()
+        return self._prefix(len(self._texts))
+
+    def walked_parts(self) -> list[Any]:
+        return [self.transform]
+
+    def __call__(self, record: Any) -> Any:
+        return self.finish(self.start(record))
+
+    def start(self, record: Any, *, wait: bool = True) -> tuple[Any, int]:
+        """The record after the cached part, and how many leaves that part has."""
+        self._refresh()
+        if not self._cut:
+            return record, 0
+        try:
+            described = describe_record(record, files=self._handle.directory is not None)
+        except Undescribable as reason:
+            self._handle.warn_once(f"Records are not cached: they hold {reason}, so they have no reliable key.")
+            return record, 0
+        value = self._handle.fetch(self._key(described), lambda: self._compute(record, described), wait=wait)
+        return (value.record, value.leaves) if isinstance(value, _Ahead) else (value, self._cut)
+
+    def finish(self, started: tuple[Any, int]) -> Any:
+        value, done = started
+        if done not in self._tails:
+            self._tails[done] = part(self.transform, done)
+        return self._tails[done](value)
+
+    def _key(self, described_record: str) -> bytes:
+        return digest(f"{self._prefix(self._cut)}{get_track_meta()}{described_record}")
+
+    def _prefix(self, cut: int) -> str:
+        return "".join(self._texts[:cut])
+
+    def _refresh(self) -> None:
+        if self._watch is None:
+            self._plan(self._texts)
+        elif not _running and self._watch.changed():
+            self._plan()
+
+    def _plan(self, known_texts: list[str] | None = None) -> None:
+        self._watch: Watch | None = Watch()
+        self._leaves = leaves(self.transform)
+        self._texts: list[str] = []
+        self._foreign: list[bool] = []
+        self._tails: dict[int, Any] = {}
+        for index, leaf in enumerate(self._leaves):
+            if not is_deterministic(leaf) or targets_accelerator(leaf.transform):
+                break
+            try:
+                text, foreign = describe_transform((leaf.transform, leaf.lazy, leaf.context), self._watch)
+            except Undescribable as reason:
+                risk = "its result may be random" if isinstance(reason, HoldsRandomness) else "it has no reliable key"
+                self._handle.warn_once(f"Caching ends before {leaf.name}: it holds {reason}, so {risk}.")
+                break
+            self._texts.append(known_texts[index] if known_texts and index < len(known_texts) else text)
+            self._foreign.append(foreign)
+        self._cut_at(len(self._texts))
+        if self._leaves and not isinstance(first := self._leaves[0].transform, Transform | RandomizableTrait):
+            self._handle.warn_once(
+                f"Nothing is cached, because the pipeline starts with {self._leaves[0].name}, a {type(first).__name__} "
+                "that MONAI cannot know to be deterministic. If it is, wrap it in monai.transforms.Lambda or Lambdad, "
+                "or derive it from monai.transforms.Transform."
+            )
+
+    def _cut_at(self, limit: int) -> None:
+        self._cut = safe_cut(self._leaves, limit)
+        # A stretch ends on both sides of a foreign leaf, unless that would split a lazy run.
+        edges = {edge for index in range(self._cut) if self._foreign[index] for edge in (index, index + 1)}
+        bounds = sorted({0, self._cut} | {edge for edge in edges if safe_cut(self._leaves, edge) == edge})
+        self._stretches = []
+        for start, stop in zip(bounds, bounds[1:]):  # noqa: RUF007
+            names = " or ".join(self._leaves[index].name for index in range(start, stop) if self._foreign[index])
+            if names and self._handle.knows(self._draws(start)):
+                self._end_before(start, names)
+                return
+            self._stretches.append(_Stretch(start, part(self.transform, start, stop), names or None))
+
+    def _draws(self, start: int) -> str:
+        return f"draws {self._prefix(start + 1)}"
+
+    def _end_before(self, start: int, names: str) -> None:
+        self._cut = start
+        self._stretches = [stretch for stretch in self._stretches if stretch.start < start]
+        self._handle.warn_once(
+            f"Caching ends before {names}: a global random generator moved while it ran, and a cached result "
+            "would freeze that augmentation."
+        )
+
+    def _compute(self, record: Any, described: str) -> tuple[Any, bytes | None]:
+        global _running
+        with _running_lock:
+            _running += 1
+        try:
+            value = self._run_stretches(record)
+        finally:
+            with _running_lock:
+                assert self._watch is not None
+                self._watch.forgive()
+                _running -= 1
+        if isinstance(value, _Ahead) or not self._cut:
+            return value, None
+        release_traces(value)
+        return value, self._key(described)
+
+    def _run_stretches(self, value: Any) -> Any:
+        stretches, cut = self._stretches, self._cut
+        for index, stretch in enumerate(stretches):
+            if stretch.watched is None:
+                value = stretch.run(value)
+                continue
+            # The first time, keep the input, so that a draw does not cost the work before it.
+            spare = ABSENT if stretch.trusted else copy.deepcopy(value)
+            generators = GlobalState.capture()
+            value = stretch.run(value)
+            if generators.moved():
+                self._handle.mark(self._draws(stretch.start))
+                self._end_before(stretch.start, stretch.watched)
+                if spare is ABSENT:
+                    return _Ahead(value, stretches[index + 1].start if index + 1 < len(stretches) else cut)
+                generators.restore()
+                return spare
+            stretch.trusted = True
+        return value
+
+
+@dataclass
+class _Ahead:
+    """A record that went past the new end of the cached part before that end was known."""
+
+    record: Any
+    leaves: int

@@ -1,0 +1,65 @@
+"""`PipelineHandler`: the one handler that most users need."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from epochwise.basics.messages import brief
+from epochwise.cache.shared import SharedCache
+from epochwise.handlers.base import Handler
+from epochwise.host.options import (
+    ROLL_CALL_SECONDS,
+    WARN_AFTER,
+    CacheOptions,
+    EpochOptions,
+    ShardOptions,
+    StallOptions,
+    require_flag,
+)
+
+
+class PipelineHandler(Handler):
+    """`EpochHandler`, `ShardHandler`, `CacheHandler` and `StallHandler` in one, with their options.
+
+    After each epoch, `engine.state.data_report` holds what happened, for all ranks together.
+
+    Args:
+        cache: `True`, or a `SharedCache`, caches the deterministic transforms. A dataset that asks for a
+            runtime cache itself gets the shared one in any case.
+        local: This rank runs the engine alone, such as an evaluator on rank 0.
+    """
+
+    _is_pipeline = True
+
+    def __init__(
+        self,
+        restart: Callable[[], Iterable[Any]] | None = None,
+        *,
+        cache: bool | SharedCache = False,
+        local: bool = False,
+        uneven: str = "auto",
+        network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+        epoch_length: int | None = None,
+        roll_call_timeout: float = ROLL_CALL_SECONDS,
+        seed: int | None = None,
+        presharded: bool = False,
+        key: Callable[[Any], Any] | None = None,
+        group: Any = None,
+        device_bytes: int = 0,
+        warn_after: float | None = WARN_AFTER,
+        abort_after: float | None = None,
+    ) -> None:
+        require_flag("local", local)
+        if not isinstance(cache, bool | SharedCache):
+            raise TypeError(f"cache must be True, False or a SharedCache, got {brief(cache)}.")
+        if local and group is not None:
+            raise ValueError(f"local=True is for one rank alone, so it takes no group, got group={group!r}.")
+        caching = CacheOptions(cache if isinstance(cache, SharedCache) else None, device_bytes)
+        super().__init__(
+            EpochOptions(restart, uneven, network, epoch_length, roll_call_timeout),
+            ShardOptions(seed, presharded, key, group),
+            StallOptions(warn_after, abort_after),
+            *([caching] if cache or device_bytes else []),
+            local=local,
+        )

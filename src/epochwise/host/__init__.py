@@ -1,0 +1,1 @@
+"""All that epochwise assumes about Ignite and MONAI engines."""

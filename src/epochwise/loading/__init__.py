@@ -1,0 +1,1 @@
+"""Turning records into batches, in worker processes, threads or the training process."""

@@ -1,0 +1,174 @@
+"""Cuts a pipeline at its first transform for an accelerator: workers run the head, the training process the tail."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from monai.data import CacheDataset, Dataset, PersistentDataset
+
+from epochwise.basics.generators import GlobalState
+from epochwise.basics.walk import leaves_of, replaced
+from epochwise.cache.dataset import own_copy
+from epochwise.cache.describe import Undescribable, digest
+from epochwise.cache.drift import Watch
+from epochwise.cache.keys import describe_record, describe_transform
+from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
+from epochwise.cache.transform import CachedTransform, is_deterministic
+from epochwise.sources.indexed import is_plain, load_of
+from epochwise.sources.kinds import Load
+from epochwise.sources.rewire import rewire
+from epochwise.sources.seeding import RecordSeeder
+
+
+@dataclass
+class Pending:
+    """A record that has been through the head."""
+
+    tail: int
+    value: Any
+    key: bytes | None  # set if the deterministic start of the tail may be kept on the device
+    generators: list[Any] | None
+
+
+@dataclass
+class _Tail:
+    fixed: Any  # its deterministic start
+    rest: Any
+    whole: Any
+    configuration: str | None  # of everything up to `rest`, if all of that is deterministic
+
+
+class DeviceMemory:
+    """This rank's deterministic results on the device. Like the shared cache, it stops admitting when full."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.values: dict[bytes, Any] = {}
+        self.keys: list[bytes] = []
+        self._free = max_bytes
+
+    def offer(self, key: bytes, value: Any) -> None:
+        size = sum(leaf.nbytes for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor))
+        if size <= self._free:
+            self._free -= size
+            self.values[key] = _duplicate(value)
+            self.keys.append(key)
+
+
+class DeviceStage:
+    """The tails of one dataset. Each worker has a copy, and uses it only to make `Pending` records."""
+
+    def __init__(self, *, keep: bool) -> None:
+        self.tails: list[_Tail] = []
+        self.held_keys: set[bytes] = set()
+        self.seeder: RecordSeeder | None = None
+        self._keep = keep
+
+    def cut(self, dataset: Any) -> Any | None:
+        """The dataset with its tails taken off. None if a transform for the device is out of reach."""
+        if targets_accelerator(rewire(dataset, lambda each: _split(each)[0], last_only=True)):
+            return None
+        return rewire(dataset, self._defer, last_only=True)
+
+    def finish(self, item: Any, seeder: RecordSeeder, memory: DeviceMemory | None) -> Any:
+        if isinstance(item, tuple):  # ZipDataset splices the lists of its parts
+            parts = [(each, self.finish(each, seeder, memory)) for each in item]
+            spliced = (new if old is not new and isinstance(new, list | tuple) else [new] for old, new in parts)
+            return tuple(each for group in spliced for each in group) if any(a is not b for a, b in parts) else item
+        if not isinstance(item, Pending):
+            return item
+        tail = self.tails[item.tail]
+        if item.generators is not None:
+            seeder.resume(item.generators)
+        if item.key is None or memory is None:
+            return tail.whole(item.value)
+        if item.key in memory.values:
+            return tail.rest(_duplicate(memory.values[item.key]))
+        generators = GlobalState.capture()
+        value = tail.fixed(item.value)
+        if not generators.moved():
+            memory.offer(item.key, value)
+        return tail.rest(value)
+
+    def _defer(self, dataset: Any) -> Any:
+        head, transform, cut = _split(dataset)
+        if transform is None:
+            return dataset
+        flat = leaves(transform)
+        end, configuration = _deterministic_start(flat) if self._keep and isinstance(head, Load) else (0, None)
+        tail = _Tail(part(transform, cut, end), part(transform, end), part(transform, cut), None)
+        tail.configuration = configuration if end > cut else None
+        self.tails.append(tail)
+        return _Deferring(head, dataset, self, len(self.tails) - 1, cut)
+
+
+class _Deferring:
+    def __init__(self, head: Any, whole: Any, stage: DeviceStage, tail: int, cut: int) -> None:
+        self.transform = whole.transform  # ArrayDataset seeds it for each record
+        self._head, self._whole, self._stage, self._tail, self._cut = head, whole, stage, tail, cut
+
+    def walked_parts(self) -> list[Any]:
+        return [self._whole]  # so that each transform gets the seed that it has uncut
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    def __getitem__(self, index: Any) -> Pending:
+        value, key = self._kept(index) if self._stage.tails[self._tail].configuration else (self._head[index], None)
+        seeder = self._stage.seeder
+        return Pending(self._tail, value, key, seeder.capture() if seeder else None)
+
+    def _kept(self, index: Any) -> tuple[Any, bytes | None]:
+        head: Load = self._head
+        if not head.caches(index):
+            return head[index], None
+        record = own_copy(head.record(index))
+        try:
+            key = digest(f"{self._stage.tails[self._tail].configuration}{describe_record(record, files=False)}")
+        except Undescribable:
+            return head[index], None
+        if key in self._stage.held_keys:
+            return None, key
+        started = head.cached.start(record)
+        return head.cached.finish(started), key if started[1] == self._cut else None
+
+
+def _split(dataset: Any) -> tuple[Any, Any, int]:
+    """The dataset with only its head, its whole transform (None if it is not cut), and where the cut is."""
+    load = load_of(dataset) if is_plain(dataset) else dataset
+    stock = isinstance(load, Dataset) and all(
+        getattr(type(load), name).__module__.startswith("monai.data.dataset") for name in ("__getitem__", "_transform")
+    )
+    if not (stock or isinstance(load, Load)) or load.transform is None:
+        return dataset, None, 0
+    flat = leaves(load.transform)
+    first = next((index for index, leaf in enumerate(flat) if targets_accelerator(leaf.transform)), None)
+    if first is None:
+        return dataset, None, 0
+    cut = safe_cut(flat, first)
+    if isinstance(load, CacheDataset | PersistentDataset) and all(map(is_deterministic, flat[:cut])):
+        return dataset, None, 0  # its own cache holds the device's results already
+    head = part(load.transform, 0, cut)
+    if isinstance(load, Load) and load.cached is not None:
+        return replaced(load, transform=head, cached=CachedTransform(head, load.cached.cache)), load.transform, cut
+    return replaced(load, transform=head), load.transform, cut
+
+
+def _deterministic_start(flat: list[Leaf]) -> tuple[int, str]:
+    texts: list[str] = []
+    for leaf in flat:
+        try:
+            if not is_deterministic(leaf):
+                break
+            texts.append(describe_transform((leaf.transform, leaf.lazy, leaf.context), Watch())[0])
+        except Undescribable:
+            break
+    end = safe_cut(flat, len(texts))
+    return end, "".join(texts[:end])
+
+
+def _duplicate(value: Any) -> Any:
+    """So that no transform or training step can spoil the kept one."""
+    if isinstance(value, dict):
+        return {key: _duplicate(item) for key, item in value.items()}
+    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

@@ -1,0 +1,184 @@
+"""Worker processes. torch's `DataLoader` runs them, with all the options of the user's loader."""
+
+import contextlib
+import copy
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from epochwise.basics.messages import EpochwiseError, causes
+from epochwise.cache.codec import Unstorable, decode, encode
+from epochwise.loading.job import Job, Result, Task
+from epochwise.loading.workers import Workers, process_state
+
+_STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
+_SLOTS = 3  # per worker: its pid, then the job's marks
+
+Parcel = tuple[bytes, list[torch.Tensor]]
+
+
+class ProcessWorkers(Workers):
+    def __init__(self, job: Job, count: int, options: dict[str, Any]) -> None:
+        super().__init__(job)
+        self.count = count
+        self.lasting = options["persistent_workers"]
+        context = options["multiprocessing_context"] or multiprocessing.get_context()
+        self._slots = context.RawArray("q", _SLOTS * count)
+        self._stacks: Any
+        self._stacks, stack_writer = context.Pipe(duplex=False)
+        remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
+        remote.copied = context.get_start_method() != "fork"
+        self._tasks = _Tasks()
+        own: dict[str, Any] = {"worker_init_fn": _start_worker, "collate_fn": _as_it_is, "batch_size": None, "sampler": self._tasks}
+        self._loader: DataLoader[Any] = DataLoader(remote, num_workers=count, **options | own)
+        self._iterator: Any = None
+
+    def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        self._tasks.error, self._tasks.current = None, tasks
+        self._iterator = iter(self._loader)
+        for parcel in self._iterator:
+            result, chain = _unpack(parcel)
+            result.error = _rebuilt(chain) if chain else None
+            yield result
+        if self._tasks.error is not None:
+            raise self._tasks.error
+
+    def marks(self, worker: int) -> Sequence[int]:
+        return self._slots[worker * _SLOTS + 1 : (worker + 1) * _SLOTS]
+
+    def describe(self, worker: int) -> tuple[str, str]:
+        pid = self._slots[worker * _SLOTS]
+        if not pid:
+            return f"worker {worker}, which has not finished starting", ""
+        return f"worker {worker} (pid {pid}{process_state(pid)})", self._stack(pid)
+
+    def abort(self) -> None:
+        self.lasting = False
+        for process in _processes_of(self._iterator):
+            process.kill()
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            with contextlib.suppress(RuntimeError):  # torch reports each killed worker, from a signal handler
+                _shut_down(self._iterator)
+        self._iterator = None
+
+    def _stack(self, pid: int) -> str:
+        """faulthandler writes it from a signal handler in C, so the worker need not hold or free the GIL."""
+        if _STACK_SIGNAL is None:
+            return ""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, _STACK_SIGNAL)
+        text, patience = b"", 1.0
+        while select.select([self._stacks], [], [], patience)[0] and (more := os.read(self._stacks.fileno(), 2**16)):
+            text, patience = text + more, 0.1
+        return text.decode(errors="replace") or "It did not answer a signal: it is stopped, or waits for a disk.\n"
+
+
+class _Tasks:
+    """The sampler of the inner loader. Each pass gives it new tasks, which persistent workers get too."""
+
+    current: Iterator[Task] = iter(())
+    error: BaseException | None = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        for task in self.current:
+            try:
+                # Packed here: the loader's queue would print a pickling error, and then wait for ever.
+                yield b"".join(encode(task, None))
+            except Unstorable as reason:
+                self.error = EpochwiseError(
+                    f"A record must be picklable to reach a worker, but {reason}. Let the source yield names or "
+                    "indices, and open them in the transform."
+                )
+                return
+
+
+class _Remote(Dataset):
+    """The job, as the dataset of the inner loader."""
+
+    def __init__(self, job: Job, slots: Any, stacks: Any, users_init: Callable[[int], None] | None) -> None:
+        self.job, self.slots, self.stacks, self.users_init = job, slots, stacks, users_init
+        self.copied = False
+
+    def __getitem__(self, packed: bytes) -> Parcel:
+        result = self.job.run(_unpack((packed, [])))
+        chain, result.error = _portable(result.error), None
+        try:
+            return _pack((result, chain))
+        except Unstorable as reason:
+            error = EpochwiseError(f"A batch must be picklable to leave its worker, but {reason}.")
+            return _pack((Result(), _portable(error)))
+
+
+def _start_worker(worker: int) -> None:
+    info = get_worker_info()
+    assert info is not None and isinstance(info.dataset, _Remote)
+    remote = info.dataset
+    if _STACK_SIGNAL is not None:
+        faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
+    slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
+    slots[0] = os.getpid()
+    remote.job.marks, remote.job.copied = slots[1:], remote.copied  # type: ignore[assignment]
+    _show_dataset(remote.job.dataset)
+    if remote.users_init is not None:
+        remote.users_init(worker)
+
+
+def _show_dataset(dataset: Any) -> None:
+    """`get_worker_info().dataset` must be the user's dataset: that is how a `worker_init_fn` reaches it."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+def _processes_of(iterator: Any) -> list[Any]:
+    return list(iterator._workers) if iterator is not None else []
+
+
+def _shut_down(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def _as_it_is(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def _pack(value: Any) -> Parcel:
+    """Large tensors go through shared memory. Each costs a descriptor, so the dozens of small ones in MONAI's
+    metadata go as bytes. A small view is copied, or it would take its whole volume along."""
+    large: list[torch.Tensor] = []
+    data = b"".join(encode(value, None, large))
+    return data, [each.clone() if each.untyped_storage().nbytes() > 2 * each.nbytes else each for each in large]
+
+
+def _unpack(parcel: Parcel) -> Any:
+    return decode(parcel[0], None, outside=parcel[1])
+
+
+def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:
+    """Pickling drops an error's cause and traceback, and some errors do not survive it."""
+    chain = []
+    for each in causes(error) if error else ():
+        try:
+            twin = pickle.loads(pickle.dumps(copy.copy(each)))
+        except Exception:
+            twin = RuntimeError(f"{type(each).__name__}: {each}")
+        chain.append((twin, "".join(traceback.format_tb(each.__traceback__))))
+    return chain
+
+
+def _rebuilt(chain: list[tuple[BaseException, str]]) -> BaseException:
+    for (error, _), (cause, _) in zip(chain, chain[1:]):  # noqa: RUF007
+        error.__cause__ = cause
+    innermost, where = chain[-1]
+    innermost.__context__ = RuntimeError(f"It was raised in a worker process, at:\n{where}")
+    innermost.__suppress_context__ = False
+    return chain[0][0]

@@ -1,0 +1,153 @@
+"""Says who is stuck, on what, and where in the code. A thread does the looking, so steps pay nothing for it."""
+
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from epochwise.basics.messages import EpochwiseError
+from epochwise.loading.reading import Reading
+from epochwise.ranks.vote import Vote
+
+_WAKE_SIGNAL = getattr(signal, "SIGURG", None)  # by default it is ignored, so a late one does no harm
+_LONGEST_TICK = 15.0
+_SILENT_TICKS = 8
+
+
+class Watchdog:
+    """Watches one run of one engine. Only waiting counts, never the time that steps and handlers take."""
+
+    def __init__(self, warn_after: float | None, abort_after: float | None, vote: Vote, logger: logging.Logger) -> None:
+        self.reading: Reading | None = None
+        self.step_began: float | None = None
+        self._limits = [limit for limit in (warn_after, abort_after) if limit is not None]
+        self._warn_after, self._abort_after = warn_after, abort_after
+        self._vote = vote
+        self._logger = logger
+        self._loading_since: float | None = None
+        self._verdict: EpochwiseError | None = None
+        self._reported: tuple[float, int] = (0.0, 0)  # which wait, and how many times
+        self._heard: dict[int, tuple[bytes, int]] = {}  # rank -> its last status, and for how many ticks
+        self._ticks = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="epochwise-watchdog", daemon=True)
+        self._old_handler: Any = None
+        self._can_wake = False
+
+    def start(self) -> None:
+        if not self._limits:
+            return
+        in_main = threading.current_thread() is threading.main_thread()
+        if self._abort_after is not None and _WAKE_SIGNAL is not None and in_main:
+            self._old_handler, self._can_wake = signal.signal(_WAKE_SIGNAL, self._on_wake), True
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        if self._can_wake and _WAKE_SIGNAL is not None:
+            signal.signal(_WAKE_SIGNAL, self._old_handler or signal.SIG_DFL)
+            self._can_wake = False
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around a wait for data. Whatever an abort makes that wait raise, the caller gets the report."""
+        self._loading_since = time.monotonic()
+        try:
+            yield
+        except Exception:
+            if self._verdict is None:
+                raise
+        finally:
+            self._loading_since = None
+        if self._verdict is not None:
+            raise self._verdict from None
+
+    def _on_wake(self, *_: object) -> None:
+        if self._verdict is not None and self._loading_since is not None:
+            raise self._verdict
+
+    def _watch(self) -> None:
+        tick = min(min(self._limits) / 4, _LONGEST_TICK)
+        while not self._stopping.wait(tick):
+            # The training process moves on meanwhile, and the store goes when its rank does.
+            with contextlib.suppress(RuntimeError, IndexError):
+                self._look()
+
+    def _look(self) -> None:
+        loading, voting, stepping = self._loading_since, self._vote.waiting_since, self.step_began
+        if loading is not None and self.reading is not None:  # a resume may discard many batches in one wait
+            loading = max(loading, self.reading.last_result_at)
+        now = time.monotonic()
+        self._ticks += 1
+        if self._vote.ranks > 1:
+            late = loading is not None and now - loading > min(self._limits) / 2
+            self._vote.store.set(f"status {self._vote.rank}", f"{self._vote.rounds} {int(late)} {self._ticks}")
+        if loading is not None:
+            self._look_at_loading(loading, now - loading)
+        elif self._vote.ranks > 1 and (since := voting or stepping) and now - since >= min(self._limits):
+            self._look_at_ranks(since, now - since, voting=voting is not None)
+
+    def _look_at_loading(self, since: float, waited: float) -> None:
+        abort = self._abort_after is not None and waited >= self._abort_after
+        if not (abort or self._is_due(since, waited)):
+            return
+        reading = self.reading
+        if self._verdict is None:
+            detail = reading.stall_report() if reading else "it is opening the source."
+            report = f"{self._me} has waited {waited:.1f} s for a batch: {detail}"
+            if self._loading_since is None or self._loading_since > since:
+                return
+            if not abort:
+                self._logger.warning(f"epochwise: {report}")
+                return
+            self._verdict = EpochwiseError(
+                f"Loading stalled for longer than abort_after={self._abort_after:g}. {report}"
+            )
+        if reading is not None:
+            reading.workers.abort()
+        if self._can_wake and _WAKE_SIGNAL is not None:
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
+
+    def _look_at_ranks(self, since: float, waited: float, *, voting: bool) -> None:
+        """In a step, this rank may be waiting inside DDP. Only a rank that is late for data shows that it is."""
+        stalled: list[int] = []
+        behind: list[int] = []
+        silent: list[int] = []
+        for rank in range(self._vote.ranks):
+            if rank == self._vote.rank:
+                continue
+            entry = f"status {rank}"
+            status = self._vote.store.get(entry) if self._vote.store.check([entry]) else b"0 0 0"
+            last, ticks = self._heard.get(rank, (None, 0))
+            self._heard[rank] = status, ticks + 1 if status == last else 0
+            rounds, late, _ = map(int, status.split())
+            if late:
+                stalled.append(rank)
+            elif voting and rounds < self._vote.rounds:
+                (silent if self._heard[rank][1] >= _SILENT_TICKS else behind).append(rank)
+        groups = ((stalled, "waiting for data"), (silent, "not responding"), (behind, "busy, but not with loading"))
+        names = "; ".join(f"{self._vote.name(ranks)} ({why})" for ranks, why in groups if ranks)
+        report = f"{self._me} has waited {waited:.1f} s for {names}."
+        if names and self._is_due(since, waited):
+            self._logger.warning(f"epochwise: {report}")
+        if voting and silent and self._abort_after is not None and waited >= self._abort_after:
+            self._vote.interruption = EpochwiseError(
+                f"Stalled for longer than abort_after={self._abort_after:g}. {report}"
+            )
+
+    def _is_due(self, since: float, waited: float) -> bool:
+        """One wait is reported after `warn_after`, then after twice that, four times that, and so on."""
+        times = self._reported[1] if self._reported[0] == since else 0
+        if self._warn_after is None or waited < self._warn_after * 2**times:
+            return False
+        self._reported = since, times + 1
+        return True
+
+    @property
+    def _me(self) -> str:
+        return self._vote.name([self._vote.rank])

@@ -1,0 +1,121 @@
+"""Worker threads, each with its own copy of the transforms."""
+
+import copy
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import FunctionType
+from typing import Any
+
+import torch
+from monai.transforms import Randomizable, Transform
+from torch.utils.data import Dataset
+
+from epochwise.basics.generators import GENERATOR_TYPES
+from epochwise.basics.messages import EpochwiseError, warn
+from epochwise.basics.walk import reachable
+from epochwise.loading.job import Job, Result, Task
+from epochwise.loading.workers import Workers, stack_of
+from epochwise.sources.kinds import Load
+
+_SHARED_MODULES = ("threading", "_thread", "queue", "_queue", "multiprocessing", "_io")
+
+
+class ThreadWorkers(Workers):
+    def __init__(self, job: Job, count: int, prefetch: int) -> None:
+        super().__init__(job)
+        self._jobs = _private_jobs(job, count)
+        self.count = len(self._jobs)
+        self._ahead = prefetch * self.count
+        self._inboxes: list[queue.SimpleQueue[Task | None]] = [queue.SimpleQueue() for _ in self._jobs]
+        self._outboxes: list[queue.SimpleQueue[Result]] = [queue.SimpleQueue() for _ in self._jobs]
+        self._threads: list[threading.Thread] = []
+        self._aborted = False
+
+    def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        for index, boxes in enumerate(zip(self._jobs, self._inboxes, self._outboxes)):
+            self._threads.append(threading.Thread(target=_work, args=boxes, name=f"epochwise-{index}", daemon=True))
+            self._threads[-1].start()
+        waiting: deque[int] = deque()
+        numbered = enumerate(tasks)
+
+        def hand_out() -> None:
+            for number, task in islice(numbered, self._ahead - len(waiting)):
+                self._inboxes[number % self.count].put(task)
+                waiting.append(number % self.count)
+
+        hand_out()
+        while waiting:
+            result = self._outboxes[waiting.popleft()].get()
+            hand_out()
+            yield result
+
+    def marks(self, worker: int) -> Sequence[int]:
+        return self._jobs[worker].marks
+
+    def describe(self, worker: int) -> tuple[str, str]:
+        return f"worker {worker} (a thread)", stack_of(self._threads[worker].ident)
+
+    def abort(self) -> None:
+        self._aborted = True  # a thread cannot be killed; as a daemon it does not keep the process alive
+        for outbox in self._outboxes:
+            outbox.put(Result(error=EpochwiseError("Loading was aborted.")))
+
+    def close(self) -> None:
+        for job, inbox in zip(self._jobs, self._inboxes):
+            job.stopping = True
+            inbox.put(None)
+        while self._threads and not self._aborted:
+            self._threads.pop().join()
+
+
+def _work(job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]") -> None:
+    while (task := inbox.get()) is not None and not job.stopping:
+        try:
+            outbox.put(job.run(task))
+        except BaseException as error:  # such as `sys.exit` in a transform, which would end only this thread
+            outbox.put(Result(error=error))
+
+
+def _private_jobs(job: Job, count: int) -> list[Job]:
+    jobs = [job.for_thread()]
+    if count > 1 or job.stage is not None:  # with a stage, the training process runs transforms too
+        try:
+            copies = [_private_job(job) for _ in range(count)]
+            originals = {id(thing) for thing in reachable(job.load) if isinstance(thing, Transform)}
+            if count > 1 and any(id(thing) in originals for thing in reachable(copies[0].load)):
+                raise TypeError("a function refers to a transform outside of it")
+            jobs = copies
+        except (TypeError, RuntimeError, copy.Error) as error:
+            warn(f"Loading uses one thread. More would each need a copy of the transforms, but {error}.")
+    return jobs
+
+
+def _private_job(job: Job) -> Job:
+    twin = job.for_thread()
+    twin.load, twin.stage = copy.deepcopy((job.load, job.stage), _shared_parts(job.load))
+    twin.copied = True
+    return twin
+
+
+def _shared_parts(load: Any) -> dict[int, Any]:
+    """A `deepcopy` memo of all that threads share: records, networks, locks and files."""
+    shared: dict[int, Any] = {}
+    for thing in reachable(load):
+        network = isinstance(thing, torch.nn.Module) and not isinstance(thing, Transform)
+        if network or isinstance(thing, logging.Logger) or type(thing).__module__.split(".")[0] in _SHARED_MODULES:
+            shared[id(thing)] = thing
+        elif isinstance(thing, Dataset | Load):
+            shared.update({id(value): value for value in vars(thing).values() if not _has_state(value)})
+    return shared
+
+
+def _has_state(value: Any) -> bool:
+    return any(
+        isinstance(thing, (Randomizable, *GENERATOR_TYPES))
+        or (callable(thing) and hasattr(thing, "__dict__") and not isinstance(thing, FunctionType | type))
+        for thing in reachable(value)
+    )

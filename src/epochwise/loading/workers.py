@@ -1,0 +1,56 @@
+"""What all kinds of workers have in common, and the kind that is no worker at all."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from threading import get_ident
+
+from epochwise.loading.job import Job, Result, Task
+
+
+class Workers:
+    """Runs tasks in the calling thread. Subclasses give task number n to worker `n % count`."""
+
+    count = 1
+    lasting = False  # they can serve the next pass too
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._thread = get_ident()
+
+    def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        """The results, in the order of the tasks."""
+        return map(self.job.run, tasks)
+
+    def marks(self, worker: int) -> Sequence[int]:
+        return self.job.marks
+
+    def describe(self, worker: int) -> tuple[str, str]:
+        """For a stall report: who this worker is, and its stack."""
+        return f"the training process itself (pid {os.getpid()}{process_state(os.getpid())})", self.callers_stack()
+
+    def callers_stack(self) -> str:
+        return stack_of(self._thread)
+
+    def abort(self) -> None:
+        """Called from another thread when loading has stalled: do not wait for the workers again."""
+
+    def close(self) -> None:
+        """End the workers."""
+
+
+def stack_of(thread: int | None) -> str:
+    frame = sys._current_frames().get(thread or 0)
+    return "".join(traceback.format_stack(frame, limit=20)) if frame else ""
+
+
+def process_state(pid: int) -> str:
+    """On Linux: what tells waiting for a disk (state D, rising faults) from a deadlock (state S, none)."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return ""
+    meaning = {"R": "running", "S": "sleeping", "D": "waiting for a disk", "T": "stopped"}.get(fields[0], "other")
+    return f", state {fields[0]}: {meaning}, {fields[9]} major page faults"

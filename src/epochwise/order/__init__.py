@@ -1,0 +1,1 @@
+"""Shuffling, dealing, seeds and the saved position: pure Python, no torch."""

@@ -1,0 +1,71 @@
+"""Which rank gets which record.
+
+Seven records, batches of 2, two ranks:
+
+    position   0  1  2  3 | 4  5  6
+    rank       0  1  0  1 | 0  1  0
+    step       0          | 1 (short)
+
+A step holds the same records in any layout with the same `batch_size * ranks`.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One rank's view of how steps are cut."""
+
+    rank: int = 0
+    ranks: int = 1
+    batch_size: int = 1
+    drop_last: bool = False
+    uneven: str = "exact"
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.ranks
+
+    @property
+    def smallest_step(self) -> int:
+        """A last step with fewer records than this is dropped."""
+        if self.drop_last:
+            return self.step_size
+        return self.ranks if self.uneven == "drop" else 1
+
+    def steps(self, records: int) -> int:
+        full, rest = divmod(records, self.step_size)
+        return full + (rest >= self.smallest_step)
+
+
+@dataclass(frozen=True)
+class Hand(Generic[T]):
+    """One step, as one rank sees it."""
+
+    start: int  # position of the step's first record
+    step: list[T]  # the records of all ranks
+    own: list[tuple[int, T]]  # (position, record)
+    padding: list[tuple[int, T]]  # repeats that follow `own` in the batch
+    dropped: bool
+
+
+def deal(records: Iterable[T], layout: Layout, start: int = 0) -> Iterator[Hand[T]]:
+    """Cut records, numbered from `start`, into steps. Only the last step can be short."""
+    stream = (record for record in records)  # `islice` calls `iter` each time, which rewinds some iterators
+    spares: list[T] = []
+    while step := list(islice(stream, layout.step_size)):
+        padded = step
+        if layout.uneven == "pad":
+            spares = spares or step[: layout.ranks]
+            padded = step + list(islice(cycle(spares), -len(step) % layout.ranks))
+        mine = [(start + index, padded[index]) for index in range(layout.rank, len(padded), layout.ranks)]
+        real = len(range(layout.rank, len(step), layout.ranks))
+        yield Hand(start, step, mine[:real], mine[real:], dropped=len(step) < layout.smallest_step)
+        if len(step) < layout.step_size:
+            return  # some sources fail when they are read past their end
+        start += len(step)

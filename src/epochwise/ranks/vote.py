@@ -1,0 +1,222 @@
+"""A gloo group of epochwise's own, on which the ranks of one engine agree without touching the GPU."""
+
+import contextlib
+import io
+import os
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from epochwise.basics.job import has_group, job_store
+from epochwise.basics.messages import EpochwiseError, name_ranks
+from epochwise.cache.codec import decode, encode
+
+_SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and failures get through
+_GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.02
+
+_roll_calls: Counter[tuple[int, ...]] = Counter()
+# Held here and not by the vote: a forked worker that collected a group would wait for threads it does not have.
+_groups: dict[int, Any] = {}
+
+
+@dataclass
+class Ballots:
+    """The ballots of one round, which may still be on their way."""
+
+    work: Any
+    rows: list[torch.Tensor]
+
+
+class Vote:
+    """With one rank, every call returns at once."""
+
+    def __init__(self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None) -> None:
+        self.members = list(members)  # ranks in the default group
+        self.rank = rank
+        self.ranks = len(members)
+        self.store = store
+        self.rounds = 0
+        self.waiting_since: float | None = None
+        self.interruption: BaseException | None = None  # another thread sets it to end a wait
+        self._next_look = 0.0
+        self._latest: Ballots | None = None
+        if self.ranks > 1:
+            timeout = max(store.timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
+            _groups[id(self)] = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, self.ranks, timeout)
+            weakref.finalize(self, _release, id(self), os.getpid())
+
+    def post(self, ballot: torch.Tensor) -> Ballots:
+        """Send this rank's ballot without waiting for the others. All ballots of a round have one size."""
+        if self.ranks == 1:
+            return Ballots(None, [ballot])
+        rows = list(torch.empty((self.ranks, len(ballot)), dtype=ballot.dtype, device="cpu"))
+        self.rounds += 1
+        self._latest = Ballots(_groups[id(self)].allgather([rows], [ballot]), rows)
+        return self._latest
+
+    def collect(self, ballots: Ballots) -> list[torch.Tensor]:
+        if ballots.work is not None:
+            self._wait(ballots.work)
+            ballots.work = None
+        return ballots.rows
+
+    def settle(self) -> None:
+        """Wait until nothing is on its way, so that the process may exit."""
+        if self._latest is not None:
+            self.collect(self._latest)
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, tensors on the CPU. It waits for all ranks."""
+        if self.ranks == 1:
+            return [value]
+        data = _pack(value)
+        sizes = [int(row) for row in self.collect(self.post(torch.tensor([len(data)], device="cpu")))]
+        rows = self.collect(self.post(torch.nn.functional.pad(data, (0, max(sizes) - len(data)))))
+        return [_unpack(row[:size]) for row, size in zip(rows, sizes)]
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        data = _pack(value if self.rank == source else None)
+        size = int(self.collect(self.post(torch.tensor([len(data)], device="cpu")))[source])
+        data = data if self.rank == source else torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._wait(_groups[id(self)].broadcast(data, source))
+        return _unpack(data)
+
+    def name(self, ranks: Sequence[int]) -> str:
+        return name_ranks(self.members[rank] for rank in ranks)
+
+    def failure(self) -> EpochwiseError | None:
+        """The error of the first rank that has left, if any has."""
+        with contextlib.suppress(RuntimeError):  # the store has gone with its rank
+            if self.store is not None and self.store.check(["failure"]):
+                rank, _, text = self.store.get("failure").decode().partition(" ")
+                if int(rank) != self.rank:
+                    return EpochwiseError(f"Stopped because {self.name([int(rank)])} failed. {text}")
+        return None
+
+    def look_for_failure(self) -> None:
+        """For ranks that do not vote at each step. It asks the store once a second at most."""
+        if self.ranks > 1 and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 1.0
+            if (error := self.failure()) is not None:
+                raise error
+
+    def leave(self, reason: str, blocking_groups: Sequence[Any]) -> None:
+        """Tell the other ranks why this one stops, and make sure that they stop too.
+
+        A rank that does not answer is taken to be inside DDP's all-reduce. Closing this rank's connections
+        in `blocking_groups` ends that call, as this process's exit would.
+        """
+        if self.ranks == 1:
+            return
+        with contextlib.suppress(RuntimeError):
+            self.store.compare_set("failure", "", f"{self.rank} {reason}")
+            self.store.add("left", 1)
+            if not _wait_until(self._all_left, _GRACE_SECONDS) and blocking_groups:
+                for group in blocking_groups:
+                    _disconnect(group)
+                _wait_until(self._all_left, _GRACE_SECONDS)  # this rank may serve the store that they read
+        _disconnect(_groups[id(self)])
+
+    def _all_left(self) -> bool:
+        return bool(self.store.add("left", 0) >= self.ranks)
+
+    def _wait(self, work: Any) -> None:
+        self.waiting_since = time.monotonic()
+        try:
+            while not work.is_completed():
+                with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that is raised below
+                    work.wait(_SLICE)
+                if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
+                    raise error
+            with self._lost_contact_explained():
+                work.wait()
+        finally:
+            self.waiting_since = None
+
+    @contextlib.contextmanager
+    def _lost_contact_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            unknown = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
+            raise self.failure() or EpochwiseError(unknown) from error
+
+
+def members_of(group: Any) -> list[int]:
+    """The ranks of `group`, numbered as in the default group. Without a process group there is one."""
+    if not has_group():
+        return [0]
+    if group is None:
+        return list(range(dist.get_world_size()))
+    members = list(group) if isinstance(group, list | tuple | range) else None
+    if members is None and isinstance(group, dist.ProcessGroup):
+        members = dist.get_process_group_ranks(group)
+    if members is None or dist.get_rank() not in members:
+        raise ValueError(f"group must be a process group that holds this rank ({dist.get_rank()}), got {group!r}.")
+    return members
+
+
+def roll_call(members: Sequence[int], seconds: float) -> Vote:
+    """Meet the other ranks of an engine that runs for the first time, or name those that do not come."""
+    if len(members) == 1:
+        return Vote(members)
+    key = tuple(members)
+    # Engines are matched across ranks by the order in which they first run.
+    name = f"engine {_roll_calls[key]} of {key[0]}-{key[-1]}-{hash(key)}"
+    store = dist.PrefixStore(name, job_store())
+    rank = key.index(dist.get_rank())
+    store.set(f"here {rank}", "")
+    everyone = [f"here {each}" for each in range(len(key))]
+    if not _wait_until(lambda: store.check(everyone), seconds):
+        missing = [member for member, entry in zip(key, everyone) if not store.check([entry])]
+        if missing:
+            raise EpochwiseError(
+                f"Every rank must run this engine with the epochwise handler, but {name_ranks(missing)} did not "
+                f"answer the roll call within {seconds:g} s. Keep the handler on every rank (multi-GPU configs often "
+                "cut the handler lists above rank 0). If only this rank runs the engine, pass "
+                "PipelineHandler(local=True). If the others are just slow to start, raise roll_call_timeout=."
+            )
+    _roll_calls[key] += 1
+    return Vote(key, rank, store)
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    # `Store.wait` would do, but it ignores Ctrl-C and fills the log when it times out.
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _disconnect(group: Any) -> None:
+    """Gloo has no abort, but it closes all of a group's connections when a receive times out."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        peer = (group.rank() + 1) % group.size()
+        group.recv([torch.zeros(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))
+
+
+def _release(key: int, pid: int) -> None:
+    if os.getpid() == pid:
+        del _groups[key]
+
+
+def _pack(value: Any) -> torch.Tensor:
+    file = io.BytesIO()
+    large: list[torch.Tensor] = []
+    torch.save((b"".join(encode(value, None, large)), large), file)  # the codec is quicker with many small tensors
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+
+
+def _unpack(data: torch.Tensor) -> Any:
+    entry, large = torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False)
+    return decode(entry, None, outside=large)

@@ -1,0 +1,1 @@
+"""How each kind of dataset and loader splits into cheap records and a costly load."""

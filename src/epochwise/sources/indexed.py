@@ -1,0 +1,78 @@
+"""Adapters for map-style datasets: how one splits into data and transform, and what identifies its records."""
+
+import bisect
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import ArrayDataset, CacheDataset, Dataset, ImageDataset, SmartCacheDataset, ZipDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from epochwise.cache.dataset import SharedCacheDataset
+from epochwise.sources.kinds import Load
+
+_IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
+
+
+def inherits(thing: Any, base: type, *methods: str) -> bool:
+    """Whether `thing` is a `base` that has not overridden these methods."""
+    return isinstance(thing, base) and all(
+        getattr(type(thing), name, None) is getattr(base, name, None) and name not in vars(thing) for name in methods
+    )
+
+
+def is_plain(dataset: Any) -> bool:
+    """Whether `dataset[i]` is `dataset.transform(dataset.data[i])` and nothing else."""
+    return inherits(dataset, Dataset, "__getitem__", "_transform")
+
+
+def is_runtime_cached(dataset: Any) -> bool:
+    """Whether the dataset asks for a cache that fills as it is read, and can be given ours."""
+    if inherits(dataset, SharedCacheDataset, "__getitem__", "_transform"):
+        return True
+    stock = inherits(dataset, CacheDataset, "__getitem__", "_transform", "_load_cache_item")
+    return stock and dataset.runtime_cache not in (False, None)
+
+
+def load_of(data: Any) -> Load:
+    """Datasets inside datasets become one chain of transforms over the innermost records."""
+    return load_of(data.data).then(data.transform) if is_plain(data) else Load(data)
+
+
+def record_finder(dataset: Any) -> Callable[[Any], Any] | None:
+    """A function from an index to something cheap and stable that stands for the record, if there is one."""
+    find = _finder(dataset)
+    return find and (lambda index: find(index) if isinstance(index, numbers.Integral) else index)
+
+
+def _finder(dataset: Any) -> Callable[[Any], Any] | None:
+    if isinstance(dataset, _IN_MEMORY):
+        return dataset.__getitem__
+    if isinstance(dataset, Subset):
+        inner = _finder(dataset.dataset) or int
+        return lambda index: inner(dataset.indices[index])
+    if isinstance(dataset, ConcatDataset):
+        return _concatenated(dataset)
+    if isinstance(dataset, ArrayDataset):
+        return _finder(dataset.dataset)
+    if isinstance(dataset, ZipDataset | TensorDataset):
+        parts = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.data
+        finders = [find for part in parts if (find := _finder(part))]
+        return (lambda index: [find(index) for find in finders]) if finders else None
+    data = dataset.image_files if isinstance(dataset, ImageDataset) else getattr(dataset, "data", None)
+    if not isinstance(data, (*_IN_MEMORY, Dataset, Subset, ConcatDataset)) or getattr(data, "ndim", 1) == 0:
+        return None
+    return _finder(data) if isinstance(dataset, SmartCacheDataset) or len(data) == len(dataset) else None
+
+
+def _concatenated(dataset: ConcatDataset) -> Callable[[Any], Any]:
+    finders = [_finder(part) or int for part in dataset.datasets]
+    starts = [0, *dataset.cumulative_sizes]
+
+    def find(index: int) -> Any:
+        part = bisect.bisect_right(starts, index % starts[-1]) - 1
+        return finders[part](index % starts[-1] - starts[part])
+
+    return find

@@ -1,0 +1,142 @@
+"""Adapters for iterable datasets. One whose loading methods are overridden stays opaque."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from monai.data import CSVIterableDataset, GridPatchDataset, IterableDataset, PatchDataset, ShuffleBuffer
+from monai.transforms import Compose
+
+from epochwise.basics.walk import replaced
+from epochwise.cache.pipeline import chain
+from epochwise.order.seeds import derive
+from epochwise.sources.indexed import inherits
+from epochwise.sources.kinds import Load, Opaque, Scanned, Source
+from epochwise.sources.scans import length_of, scan_of, shuffled
+from epochwise.sources.seeding import RecordSeeder
+from epochwise.sources.stream import Stream, source_of_stream
+
+
+def source_of_iterable(dataset: Any, prepare: Callable[[Any], Any]) -> Source:
+    """`prepare` gives the cache to loads that a scan runs itself."""
+    source = _adapt(dataset, prepare)
+    if source is None:
+        return Opaque(Load(), dataset, length=length_of(dataset))
+    # Workers get their keys from the training process, so the source need not survive pickling.
+    bare = {name: None for name in ("source", "data", "iters", "src") if name in vars(dataset)}
+    return replace(source, dataset=replaced(dataset, **bare))
+
+
+def _adapt(dataset: Any, prepare: Callable[[Any], Any]) -> Source | None:
+    def inner(data: Any) -> Scanned:
+        source = _adapt(data, prepare)
+        return source if isinstance(source, Scanned) else scan_of(data)
+
+    if inherits(dataset, Stream, "__iter__"):
+        return source_of_stream(dataset, inner)
+    if inherits(dataset, IterableDataset, "__iter__"):
+        return _transformed(inner(dataset.data), dataset.transform)
+    if inherits(dataset, ShuffleBuffer, "__iter__", "generate_item", "randomized_pop", "randomize"):
+        source = _repeated(shuffled(inner(dataset.data), dataset.size), dataset.epochs)
+        return _transformed(source, dataset.transform)
+    if inherits(dataset, CSVIterableDataset, "__iter__", "_flattened", "reset"):
+        return _transformed(shuffled(_csv(dataset), dataset.buffer_size if dataset.shuffle else 0), dataset.transform)
+    if inherits(dataset, GridPatchDataset, "__iter__", "_generate_patches") or inherits(
+        dataset, PatchDataset, "__iter__"
+    ):
+        return _patches(dataset, inner(dataset.data), prepare)
+    return None
+
+
+def _transformed(source: Scanned, transform: Any) -> Scanned:
+    if transform is not None and not isinstance(transform, Compose):
+        transform = chain(transform, map_items=True)  # as MONAI's iterables call it
+    return replace(source, load=source.load.then(transform))
+
+
+def _repeated(source: Scanned, times: int) -> Scanned:
+    if times == 1:
+        return source
+
+    def scan(number: int, seed: int) -> Iterator[Any]:
+        for turn in range(times) if times >= 0 else itertools.count():
+            empty = True
+            for key in source.scan(number, derive(seed, turn)):
+                empty = False
+                yield key
+            if empty:
+                return
+
+    return replace(source, scan=scan, length=source.length * times if source.length and times >= 0 else None)
+
+
+def _csv(dataset: CSVIterableDataset) -> Scanned:
+    given = dataset.src if isinstance(dataset.src, list | tuple) else [dataset.src]
+    # `reset(src=...)` changes the readers but not `src`.
+    paths = [getattr(getattr(getattr(each, "handles", None), "handle", None), "name", None) for each in dataset.iters]
+    reopenable = all(isinstance(each, str) for each in given)
+    files = paths if reopenable and all(isinstance(path, str) for path in paths) else given
+
+    def scan(number: int, seed: int) -> Iterator[Any]:
+        reader = replaced(dataset)
+        reader.reset(files)
+        try:
+            yield from _csv_rows(reader)
+        finally:
+            if reopenable:
+                reader.close()
+
+    return Scanned(Load(), scan=scan, iterator=next((each for each in given if isinstance(each, Iterator)), None))
+
+
+def _csv_rows(dataset: CSVIterableDataset) -> Iterable[Any]:
+    return dataset._flattened()
+
+
+@dataclass
+class Patch:
+    """A patch on its way to a worker."""
+
+    origin: tuple[Any, int]  # the image's record and the patch's number
+    patch: Any
+    coordinates: tuple[Any, ...]
+
+
+@dataclass
+class _FinishPatch:
+    transform: Any
+
+    def __call__(self, patch: Patch) -> Any:
+        result = patch.patch if self.transform is None else self.transform(patch.patch)
+        return (result, *patch.coordinates) if patch.coordinates else result
+
+
+def _patches(dataset: Any, images: Scanned, prepare: Callable[[Any], Any]) -> Scanned:
+    """How many patches an image has is known only once it is loaded, so the scan loads every image."""
+    load = prepare(images.load)
+    grid = isinstance(dataset, GridPatchDataset)
+    cut = dataset.patch_iter if grid else dataset.patch_func
+
+    def scan(number: int, seed: int) -> Iterator[Patch]:
+        seeder = RecordSeeder((load, cut))
+        for position, key in enumerate(images.scan(number, seed)):
+            with seeder.active():
+                seeder.seed(derive(seed, "image", position))
+                pieces = list(cut(load[key]))
+            if not grid and len(pieces) != dataset.samples_per_image:
+                raise ValueError(
+                    f"patch_func must return samples_per_image={dataset.samples_per_image} patches, got {len(pieces)}."
+                )
+            image = key if images.record is None else images.record(key)
+            for index, piece in enumerate(pieces):
+                patch, *rest = piece if grid else (piece,)
+                yield Patch((image, index), patch, tuple(rest[:1]) if grid and dataset.with_coordinates else ())
+
+    return Scanned(
+        Load(None, _FinishPatch(dataset.patch_transform)),
+        length=None if grid else length_of(dataset),
+        scan=scan,
+        record=lambda patch: patch.origin,
+        iterator=images.iterator,
+    )

@@ -1,0 +1,90 @@
+"""Copies of a dataset in which the loads at the bottom are exchanged. The user's dataset stays as it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from monai.data import ArrayDataset, CacheDataset, PersistentDataset, SmartCacheDataset, ZipDataset
+from torch.utils.data import ConcatDataset, Subset
+
+from epochwise.basics.messages import warn
+from epochwise.basics.walk import replaced
+from epochwise.cache.dataset import SharedCacheDataset
+from epochwise.cache.pipeline import leaves
+from epochwise.cache.shared import SharedCache, default_cache
+from epochwise.cache.transform import CachedTransform
+from epochwise.sources.indexed import inherits, is_plain, is_runtime_cached, load_of
+from epochwise.sources.kinds import Load
+
+
+def rewire(dataset: Any, change: Callable[[Any], Any], *, last_only: bool = False) -> Any:
+    """Apply `change` to each dataset at the bottom. With `last_only`, only where no transform follows it."""
+
+    def visit(inner: Any) -> Any:
+        return rewire(inner, change, last_only=last_only)
+
+    def copy_with(name: str, old: Any, new: Any) -> Any:
+        same = all(a is b for a, b in zip(old, new)) if isinstance(new, list) else old is new
+        return dataset if same else replaced(dataset, **{name: new})
+
+    if inherits(dataset, Subset, "__getitem__") or inherits(dataset, ArrayDataset, "__getitem__"):
+        return copy_with("dataset", dataset.dataset, visit(dataset.dataset))
+    if inherits(dataset, ConcatDataset, "__getitem__"):
+        return copy_with("datasets", dataset.datasets, [visit(each) for each in dataset.datasets])
+    if inherits(dataset, ZipDataset, "__getitem__", "_transform") and not (last_only and leaves(dataset.transform)):
+        return copy_with("data", dataset.data, [visit(each) for each in dataset.data])
+    if isinstance(dataset, Load) and dataset.transform is None and dataset.data is not None:
+        return copy_with("data", dataset.data, visit(dataset.data))
+    return change(dataset)
+
+
+class Caching:
+    """Routes datasets through the shared cache, and remembers which cache it used."""
+
+    def __init__(self, cache: SharedCache | None, *, everything: bool) -> None:
+        self.cache = cache
+        self._everything = everything  # False: only datasets that ask for a runtime cache
+
+    def __call__(self, dataset: Any) -> Any:
+        return rewire(dataset, self._serve)
+
+    def _serve(self, dataset: Any) -> Any:
+        if is_runtime_cached(dataset):
+            own = isinstance(dataset, SharedCacheDataset) and (dataset.has_own_cache or self.cache is None)
+            cache = dataset.cache if own else self.cache or default_cache()
+            self.cache = self.cache or cache
+            limit = min(int(dataset.set_num), int(len(dataset.data) * dataset.set_rate))
+            return self._cached(load_of(dataset.data).then(dataset.transform), cache, limit)
+        if not isinstance(dataset, Load) and not is_plain(dataset):
+            if self._everything:
+                warn(_advice(dataset))
+            return dataset
+        load = dataset if isinstance(dataset, Load) else load_of(dataset)
+        if _has_own_loading(load.data):  # the costly part is further down
+            inner = self(load.data)
+            return dataset if inner is load.data else Load(inner, load.transform)
+        if self._everything and self.cache is not None and load.transform is not None:
+            return self._cached(load, self.cache, None)
+        return dataset
+
+    def _cached(self, load: Load, cache: SharedCache, limit: int | None) -> Load:
+        return Load(load.data, load.transform, CachedTransform(load.transform, cache), limit)
+
+
+def _has_own_loading(data: Any) -> bool:
+    return isinstance(data, CacheDataset | SharedCacheDataset | PersistentDataset | Subset | ConcatDataset | ZipDataset)
+
+
+def _advice(dataset: Any) -> str:
+    name = type(dataset).__name__
+    if isinstance(dataset, SmartCacheDataset):
+        remedy = "it rotates a cache of its own. To share one, use SharedCacheDataset with cache_rate="
+    elif isinstance(dataset, PersistentDataset):
+        remedy = "it has a cache of its own. To replace it, use SharedCacheDataset with SharedCache(directory=...)"
+    elif isinstance(dataset, CacheDataset) and dataset.runtime_cache in (False, None):
+        remedy = "it has already filled a copy of its own. Pass it runtime_cache=True, or use SharedCacheDataset"
+    else:
+        remedy = (
+            "its loading is not a plain transform of cheap records. Put the loading into a transform, and use "
+            "epochwise.Stream, SharedCacheDataset or MONAI's Dataset"
+        )
+    return f"The shared cache cannot serve {name}: {remedy}."

@@ -1,0 +1,73 @@
+"""The order of a map-style dataset: what a sampler gives in one process, the same on every rank."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from ignite.distributed import DistributedProxySampler
+from monai.data import DistributedWeightedRandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
+
+from epochwise.basics.generators import isolated
+from epochwise.basics.walk import replaced
+from epochwise.order.shuffle import permutation
+from epochwise.sources.indexed import inherits
+from epochwise.sources.scans import set_epoch
+
+
+def undistributed(sampler: Any) -> Any:
+    """The sampler that one process would have used. The records are dealt later, and must not be split twice."""
+    if isinstance(sampler, DistributedProxySampler):
+        return undistributed(sampler.sampler)
+    if isinstance(sampler, DistributedWeightedRandomSampler):
+        whole = sampler.num_samples_per_rank == sampler.num_samples
+        draws = len(sampler.weights) if whole else sampler.num_samples_per_rank * sampler.num_replicas
+        return WeightedRandomSampler(list(sampler.weights), draws)
+    if isinstance(sampler, DistributedSampler):
+        dataset: Any = sampler.dataset
+        if not inherits(sampler, DistributedSampler, "__iter__"):
+            return replaced(sampler, num_replicas=1, rank=0, num_samples=len(dataset), total_size=len(dataset))
+        return RandomSampler(dataset) if sampler.shuffle and len(dataset) else SequentialSampler(dataset)
+    if _inner(sampler) is not None:
+        return replaced(sampler, sampler=undistributed(sampler.sampler))
+    return sampler
+
+
+def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[Any]:
+    if inherits(sampler, SequentialSampler, "__iter__"):
+        return range(len(sampler))
+    whole = inherits(sampler, RandomSampler, "__iter__") and len(sampler) == len(sampler.data_source)
+    if whole and not sampler.replacement:
+        return permutation(len(sampler), seed)
+    sampler = _with_generator(sampler, seed)
+    announce_epoch(sampler, number)
+    if type(sampler).__module__.startswith("torch.") and _inner(sampler) is None:
+        return sampler  # it draws from its generator alone
+    return isolated(sampler, seed)
+
+
+def announce_epoch(sampler: Any, number: int) -> None:
+    while sampler is not None:
+        set_epoch(sampler, number)
+        sampler = _inner(sampler)
+
+
+def generator_of(sampler: Any) -> torch.Generator | None:
+    """The generator that one of torch's random samplers draws from."""
+    while sampler is not None and not hasattr(sampler, "generator"):
+        sampler = _inner(sampler)
+    if sampler is None or not isinstance(sampler.generator, torch.Generator | None):
+        return None
+    return sampler.generator or torch.default_generator
+
+
+def _inner(sampler: Any) -> Any:
+    return getattr(sampler, "__dict__", {}).get("sampler")
+
+
+def _with_generator(sampler: Any, seed: int) -> Any:
+    if _inner(sampler) is not None:
+        sampler = replaced(sampler, sampler=_with_generator(sampler.sampler, seed))
+    if isinstance(getattr(sampler, "generator", False), torch.Generator | None):
+        return replaced(sampler, generator=torch.Generator().manual_seed(seed))
+    return sampler

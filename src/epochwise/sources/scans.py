@@ -1,0 +1,62 @@
+"""Scans of plain iterables and sequences, and the buffer shuffle on top of any scan."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from epochwise.basics.generators import isolated
+from epochwise.order.seeds import derive
+from epochwise.order.shuffle import buffered
+from epochwise.sources.indexed import load_of, record_finder
+from epochwise.sources.kinds import Load, Scanned
+
+
+def is_indexable(data: Any) -> bool:
+    if isinstance(data, IterableDataset | Iterator | Mapping) or hasattr(data, "iloc"):  # pandas indexes by label
+        return False
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def set_epoch(thing: Any, number: int) -> None:
+    if callable(getattr(thing, "set_epoch", None)):
+        thing.set_epoch(number)
+
+
+def scan_of(data: Any) -> Scanned:
+    """What can be indexed is scanned by index, so a rank fetches only the records that it is dealt."""
+    if is_indexable(data):
+        length = len(data)
+        record = record_finder(data)
+        return Scanned(load_of(data), None, 0, length, lambda number, seed: range(length), record, indexed=True)
+
+    def scan(number: int, seed: int) -> Iterable[Any]:
+        set_epoch(data, number)
+        return isolated(data, seed) if isinstance(data, IterableDataset) else data
+
+    return Scanned(Load(), length=length_of(data), scan=scan, iterator=data if isinstance(data, Iterator) else None)
+
+
+def shuffled(source: Scanned, size: int) -> Scanned:
+    if size < 2:
+        return source
+    depth = source.shuffle  # two buffers in a row must not draw the same numbers
+
+    def scan(number: int, seed: int) -> Iterable[Any]:
+        return buffered(source.scan(number, seed), size, derive(seed, "shuffle", depth))
+
+    return replace(source, scan=scan, shuffle=depth + size)
+
+
+def continues(iterator: Any) -> bool:
+    """Whether `iter` on this iterator goes on where it stopped, rather than rewinding it."""
+    code = getattr(getattr(type(iterator), "__iter__", None), "__code__", None)
+    return isinstance(iterator, Iterator) and (code is None or not code.co_names)

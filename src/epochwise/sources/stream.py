@@ -1,0 +1,162 @@
+"""`Stream`: cheap records plus the costly transform, kept apart so that records are dealt before they load."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from monai.transforms import Compose
+from torch.utils.data import IterableDataset, get_worker_info
+
+from epochwise.basics.messages import EpochwiseError, brief, require_count
+from epochwise.order.seeds import derive
+from epochwise.order.shards import ShardProgress
+from epochwise.sources.kinds import Load, Scanned, Sharded
+from epochwise.sources.scans import scan_of, shuffled
+from epochwise.sources.shards import read_shards, shares
+
+
+class Stream(IterableDataset):
+    """An `IterableDataset` of cheap records, such as file names, and the transform that loads them.
+
+    With the handlers, each record goes to one worker of one rank before the transform runs. Without them it
+    splits itself between a loader's workers, but not between ranks.
+
+    Args:
+        source: An iterable, or a function that returns a fresh one: `f()` or `f(epoch)`. Epochs count from 1.
+            It must give the same records in the same order on every rank.
+        transform: A callable or a list of them, applied to each record.
+        shuffle: The size of the shuffle buffer. 0 keeps the order.
+    """
+
+    def __init__(
+        self,
+        source: Iterable[Any] | Callable[..., Iterable[Any]],
+        transform: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+        *,
+        shuffle: int = 0,
+    ) -> None:
+        usable = callable(source) or hasattr(source, "__iter__") or hasattr(source, "__getitem__")
+        if not usable or isinstance(source, str | bytes | os.PathLike | Mapping):
+            raise TypeError(
+                f"source must be an iterable of records or a function that returns one, got {brief(source)}."
+            )
+        if isinstance(shuffle, bool) and shuffle:
+            raise TypeError("shuffle is the size of the shuffle buffer, got True. Give a number, as in shuffle=1000.")
+        require_count("shuffle", shuffle or 0, 0)
+        if isinstance(transform, list | tuple):
+            transform = Compose(transform)
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, a list of callables or None, got {brief(transform)}.")
+        self.source = source
+        self.transform = transform
+        self.shuffle = int(shuffle or 0)
+        self._read: Callable[[Any], Iterable[Any]] | None = None
+        self._sizes: dict[int, int] = {}
+        self._epoch: int | None = None
+        self._passes = 0
+
+    @classmethod
+    def from_shards(
+        cls,
+        shards: Iterable[Any],
+        read: Callable[[Any], Iterable[Any]],
+        transform: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+        *,
+        shuffle: int = 0,
+        sizes: Sequence[int] | Mapping[Any, int] | None = None,
+    ) -> "Stream":
+        """A stream that is too big for each rank to scan: each reader opens only its own shards.
+
+        The order of the shards changes each epoch. Which records share a step depends on the numbers of
+        ranks and workers.
+
+        Args:
+            shards: The same list on every rank, such as sorted paths.
+            read: `read(shard)` yields that shard's records, in the same order each time.
+            transform: As for `Stream`.
+            shuffle: The size of each reader's shuffle buffer.
+            sizes: The records in each shard, to balance the first pass. Later passes use the sizes found.
+        """
+        if isinstance(shards, str | bytes | os.PathLike) or not isinstance(shards, Iterable):
+            raise TypeError(
+                f"shards must be a list of shards, got {brief(shards)}. For a pattern, use sorted(glob(...))."
+            )
+        if not callable(read):
+            raise TypeError(f"read must be a function that yields one shard's records, got {brief(read)}.")
+        listed = list(shards)
+        stream = cls(listed, transform, shuffle=shuffle)
+        stream._read = read
+        if sizes is not None:
+            counts = [sizes.get(shard) for shard in listed] if isinstance(sizes, Mapping) else list(sizes)
+            if len(counts) != len(listed):
+                raise ValueError(f"sizes must hold one count for each of the {len(listed)} shards, got {len(counts)}.")
+            for index, count in enumerate(counts):
+                require_count(f"The size of shard {brief(listed[index])}", count, 0)
+                stream._sizes[index] = int(count or 0)
+        return stream
+
+    def set_epoch(self, epoch: int) -> None:
+        """For loops without the handlers: the epoch that `f(epoch)` gets, and that the shuffle is seeded with."""
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._passes += 1
+        number = self._passes if self._epoch is None else self._epoch
+        # A loader gives its workers consecutive seeds, and a new base in each epoch.
+        seed = derive(worker.seed - worker.id if worker else torch.initial_seed(), number)
+        source = source_of_stream(self, scan_of)
+        if isinstance(source, Sharded):
+            share = shares(source, {}, ShardProgress(), seed, 1, workers)[0][index]
+            keys: Iterable[Any] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
+        else:
+            keys = islice(source.scan(number, seed), index, None, workers)
+        empty = True
+        for key in keys:
+            empty = False
+            yield source.load[key]
+        if empty and self._passes > 1 and worker is None and isinstance(self.source, Iterator):
+            raise EpochwiseError(
+                f"A Stream needs a source that can start again, but {brief(self.source)} is spent. Pass a function "
+                "that returns a fresh one, or give the handler restart=."
+            )
+
+
+def epoch_set_on(dataset: Any) -> int | None:
+    return dataset._epoch if isinstance(dataset, Stream) else None
+
+
+def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned | Sharded:
+    """`adapt` turns the stream's own source, which may be a dataset again, into a scan."""
+    data: Any = stream.source
+    if stream._read is not None:
+        length = sum(stream._sizes.values()) or None
+        return Sharded(Load(None, stream.transform), None, stream.shuffle, length, data, stream._read, stream._sizes)
+    if hasattr(data, "__iter__") or not callable(data):
+        source = adapt(data)
+    else:
+        source = Scanned(Load(), scan=lambda number, seed: _call(data, number))
+    source.load = source.load.then(stream.transform)
+    return shuffled(source, stream.shuffle)
+
+
+def _call(function: Callable[..., Any], epoch: int) -> Iterable[Any]:
+    records = function(epoch) if _takes_epoch(function) else function()
+    if not isinstance(records, Iterable) and not hasattr(records, "__getitem__"):
+        raise TypeError(f"A Stream's source function must return an iterable of records, got {brief(records)}.")
+    return records
+
+
+def _takes_epoch(function: Callable[..., Any]) -> bool:
+    """A parameter with a default is not for the epoch, as in `lambda files=files: ...`, unless it is named so."""
+    try:
+        first = next(iter(inspect.signature(function).parameters.values()), None)
+    except ValueError:  # some built-ins have no signature
+        return False
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        return False
+    return first.default is first.empty or first.name == "epoch"

@@ -1,0 +1,30 @@
+import pytest
+import torch
+from hypothesis import settings
+from monai.data import set_track_meta
+
+from epochwise import SharedCache
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    yield
+    set_track_meta(True)
+    with SharedCache() as default:
+        default.clear()
+
+
+@pytest.fixture
+def cache():
+    with SharedCache() as shared:
+        yield shared
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "calls.log"
