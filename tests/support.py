@@ -10,10 +10,9 @@ import torch
 from ignite.engine import Engine, Events
 from monai import transforms as T
 from monai.engines import SupervisedTrainer
+from ranks import world
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
-
-from ranks import world
 
 
 def plain(batch):

@@ -12,11 +12,11 @@ from ignite.engine import Events
 from monai.data import CacheDataset, DataLoader, Dataset, partition_dataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import EarlyStopHandler, MeanAbsoluteError, ValidationHandler, from_engine
+from ranks import join_group, rank, run_ranks
+from support import Sample, echo, flat, model, records, reports, trainer_for, watch, weights
 from torch.utils.data import Subset
 
 from epochwise import EpochHandler, EpochwiseError, PipelineHandler, Stream
-from ranks import join_group, rank, run_ranks
-from support import Sample, echo, flat, model, records, reports, trainer_for, watch, weights
 
 
 def own_part(count):
@@ -55,7 +55,9 @@ def test_sources_that_disagree_give_all_ranks_one_error():
 
 def agree():
     paths = [{"id": index, "path": f"/machine{rank()}/{index}"} for index in range(5)]
-    mixed = [{"id": index, "tags": set("abcdef"), "blob": torch.ones(999) * index, "f": lambda: 0} for index in range(5)]
+    mixed = [
+        {"id": index, "tags": set("abcdef"), "blob": torch.ones(999) * index, "f": lambda: 0} for index in range(5)
+    ]
 
     def in_place(record):
         record["image"] = torch.rand(1)
@@ -141,7 +143,9 @@ def stop_early():
     trainer = trainer_for(loader, PipelineHandler(), epochs=9)
     metric = {"mae": MeanAbsoluteError(output_transform=from_engine(["pred", "label"]))}
     stopper = [EarlyStopHandler(2, lambda engine: 0.0, trainer)] if rank() == 0 else []
-    evaluator = SupervisedEvaluator("cpu", loader, trainer.network, key_val_metric=metric, val_handlers=[PipelineHandler(), *stopper])
+    evaluator = SupervisedEvaluator(
+        "cpu", loader, trainer.network, key_val_metric=metric, val_handlers=[PipelineHandler(), *stopper]
+    )
     ValidationHandler(1, evaluator).attach(trainer)
     trainer.run()
     if rank() == 1:

@@ -12,8 +12,6 @@ from ignite.handlers import ProgressBar
 from monai.data import CSVIterableDataset, DataLoader, IterableDataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import MeanAbsoluteError, StatsHandler, from_engine
-
-from epochwise import CacheHandler, EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, StallHandler, Stream
 from support import (
     Numbers,
     Sample,
@@ -30,6 +28,8 @@ from support import (
     watch,
     weights,
 )
+
+from epochwise import CacheHandler, EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, StallHandler, Stream
 
 LENGTHS = [10, 2, 15, 1]
 
@@ -69,7 +69,9 @@ def test_passes_of_different_lengths(handler, legacy_loop):
     engine = echo(handler(restart))
     engine.interrupt_resume_enabled = not legacy_loop
     seen, found, ends = watch(engine), reports(engine), []
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: ends.append((engine.state.output, engine.state.epoch_length)))
+    engine.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: ends.append((engine.state.output, engine.state.epoch_length))
+    )
     state = engine.run(restart(), max_epochs=4)
     assert seen == expected
     assert ends == [(items[-1], len(items)) for items in expected]
@@ -127,7 +129,7 @@ def test_a_spent_iterator_is_an_error(make):
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_iters": 9}, {"max_epochs": 2, "epoch_length": 5}])
 def test_an_empty_training_pass_is_an_error(limit):
     with pytest.raises(EpochwiseError, match="is empty"):
-        echo(EpochHandler(lambda: [])).run(iter([1, 2]), **limit)
+        echo(EpochHandler(list)).run(iter([1, 2]), **limit)
 
 
 def test_an_empty_monai_loader_is_an_error_too():

@@ -4,13 +4,13 @@ import random
 
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support import chunks
 from torch.utils.data import DistributedSampler
 
 from epochwise.order.deal import Layout, deal
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress, assign
 from epochwise.order.shuffle import buffered, permutation
-from support import chunks
 
 counts, batch_sizes = st.integers(0, 1500), st.integers(1, 5)
 rank_counts = st.one_of(st.integers(1, 9), st.sampled_from([64, 1000, 1024]))
@@ -36,7 +36,9 @@ def test_steps_are_those_of_one_process_and_spread_evenly(count, ranks, batch_si
 
 @given(counts, st.integers(1, 9), batch_sizes)
 def test_drop_last_drops_only_the_short_global_step(count, ranks, batch_size):
-    kept = [r for own in hands(count, ranks, batch_size, drop_last=True) for h in own if not h.dropped for _, r in h.own]
+    kept = [
+        r for own in hands(count, ranks, batch_size, drop_last=True) for h in own if not h.dropped for _, r in h.own
+    ]
     assert sorted(kept) == list(range(count - count % (ranks * batch_size)))
 
 

@@ -12,9 +12,6 @@ from monai.data import DataLoader, Dataset, list_data_collate
 from monai.engines import GanTrainer, IterationEvents, SupervisedEvaluator
 from monai.handlers import LrScheduleHandler, MeanAbsoluteError, ValidationHandler, from_engine
 from monai.losses import DiceLoss
-from torch.nn.parallel import DistributedDataParallel
-
-from epochwise import EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, Stream
 from ranks import rank, run_ranks, world
 from support import (
     Sample,
@@ -36,6 +33,9 @@ from support import (
     weights,
     wrapped,
 )
+from torch.nn.parallel import DistributedDataParallel
+
+from epochwise import EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, Stream
 
 GLOBAL_BATCH = 12
 LENGTHS = [29, 2, 13, 24]  # a short step, fewer records than ranks, a single extra record, an even split
@@ -72,7 +72,7 @@ def test_every_layout_sees_the_same_steps_and_ends_with_the_same_weights(count):
     by_rank = run_ranks(count, train_each_way, [0, 1, 2, 3])
     for kind in ("stream", "map"):
         engine, epochs = echo(PipelineHandler(seed=7)), []
-        engine.add_event_handler(Events.EPOCH_STARTED, lambda epochs=epochs: epochs.append([]))
+        engine.add_event_handler(Events.EPOCH_STARTED, lambda _, epochs=epochs: epochs.append([]))
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda e, epochs=epochs: epochs[-1].append(e.state.batch))
         engine.run(loader_of(kind, 0, collate_fn=list), max_epochs=4)
         lengths = LENGTHS if kind == "stream" else LENGTHS[:1] * 4
@@ -114,7 +114,11 @@ def train_without_loss_event(kind):
         trainer_for(loader, PipelineHandler(network=network), iteration_update=step).run()
     else:
         pair = {"prepare_batch": lambda batch, **_: (batch["image"], batch["label"])}
-        engine = Engine(step) if kind == "plain" else create_supervised_trainer(network, optimizer, torch.nn.MSELoss(), **pair)
+        engine = (
+            Engine(step)
+            if kind == "plain"
+            else create_supervised_trainer(network, optimizer, torch.nn.MSELoss(), **pair)
+        )
         (PipelineHandler(network=network) if kind == "plain" else ShardHandler()).attach(engine)
         engine.run(loader, max_epochs=3)
     return weights(network)
@@ -186,7 +190,9 @@ def train_coupled():
     loader = DataLoader(Dataset(records(7), Sample()), batch_size=4 // world())
     trainer = trainer_for(loader, PipelineHandler(), network=network)
     losses = []
-    trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, lambda: losses.append(trainer.state.output["loss"].item()))
+    trainer.add_event_handler(
+        IterationEvents.LOSS_COMPLETED, lambda: losses.append(trainer.state.output["loss"].item())
+    )
     trainer.run()
     return weights(network), losses
 
@@ -216,7 +222,7 @@ def train_policies(presharded):
 
 def check_policies(by_rank, expected):
     for (uneven, _), (_, numbers, trained) in by_rank[0].items():
-        ids, report, oracle = expected[uneven]
+        _, report, oracle = expected[uneven]
         assert numbers == report, uneven
         assert oracle is None or gap(trained, plain_loop(samples_for([oracle] * 2))) < 1e-9, uneven
     for case in by_rank[0]:
@@ -296,7 +302,9 @@ def train_with_everything():
     own = [{"id": index} for index in range([4, 6, 0][rank()])]
     trainer = trainer_for(DataLoader(Dataset(own, Sample()), batch_size=2), PipelineHandler(presharded=True))
     trainer.network, trainer.optimizer = network, adam(network)
-    LrScheduleHandler(torch.optim.lr_scheduler.StepLR(trainer.optimizer, 2), print_lr=False, epoch_level=False).attach(trainer)
+    LrScheduleHandler(torch.optim.lr_scheduler.StepLR(trainer.optimizer, 2), print_lr=False, epoch_level=False).attach(
+        trainer
+    )
     ValidationHandler(2, evaluator, epoch_level=False, exec_at_start=True).attach(trainer)
     messages = []
     trainer.logger.addFilter(lambda record: record.levelno != logging.WARNING or messages.append(record.getMessage()))
@@ -319,7 +327,9 @@ def tagged_collate(samples):
 
 def crop_batches(workers):
     crops = T.Compose([Sample(), T.RandSpatialCropSamplesd("image", [3], num_samples=3)])
-    loader = DataLoader(Dataset(records(5), crops), batch_size=4 // world(), num_workers=workers, collate_fn=tagged_collate)
+    loader = DataLoader(
+        Dataset(records(5), crops), batch_size=4 // world(), num_workers=workers, collate_fn=tagged_collate
+    )
     return [chunks(batch["crops"], 3) for batch in batches_of(loader, PipelineHandler(seed=1, uneven="free"))]
 
 
@@ -336,7 +346,9 @@ def train_in_pairs():
     trainer = trainer_for(loader, PipelineHandler(group=group))
     trainer.network, trainer.optimizer = network, adam(network)
     trainer.run()
-    evaluator = SupervisedEvaluator("cpu", loader, network, key_val_metric=metric, val_handlers=[PipelineHandler(group=group)])
+    evaluator = SupervisedEvaluator(
+        "cpu", loader, network, key_val_metric=metric, val_handlers=[PipelineHandler(group=group)]
+    )
     evaluator.run()
     return weights(network), len(evaluator.state.metric_details["mae"])
 

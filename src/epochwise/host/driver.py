@@ -17,6 +17,7 @@ from epochwise.host.checkpoints import Checkpoints, is_scheduler
 from epochwise.host.counters import Counters, EpochLength
 from epochwise.host.engine import Fire
 from epochwise.host.feed import Feed
+from epochwise.host.idist import join_waiting_rank
 from epochwise.host.metrics import EpochMetrics, without_metrics
 from epochwise.host.options import EpochOptions, Options
 from epochwise.host.passes import Pass
@@ -118,8 +119,9 @@ class Driver:
         engine, feed = self._engine, self._feed
         self._end_run()
         members = ranks_of(self.options)
-        if self._vote is None or self._vote.members != members:
-            self._vote = roll_call(members, (self.options.get(EpochOptions) or EpochOptions()).roll_call_timeout)
+        if self._vote is None or not self._vote.serves(members):
+            seconds = (self.options.get(EpochOptions) or EpochOptions()).roll_call_timeout
+            self._vote = roll_call(members, seconds, join_waiting_rank)
         run = self._active = Run(engine, self.options, self._vote, self._once)
         self._accounts, feed.wish, feed.restart = [], 0, run.epoch.restart
         self._crew = self._crew or Crew(run.device_bytes)
@@ -296,7 +298,7 @@ class Driver:
         lost_peer = type(error) is RuntimeError and "gloo" in str(error)
         explained = vote.failure() if lost_peer else None
         networks = self._active.role.networks if self._active and self._active.in_lockstep else ()
-        vote.leave(summary(error), gloo_groups(networks))
+        vote.leave(summary(error), gloo_groups(networks), patient=not lost_peer)
         return explained
 
     def _end_run(self) -> None:

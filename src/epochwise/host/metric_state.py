@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import ignite.distributed.utils
 import torch
-from ignite.distributed.comp_models import _SerialModel
 from ignite.metrics import EpochMetric, Metric
 from ignite.metrics.precision import _BasePrecisionRecall
 from monai.handlers import ClassificationSaver, IgniteMetricHandler, MetricsSaver
@@ -21,18 +19,6 @@ _REDUCE: dict[str, Callable[[Any, Any], Any]] = {
     "MIN": lambda a, b: torch.minimum(a, b) if isinstance(a, torch.Tensor) else min(a, b),
     "MAX": lambda a, b: torch.maximum(a, b) if isinstance(a, torch.Tensor) else max(a, b),
 }
-
-
-@contextmanager
-def alone() -> Iterator[None]:
-    """Make `ignite.distributed`, which MONAI's gathers use too, act as if there were one process."""
-    module = ignite.distributed.utils
-    before = module._model, module._need_to_sync
-    module._model, module._need_to_sync = _SerialModel(), False
-    try:
-        yield
-    finally:
-        module._model, module._need_to_sync = before
 
 
 @contextmanager
@@ -65,7 +51,7 @@ class Pool:
 
 
 class Rows(Pool):
-    """State that is lists with a row per sample or batch. Rows are put back in the order of the records."""
+    """State that is lists with a row per sample. Rows are put back in the order of the records."""
 
     def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
         super().__init__(owner)
@@ -75,9 +61,11 @@ class Rows(Pool):
     def lists(self) -> list[list[Any]]:
         return [getattr(self.holder, name) for name in self._names]
 
+    def count(self) -> int:
+        return len(lists[0]) if (lists := self.lists()) else 0
+
     def note_step(self, step: int, records: int) -> None:
-        lists = self.lists()
-        new = len(lists[0]) - len(self._places) if lists else 0
+        new = self.count() - len(self._places)
         self._places += [(step, row * records // new) for row in range(new)]
 
     def own(self) -> Any:
@@ -91,6 +79,23 @@ class Rows(Pool):
 
     def pooled(self, parts: list[Any]) -> dict[str, Any]:
         return dict(zip(self._names, self.merged(parts)))
+
+
+class BatchRows(Rows):
+    """Ignite's `EpochMetric` keeps a tensor per batch, and batches differ between layouts."""
+
+    def __init__(self, owner: EpochMetric) -> None:
+        super().__init__(owner, ("_predictions", "_targets"))
+        self._batches = self._samples = 0
+
+    def lists(self) -> list[list[Any]]:
+        return [[row for batch in batches for row in batch.split(1)] for batches in super().lists()]
+
+    def count(self) -> int:
+        batches = super().lists()[0]
+        self._samples += sum(map(len, batches[self._batches :]))
+        self._batches = len(batches)
+        return self._samples
 
 
 class CumulativeRows(Rows):
@@ -140,7 +145,7 @@ def pool_of(owner: Any) -> Pool | None:
     if isinstance(owner, IgniteMetricHandler):
         return CumulativeRows(owner) if isinstance(owner.metric_fn, Cumulative) else None
     if isinstance(owner, EpochMetric):
-        return Rows(owner, ("_predictions", "_targets"))
+        return BatchRows(owner)
     attributes = _reduced_attributes(owner)
     return Sums(owner, attributes) if attributes else None
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch.distributed as dist
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric, MetricsLambda, RunningAverage
 
 from epochwise.basics.messages import EpochwiseError, Once
 from epochwise.cache.describe import Fingerprinter
 from epochwise.host.engine import handlers_on, owner_of, rerouted, skip
-from epochwise.host.metric_state import Pool, alone, is_best_metric_check, overridden, pool_of
+from epochwise.host.idist import alone, introduce
+from epochwise.host.metric_state import Pool, is_best_metric_check, overridden, pool_of
 from epochwise.ranks.vote import Vote
 
 
@@ -63,6 +65,8 @@ class EpochMetrics:
     def epoch_completed(self, names: list[list[str]]) -> Iterator[None]:
         """`names` holds every rank's `names()`."""
         self._require_same(names)
+        if self._pools and self._vote.ranks == dist.get_world_size():
+            introduce()  # the stock metrics would have, and a later handler on one rank may rely on it
         own = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else None
         everyone = self._vote.exchange(own) if names[0] else []
         parts = [each for each in everyone if each is not None]

@@ -1,5 +1,6 @@
 """Chooses the workers for a pass, and keeps persistent ones for as long as their copy of the data is current."""
 
+import os
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from epochwise.sources.kinds import Load, Opaque, Sharded
 from epochwise.sources.recipe import Recipe
 
 _crews: "weakref.WeakSet[Crew]" = weakref.WeakSet()
+_parents_workers: list[Workers] = []
 
 
 class Crew:
@@ -41,6 +43,8 @@ class Crew:
         if self._workers is None or not self._workers.lasting or version != self._version:
             self.dismiss()
             self._workers, self._version = self._new_workers(recipe, plan), version
+            # An engine is freed by the cycle collector, which would close the workers' queues before the workers.
+            self._close = weakref.finalize(self, _close_in, os.getpid(), self._workers)
         return self._workers
 
     def pass_ended(self) -> None:
@@ -48,9 +52,9 @@ class Crew:
             self.dismiss()
 
     def dismiss(self) -> None:
-        workers, self._workers = self._workers, None
-        if workers is not None:
-            workers.close()
+        if self._workers is not None:
+            self._workers = None
+            self._close()
 
     def _new_workers(self, recipe: Recipe, plan: Plan) -> Workers:
         source, count = recipe.source, recipe.workers
@@ -79,6 +83,13 @@ class Crew:
         if plan.seeded:  # the workers' base seed must not come out of the training process's generator
             options["generator"] = torch.Generator().manual_seed(plan.pass_seed)
         return ProcessWorkers(job, count, options)
+
+
+def _close_in(pid: int, workers: Workers) -> None:
+    if os.getpid() == pid:
+        workers.close()
+    else:
+        _parents_workers.append(workers)  # freeing them here would try to shut them down
 
 
 def dismiss_all() -> None:

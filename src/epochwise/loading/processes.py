@@ -38,7 +38,12 @@ class ProcessWorkers(Workers):
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
         remote.copied = context.get_start_method() != "fork"
         self._tasks = _Tasks()
-        own: dict[str, Any] = {"worker_init_fn": _start_worker, "collate_fn": _as_it_is, "batch_size": None, "sampler": self._tasks}
+        own: dict[str, Any] = {
+            "worker_init_fn": _start_worker,
+            "collate_fn": _as_it_is,
+            "batch_size": None,
+            "sampler": self._tasks,
+        }
         self._loader: DataLoader[Any] = DataLoader(remote, num_workers=count, **options | own)
         self._iterator: Any = None
 

@@ -16,7 +16,7 @@ from epochwise.loading.plan import Plan
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.order.deal import Layout
 from epochwise.order.seeds import derive
-from epochwise.ranks.lockstep import Batch
+from epochwise.ranks.lockstep import Batch, fresh
 from epochwise.sources.kinds import Sharded
 from epochwise.sources.recipe import Recipe
 
@@ -59,13 +59,12 @@ class Reading:
         return {} if self.plan.one_source else sizes
 
     def batches(self) -> Iterator[Batch]:
-        skip = self.plan.start.repeats
+        done = self.plan.start.repeats
         for batch in self._batches():
-            for left in reversed(range(self.recipe.repeats - skip)):
-                data = batch.data.copy() if left and type(batch.data) is dict else batch.data
-                yield replace(batch, data=data, repeats_left=left) if self.recipe.repeats > 1 else batch
-                batch.hits = batch.misses = 0
-            skip = 0
+            for left in range(self.recipe.repeats - done - 1, 0, -1):
+                yield replace(batch, data=fresh(batch.data), repeats_left=left, hits=0, misses=0)
+            yield batch
+            done = 0
 
     def records_left(self) -> int:
         """Count this rank's records that have not come out yet. No batch comes after that."""

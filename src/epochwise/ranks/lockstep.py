@@ -193,7 +193,7 @@ class Lockstep:
         ]
         return Step(
             batch=batch,
-            data=batch.data if batch.loaded or not self._held else _fresh(self._held[0]),
+            data=batch.data if batch.loaded or not self._held else fresh(self._held[0]),
             filler=not batch.loaded or (batch.records == 0 and records > 0),
             weight=batch.records * len(ballots) / records if exact else 1.0,
             records=records,
@@ -205,7 +205,7 @@ class Lockstep:
 
     def _keep_a_batch(self, batch: Batch, ballots: list[_Ballot]) -> None:
         if batch.loaded:
-            self._held = [_fresh(batch.data)]
+            self._held = [fresh(batch.data)]
         if not self._empty_handed:
             return
         holders = [rank for rank, ballot in enumerate(ballots) if ballot.state == _State.LOADED]
@@ -215,6 +215,6 @@ class Lockstep:
         self._empty_handed.clear()
 
 
-def _fresh(data: Any) -> Any:
-    """Step functions pop from and assign to the batch, and a filler needs it as it was loaded."""
+def fresh(data: Any) -> Any:
+    """Step functions pop from and assign to the batch, and a filler or repeat needs it as it was loaded."""
     return data.copy() if type(data) in (dict, list) else data

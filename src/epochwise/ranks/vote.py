@@ -48,10 +48,15 @@ class Vote:
         self.interruption: BaseException | None = None  # another thread sets it to end a wait
         self._next_look = 0.0
         self._latest: Ballots | None = None
+        self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
         if self.ranks > 1:
             timeout = max(store.timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
             _groups[id(self)] = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, self.ranks, timeout)
             weakref.finalize(self, _release, id(self), os.getpid())
+
+    def serves(self, members: Sequence[int]) -> bool:
+        """False for other members, or once the process group has been replaced."""
+        return self.members == list(members) and (self._world is None or self._world() is dist.group.WORLD)
 
     def post(self, ballot: torch.Tensor) -> Ballots:
         """Send this rank's ballot without waiting for the others. All ballots of a round have one size."""
@@ -108,7 +113,7 @@ class Vote:
             if (error := self.failure()) is not None:
                 raise error
 
-    def leave(self, reason: str, blocking_groups: Sequence[Any]) -> None:
+    def leave(self, reason: str, blocking_groups: Sequence[Any], *, patient: bool) -> None:
         """Tell the other ranks why this one stops, and make sure that they stop too.
 
         A rank that does not answer is taken to be inside DDP's all-reduce. Closing this rank's connections
@@ -119,14 +124,18 @@ class Vote:
         with contextlib.suppress(RuntimeError):
             self.store.compare_set("failure", "", f"{self.rank} {reason}")
             self.store.add("left", 1)
-            if not _wait_until(self._all_left, _GRACE_SECONDS) and blocking_groups:
+            grace = _GRACE_SECONDS if patient else _GRACE_SECONDS / 6
+            if not _wait_until(lambda: self._count("left") >= self.ranks, grace) and blocking_groups:
                 for group in blocking_groups:
                     _disconnect(group)
-                _wait_until(self._all_left, _GRACE_SECONDS)  # this rank may serve the store that they read
+                _wait_until(lambda: self._count("left") >= self.ranks, grace)
+            self.store.add("gone", 1)
+            if self.members[self.rank] == 0:  # it may serve the store that the others are still reading
+                _wait_until(lambda: self._count("gone") >= self._count("left"), grace)
         _disconnect(_groups[id(self)])
 
-    def _all_left(self) -> bool:
-        return bool(self.store.add("left", 0) >= self.ranks)
+    def _count(self, name: str) -> int:
+        return self.store.add(name, 0)
 
     def _wait(self, work: Any) -> None:
         self.waiting_since = time.monotonic()
@@ -164,7 +173,7 @@ def members_of(group: Any) -> list[int]:
     return members
 
 
-def roll_call(members: Sequence[int], seconds: float) -> Vote:
+def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], None]) -> Vote:
     """Meet the other ranks of an engine that runs for the first time, or name those that do not come."""
     if len(members) == 1:
         return Vote(members)
@@ -175,7 +184,7 @@ def roll_call(members: Sequence[int], seconds: float) -> Vote:
     rank = key.index(dist.get_rank())
     store.set(f"here {rank}", "")
     everyone = [f"here {each}" for each in range(len(key))]
-    if not _wait_until(lambda: store.check(everyone), seconds):
+    if not _wait_until(lambda: store.check(everyone), seconds, meanwhile):
         missing = [member for member, entry in zip(key, everyone) if not store.check([entry])]
         if missing:
             raise EpochwiseError(
@@ -188,12 +197,16 @@ def roll_call(members: Sequence[int], seconds: float) -> Vote:
     return Vote(key, rank, store)
 
 
-def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float, each_second: Callable[[], None] | None = None) -> bool:
     # `Store.wait` would do, but it ignores Ctrl-C and fills the log when it times out.
-    deadline = time.monotonic() + seconds
+    began, whole_seconds = time.monotonic(), 0
     while not condition():
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - began
+        if waited > seconds:
             return False
+        if each_second is not None and int(waited) > whole_seconds:
+            whole_seconds = int(waited)
+            each_second()
         time.sleep(_POLL_SECONDS)
     return True
 

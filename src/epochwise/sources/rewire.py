@@ -64,7 +64,7 @@ class Caching:
             return dataset if inner is load.data else Load(inner, load.transform)
         if self._everything and self.cache is not None and load.transform is not None:
             return self._cached(load, self.cache, None)
-        return dataset
+        return load
 
     def _cached(self, load: Load, cache: SharedCache, limit: int | None) -> Load:
         return Load(load.data, load.transform, CachedTransform(load.transform, cache), limit)

@@ -136,7 +136,7 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
     if stream._read is not None:
         length = sum(stream._sizes.values()) or None
         return Sharded(Load(None, stream.transform), None, stream.shuffle, length, data, stream._read, stream._sizes)
-    if hasattr(data, "__iter__") or not callable(data):
+    if isinstance(data, Iterable) or not callable(data):
         source = adapt(data)
     else:
         source = Scanned(Load(), scan=lambda number, seed: _call(data, number))
