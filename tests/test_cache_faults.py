@@ -5,9 +5,11 @@ import ctypes
 import os
 import pickle
 import random
+import resource
 import signal
 import stat
 import subprocess
+import sys
 import time
 import warnings
 import zlib
@@ -16,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Engine
 from monai import transforms as T
 from monai.data import DataLoader, Dataset
 from ranks import CONTEXT, run_alone
@@ -53,8 +56,6 @@ def train_past_the_limit(cache):
 
 
 def each_batch(loader, handler):
-    from ignite.engine import Engine
-
     kept = []
     engine = Engine(lambda engine, batch: kept.append(batch.clone()))
     handler.attach(engine)
@@ -96,8 +97,6 @@ def test_a_full_file_system_is_one_warning(tmp_path, where, megabytes, max_bytes
 
 
 def write_past_a_quota(folder):
-    import resource
-
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MB, 2 * MB))
     cache = SharedCache(directory=folder)
@@ -148,7 +147,7 @@ def test_memory_is_freed_however_a_job_ends(how):
     ours, theirs = CONTEXT.Pipe()
     process = CONTEXT.Process(target=hold_a_cache, args=(theirs, how))
     process.start()
-    assert ours.poll(60)
+    assert ours.poll(20)
     folder = ours.recv()
     with SharedCache(1) as other:
         other.stats()
@@ -163,10 +162,11 @@ def test_memory_is_freed_however_a_job_ends(how):
 
 
 def die_while_writing(dataset):
-    import resource
+    def kill_before_publishing(frame, event, function):
+        if event == "c_return" and function.__name__ == "writelines":
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MB, 2 * MB))
+    sys.setprofile(kill_before_publishing)
     dataset[0]
 
 

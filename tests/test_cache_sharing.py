@@ -20,7 +20,7 @@ N = 9
 
 
 def pipeline(log, *, random=True):
-    return T.Compose([Log(log), Sample(), *([T.RandLambdad("id", int)] if random else [])])
+    return T.Compose([Log(log), Sample(), *([T.RandFlipd("image")] if random else [])])
 
 
 def train_and_validate(log, workers):

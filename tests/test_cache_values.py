@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from monai import transforms as T
 from monai.bundle import ConfigParser
 from monai.data import DataLoader, Dataset, MetaTensor, set_track_meta
@@ -106,8 +107,6 @@ def test_nothing_can_spoil_an_entry(either_cache, size):
 
 
 def invert_on_other_rank(data):
-    import torch.distributed as dist
-
     pipeline = T.Compose([*loading(), T.RandFlipd("image", prob=1.0, spatial_axis=0)])
     dataset = SharedCacheDataset(data, pipeline)
     if rank() == 0:
@@ -151,7 +150,7 @@ def test_lazy_and_nested_pipelines_give_the_voxels_that_they_give_uncached(tmp_p
 
 def test_the_cached_part_ends_at_the_first_random_transform_inside_nested_composes(tmp_path, cache):
     before, after = tmp_path / "before", tmp_path / "after"
-    inner = T.Compose([Log(before), T.Compose([Log(before), T.RandLambdad("id", int)]), Log(after)])
+    inner = T.Compose([Log(before), T.Compose([Log(before), T.RandFlipd("none", allow_missing_keys=True)]), Log(after)])
     dataset = SharedCacheDataset(records(1), T.Compose([Log(before), inner, Log(after)]), cache)
     assert [dataset[0]["id"] for _ in range(3)] == [0, 0, 0]
     assert (len(logged(before)), len(logged(after))) == (3, 6)
@@ -223,7 +222,7 @@ def times(value, factor):
 
 VARIANTS = {
     "attribute": lambda n: Scale(n),
-    "array attribute": lambda n: Scale(np.concatenate([np.ones(9000), [n]])),
+    "array attribute": lambda n: Scale(torch.cat([torch.ones(9000), torch.tensor([n])])),
     "class closure": scale_class,
     "lambda code": lambda n: T.Lambda((lambda x: x * 2) if n == 2 else (lambda x: x * 3)),
     "lambda default": lambda n: T.Lambda(lambda x, factor=n: x * factor),
@@ -238,7 +237,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:epochwise")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_equal_configurations_share_entries_and_others_do_not(cache, name):
     data = [-torch.ones(1, 1)] if name == "network" else [torch.full((1, 1), 4.0)]

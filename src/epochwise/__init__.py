@@ -1,8 +1,10 @@
 """Whole epochs, exact ranks and one shared cache for PyTorch-Ignite and MONAI engines."""
 
 from epochwise.basics.messages import EpochwiseError
+from epochwise.bundle.workflow import BundleWorkflow
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.cache.shared import SharedCache
+from epochwise.check import check
 from epochwise.handlers.parts import CacheHandler, EpochHandler, ShardHandler, StallHandler
 from epochwise.handlers.pipeline import PipelineHandler
 from epochwise.loading.thread_loader import ThreadLoader
@@ -12,6 +14,7 @@ from epochwise.sources.stream import Stream
 __version__ = "0.1.0"
 
 __all__ = [
+    "BundleWorkflow",
     "CacheHandler",
     "EpochHandler",
     "EpochwiseError",
@@ -23,4 +26,5 @@ __all__ = [
     "StallHandler",
     "Stream",
     "ThreadLoader",
+    "check",
 ]

@@ -16,11 +16,14 @@ class EpochwiseError(RuntimeError):
 
 def warn(text: str) -> None:
     """Warn now, or, while a batch is being loaded, send the warning along with that batch."""
-    notes = getattr(_collecting, "notes", None)
-    if notes is None:
-        warnings.warn(f"epochwise: {text}", stacklevel=2)
+    if is_collecting():
+        _collecting.notes.append(text)
     else:
-        notes.append(text)
+        warnings.warn(f"epochwise: {text}", stacklevel=2)
+
+
+def is_collecting() -> bool:
+    return getattr(_collecting, "notes", None) is not None
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from epochwise.basics.job import has_group
-from epochwise.basics.messages import Once, warn
+from epochwise.basics.messages import Once, is_collecting, warn
 from epochwise.cache import connections
 from epochwise.cache.codec import Damaged, Unstorable, decode, encode
 from epochwise.cache.describe import digest
@@ -56,6 +56,10 @@ class Handle:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
         return self
 
+    def clear(self) -> None:
+        self.data().clear()
+        self.full, self._once = False, Once()
+
     def close(self) -> None:
         connections.disconnect(self._user)
         self._token, self.full = None, False
@@ -96,8 +100,8 @@ class Handle:
             return False
 
     def warn_once(self, text: str) -> None:
-        """Once for this handle and its copies, as each epoch has new workers."""
-        if self._once.first(text) and self.mark(self._name + text):
+        """Once for this handle and its copies, as each epoch has new workers. An engine drops repeats itself."""
+        if is_collecting() or (self._once.first(text) and self.mark(self._name + text)):
             warn(text)
 
     def join_job(self) -> None:

@@ -43,8 +43,7 @@ class SharedCache:
 
     def clear(self) -> None:
         """Remove every entry. Values that have been read stay valid, and no other file is touched."""
-        self._handle.data().clear()
-        self._handle.full = False
+        self._handle.clear()
 
     def close(self) -> None:
         """Let go of the store. Memory is freed once no process holds it. Using the cache opens it again."""

@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -82,12 +82,9 @@ class Store:
                 self._pack.append(key, b"".join(pieces))
                 self._pack.set_totals(Totals(totals.entries + 1, totals.bytes + size))
                 return
-            # The file's size is its reservation, which whoever removes the file gives back.
-            self._pack.set_totals(Totals(totals.entries, totals.bytes + size))
-            descriptor = os.open(self._path(key, "part"), os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
+            file = self._reserve(key, size)
         try:
-            with open(descriptor, "wb") as file:
-                file.truncate(size)
+            with file:
                 file.writelines(pieces)
             with self._write_lock():
                 os.replace(self._path(key, "part"), self._path(key, "entry"))
@@ -132,6 +129,19 @@ class Store:
         """Drop what a forked child inherited. It holds none of the locks, and would share the file offset."""
         self._pack.close()
         self._locks.close()
+
+    def _reserve(self, key: bytes, size: int) -> BinaryIO:
+        """The file's size is its share of the totals, which whoever removes the file gives back."""
+        totals = self._totals()
+        file = open(self._path(key, "part"), "wb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+        try:
+            file.truncate(size)
+            self._pack.set_totals(Totals(totals.entries, totals.bytes + size))
+        except BaseException:
+            file.close()
+            os.unlink(file.name)
+            raise
+        return file
 
     def _write_lock(self) -> AbstractContextManager[bool]:
         return self._locks.holding(_WRITE, threads=self._writing)

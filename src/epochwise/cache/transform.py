@@ -39,6 +39,20 @@ class _Stretch:
 class CachedTransform:
     """Calls `transform`, with the part before its first random transform computed once per machine."""
 
+    # MONAI's loaders reseed whatever they reach through a `__dict__`, and would follow the watch into modules.
+    __slots__ = (
+        "_cut",
+        "_foreign",
+        "_handle",
+        "_leaves",
+        "_stretches",
+        "_tails",
+        "_texts",
+        "_watch",
+        "cache",
+        "transform",
+    )
+
     def __init__(self, transform: Any, cache: SharedCache) -> None:
         self.transform = transform
         self.cache = cache
@@ -51,7 +65,9 @@ class CachedTransform:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy of a used transform would be described differently, so the keys travel with it.
-        vars(self).update(state, _watch=None, _handle=handle_of(state["cache"]))
+        self.transform, self.cache, self._texts = state["transform"], state["cache"], state["_texts"]
+        self._handle = handle_of(self.cache)
+        self._watch: Watch | None = None
 
     @property
     def configuration(self) -> str:
@@ -97,9 +113,9 @@ class CachedTransform:
             self._plan()
 
     def _plan(self, known_texts: list[str] | None = None) -> None:
-        self._watch: Watch | None = Watch()
+        self._watch = Watch()
         self._leaves = leaves(self.transform)
-        self._texts: list[str] = []
+        self._texts = []
         self._foreign: list[bool] = []
         self._tails: dict[int, Any] = {}
         for index, leaf in enumerate(self._leaves):

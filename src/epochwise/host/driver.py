@@ -40,8 +40,8 @@ def driver_of(engine: Engine) -> "Driver":
     return vars(engine)[_ATTRIBUTE]
 
 
-def has_driver(engine: Engine) -> bool:
-    return _ATTRIBUTE in vars(engine)
+def has_pipeline_handler(engine: Engine) -> bool:
+    return _ATTRIBUTE in vars(engine) and driver_of(engine).options.has_pipeline
 
 
 class Driver:

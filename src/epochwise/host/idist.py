@@ -1,5 +1,6 @@
 """`ignite.distributed`, which Ignite's and MONAI's metrics and savers use to find their rank and to gather."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ import ignite.distributed.utils as utils
 import torch.distributed as dist
 from ignite.distributed.comp_models import _SerialModel
 
-from epochwise.basics.job import default_store
+from epochwise.basics.job import default_store, has_group
 
 
 @contextmanager
@@ -19,6 +20,23 @@ def alone() -> Iterator[None]:
         yield
     finally:
         utils._model, utils._need_to_sync = before
+
+
+@contextmanager
+def pretending(rank: int, ranks: int) -> Iterator[None]:
+    """For a dry run: `torch.distributed` answers as one rank of a job, and talks to nobody."""
+    if has_group() or ranks == 1:
+        yield
+        return
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
+
+    before = utils._model, utils._need_to_sync, sys.excepthook
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        utils._model, utils._need_to_sync, sys.excepthook = before
 
 
 def introduce() -> None:

@@ -86,6 +86,10 @@ class Options:
         self._single: dict[type, Any] = {}
         self._pipeline: dict[type, Any] = {}
 
+    @property
+    def has_pipeline(self) -> bool:
+        return bool(self._pipeline)
+
     def add(self, parts: list[Any], *, pipeline: bool, handler: str) -> None:
         table = self._pipeline if pipeline else self._single
         if any(type(part) in table for part in parts):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from monai.data import CSVIterableDataset, GridPatchDataset, IterableDataset, PatchDataset, ShuffleBuffer
-from monai.transforms import Compose
+from monai.transforms import Compose, RandomizableTrait
 
 from epochwise.basics.walk import replaced
 from epochwise.cache.pipeline import chain
@@ -104,7 +104,9 @@ class Patch:
 
 
 @dataclass
-class _FinishPatch:
+class _FinishPatch(RandomizableTrait):
+    """Marked as random so that the cache holds the images, and not each patch again."""
+
     transform: Any
 
     def __call__(self, patch: Patch) -> Any:

@@ -46,19 +46,22 @@ def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[Any]:
     return isolated(sampler, seed)
 
 
+def chain_of(sampler: Any) -> list[Any]:
+    """A sampler, the one that it wraps, and so on."""
+    return [] if sampler is None else [sampler, *chain_of(_inner(sampler))]
+
+
 def announce_epoch(sampler: Any, number: int) -> None:
-    while sampler is not None:
-        set_epoch(sampler, number)
-        sampler = _inner(sampler)
+    for each in chain_of(sampler):
+        set_epoch(each, number)
 
 
 def generator_of(sampler: Any) -> torch.Generator | None:
     """The generator that one of torch's random samplers draws from."""
-    while sampler is not None and not hasattr(sampler, "generator"):
-        sampler = _inner(sampler)
-    if sampler is None or not isinstance(sampler.generator, torch.Generator | None):
-        return None
-    return sampler.generator or torch.default_generator
+    generators = (getattr(each, "generator", False) for each in chain_of(sampler))
+    return next(
+        (each or torch.default_generator for each in generators if isinstance(each, torch.Generator | None)), None
+    )
 
 
 def _inner(sampler: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Runs an unedited MONAI bundle with the handlers and the shared cache."""

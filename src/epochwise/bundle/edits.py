@@ -1,0 +1,72 @@
+"""The two changes that a bundle's config needs before anything is built from it. The files stay as they are."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from monai.bundle import ConfigParser
+from monai.data import partition_dataset
+
+from epochwise.cache.dataset import SharedCacheDataset
+
+_REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
+_ABOUT_RANKS = re.compile(r"world_size|get_rank|\bRANK\b", re.IGNORECASE)
+
+
+def shared_cache_dataset(
+    data: Any, transform: Any = None, cache_num: int = sys.maxsize, cache_rate: float = 1.0, *_: Any, **__: Any
+) -> SharedCacheDataset:
+    """Takes `CacheDataset`'s arguments. The others are about filling and copying, which no longer happen."""
+    return SharedCacheDataset(data, transform, cache_rate=float(cache_rate), cache_num=int(cache_num))
+
+
+def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[Any]:
+    """Takes `partition_dataset`'s arguments. Dealing needs all records, and unlike the split it never pads."""
+    arguments = inspect.signature(partition_dataset).bind(*args, **kwargs).arguments
+    parts = arguments.get("num_partitions") or len(arguments["ratios"])
+    return partition_dataset(**arguments | {"num_partitions": 1, "ratios": None}) * parts
+
+
+def edit_config(parser: ConfigParser) -> Iterator[str]:
+    """Make the changes, and yield a line on each."""
+    parser.resolve_macro_and_relative_ids()
+    for name, value in list(_items(parser.get())):
+        if _swap(parser, name, value, "CacheDataset", shared_cache_dataset.__name__):
+            yield f"'{name}' uses the shared cache in place of CacheDataset"
+        value = parser.get(name)
+        for_ranks = "partition_dataset" in str(value) and _is_about_ranks(parser, value, set())
+        if for_ranks and _swap(parser, name, value, "partition_dataset", whole_for_every_rank.__name__):
+            yield f"'{name}' is no longer split by partition_dataset, as the records are dealt to the ranks"
+
+
+def _items(config: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if name:
+        yield name, config
+    if isinstance(config, dict | list):
+        for key, value in config.items() if isinstance(config, dict) else enumerate(config):
+            if key != "_meta_":
+                yield from _items(value, f"{name}::{key}" if name else str(key))
+
+
+def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str) -> bool:
+    stock = rf"(?:monai\.data\.(?:\w+\.)?)?{old}"
+    if isinstance(value, dict) and re.fullmatch(stock, str(value.get("_target_"))):
+        value["_target_"] = f"{__name__}.{new}"
+        return True
+    if isinstance(value, str) and value.startswith("$"):
+        changed = re.sub(rf"(?<![\w.]){stock}\(", f"__import__('epochwise').bundle.edits.{new}(", value)
+        if changed != value:
+            parser[name] = changed
+            return True
+    return False
+
+
+def _is_about_ranks(parser: ConfigParser, value: Any, seen: set[str]) -> bool:
+    """A split into folds for cross-validation must stay."""
+    references = set(_REFERENCE.findall(str(value))) - seen
+    seen |= references
+    return bool(_ABOUT_RANKS.search(str(value))) or any(
+        _is_about_ranks(parser, parser.get(each), seen) for each in references
+    )
