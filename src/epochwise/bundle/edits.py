@@ -26,7 +26,8 @@ def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[Any]:
     """Takes `partition_dataset`'s arguments. Dealing needs all records, and unlike the split it never pads."""
     arguments = inspect.signature(partition_dataset).bind(*args, **kwargs).arguments
     parts = arguments.get("num_partitions") or len(arguments["ratios"])
-    return partition_dataset(**arguments | {"num_partitions": 1, "ratios": None}) * parts
+    arguments.update(num_partitions=1, ratios=None)
+    return partition_dataset(**arguments) * parts
 
 
 def edit_config(parser: ConfigParser) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Goes through a loader as one rank would, and notes which records come, without loading them where it can."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -49,6 +49,7 @@ class DryRun:
     ) -> None:
         self._ranks, self._handlers, self._presharded, self._key = ranks, handlers, presharded, key
         self._max_steps = max_steps
+        self._bare: tuple[Any, Any] = None, None  # a loader, and its copy without the transform
 
     def read(self, loader: Any, rank: int, epoch: int) -> Epoch:
         deal = self._handlers and not self._presharded
@@ -92,21 +93,18 @@ class DryRun:
         finally:
             crew.dismiss()
 
-    def _stock(self, loader: DataLoader[Any], recipe: Recipe) -> Iterable[list[int]]:
-        dataset = loader.dataset
-        bare = dataset if isinstance(recipe.source, Opaque) else replaced(dataset, transform=None)
-        own = {"collate_fn": _Identify(self._key, recipe.batch_size is not None), "drop_last": recipe.drop_last}
-        workers = 0 if recipe.threads else recipe.workers
-        options: dict[str, Any] = (recipe.options if workers else {}) | own
-        yield from DataLoader(bare, recipe.batch_size, num_workers=workers, **options)
-        if bare is not dataset and (not workers or loader.persistent_workers):  # its count of epochs moves on
-            vars(dataset).update({name: value for name, value in vars(bare).items() if name != "transform"})
-            if workers and isinstance(getattr(dataset, "seed", None), int):
-                vars(dataset)["seed"] += 1
+    def _stock(self, loader: DataLoader[Any], recipe: Recipe) -> Iterator[list[int]]:
+        if self._bare[0] is not loader:  # one copy serves all epochs, as a dataset may count them
+            dataset = loader.dataset if isinstance(recipe.source, Opaque) else replaced(loader.dataset, transform=None)
+            own = {"collate_fn": _Identify(self._key, recipe.batch_size is not None), "drop_last": recipe.drop_last}
+            workers = 0 if recipe.threads else recipe.workers
+            options: dict[str, Any] = (recipe.options if workers else {}) | own
+            self._bare = loader, DataLoader(dataset, recipe.batch_size, num_workers=workers, **options)
+        yield from self._bare[1]
 
 
 def _described(loader: Any, recipe: Recipe) -> Epoch:
-    samplers = chain_of(getattr(loader, "batch_sampler", None) or getattr(loader, "sampler", None))
+    samplers = [each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(loader, name, None))]
     draws = any(hasattr(each, "generator") or getattr(each, "shuffle", False) is True for each in samplers)
     by_chance = any(hasattr(each, "weights") or getattr(each, "replacement", False) for each in samplers)
     return Epoch(shuffled=draws or recipe.source.shuffle > 1, by_chance=by_chance)
