@@ -1,7 +1,6 @@
 """What dealing, seeding, the vote and the stall watch cost."""
 
 import functools
-import statistics
 import time
 import tracemalloc
 
@@ -42,12 +41,12 @@ def step_time(handler):
     ends = []
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: ends.append(time.perf_counter()))
     trainer.run()
-    return statistics.mean(later - earlier for earlier, later in zip(ends[10:-5], ends[11:]))
+    return (ends[-6] - ends[10]) / (len(ends) - 16)
 
 
 def compare_steps():
     options = {"stock": None, "ours": {"seed": 0}, "unwatched": {"warn_after": None}}
-    return interleaved({name: functools.partial(step_time, each) for name, each in options.items()}, 7)
+    return interleaved({name: functools.partial(step_time, each) for name, each in options.items()}, 11)
 
 
 class Draw(T.RandomizableTransform):

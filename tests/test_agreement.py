@@ -12,6 +12,7 @@ from ignite.engine import Events
 from monai.data import CacheDataset, DataLoader, Dataset, partition_dataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import EarlyStopHandler, MeanAbsoluteError, ValidationHandler, from_engine
+from epochwise.ranks import roll_call
 from ranks import join_group, rank, run_ranks
 from support import Sample, echo, flat, model, records, reports, trainer_for, watch, weights
 from torch.utils.data import Subset
@@ -235,3 +236,16 @@ def build_before_the_group():
 
 def test_loader_and_engine_may_be_built_before_the_group():
     assert run_ranks(2, build_before_the_group, group=False) == [(0, [[0, 2, 4]] * 2), (1, [[1, 3]] * 2)]
+
+
+def meet_in_a_used_store():
+    with pytest.raises(EpochwiseError, match="empty"):
+        echo(PipelineHandler(network=model())).run([])
+    dist.barrier()
+    roll_call._roll_calls.clear()  # as in the fresh processes of a restarted job
+    time.sleep(0.3 * rank())
+    return echo(PipelineHandler(uneven="free")).run(range(5)).data_report["records"]
+
+
+def test_what_a_dead_attempt_left_in_the_store_does_no_harm():
+    assert run_ranks(2, meet_in_a_used_store) == [5, 5]

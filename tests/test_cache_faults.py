@@ -113,10 +113,25 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("line", "files"),
     [
-        ("0::/job/step", {"job/memory.max": 900, "job/memory.current": 500, "job/memory.stat": "inactive_file 100", "job/step/memory.max": "max"}),
-        ("4:memory:/job", {"memory/memory.limit_in_bytes": 900, "memory/memory.usage_in_bytes": 500, "memory/memory.stat": "total_active_file 100"}),
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 900,
+                "job/memory.current": 500,
+                "job/memory.stat": "inactive_file 100",
+                "job/step/memory.max": "max",
+            },
+        ),
+        (
+            "4:memory:/job",
+            {
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 500,
+                "memory/memory.stat": "total_active_file 100",
+            },
+        ),
     ],
-)  # fmt: skip
+)
 def test_free_memory_respects_the_cgroup(tmp_path, line, files):
     for name, text in (files | {"self/cgroup": line, "meminfo": "MemAvailable: 2 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -46,7 +46,9 @@ def test_ranks_workers_trainer_and_evaluator_compute_each_record_once(log, worke
 KINDS = {
     "Dataset": lambda steps: D.Dataset(records(N), steps),
     "Dataset in a Dataset": lambda steps: D.Dataset(D.Dataset(records(N), T.Identityd("id")), steps),
-    "Subset and ConcatDataset": lambda steps: ConcatDataset([Subset(D.Dataset(records(N), steps), part) for part in (range(4), range(4, N))]),
+    "Subset and ConcatDataset": lambda steps: ConcatDataset(
+        [Subset(D.Dataset(records(N), steps), part) for part in (range(4), range(4, N))]
+    ),
     "IterableDataset": lambda steps: D.IterableDataset(records(N), steps),
     "ShuffleBuffer": lambda steps: D.ShuffleBuffer(records(N), steps),
     "shards": lambda steps: Stream.from_shards([records(4), records(N)[4:]], iter, steps),
@@ -54,7 +56,7 @@ KINDS = {
     "runtime CacheDataset": lambda steps: D.CacheDataset(records(N), steps, runtime_cache=True),
     "CacheDataset on a manager": lambda steps: D.CacheDataset(records(N), steps, runtime_cache="processes"),
     "SharedCacheDataset": lambda steps: SharedCacheDataset(records(N), steps),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("error:epochwise")

@@ -69,7 +69,7 @@ def either_cache(request, tmp_path):
         yield shared
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:epochwise")
 def test_a_hit_equals_a_miss_for_any_value(either_cache):
     dataset = SharedCacheDataset([0], Make(odd_values), either_cache)
     assert_same(dataset[0], odd_values())

@@ -65,24 +65,61 @@ def loaders(csv):
     return {  # loader, the records of an epoch, whether their order changes
         "sequential": (U.DataLoader(ids(), **batch), everything, False),
         "random": (U.DataLoader(ids(), shuffle=True, num_workers=2, **batch), everything, True),
-        "own generator": (U.DataLoader(ids(), shuffle=True, generator=torch.Generator().manual_seed(rank()), **batch), everything, True),
-        "weighted": (U.DataLoader(ids(), sampler=U.WeightedRandomSampler(weights, N - 3, False), **batch), everything[3:], True),
-        "subset sampler": (U.DataLoader(ids(), sampler=U.SubsetRandomSampler(range(2, 9)), **batch), everything[2:9], True),
+        "own generator": (
+            U.DataLoader(ids(), shuffle=True, generator=torch.Generator().manual_seed(rank()), **batch),
+            everything,
+            True,
+        ),
+        "weighted": (
+            U.DataLoader(ids(), sampler=U.WeightedRandomSampler(weights, N - 3, False), **batch),
+            everything[3:],
+            True,
+        ),
+        "subset sampler": (
+            U.DataLoader(ids(), sampler=U.SubsetRandomSampler(range(2, 9)), **batch),
+            everything[2:9],
+            True,
+        ),
         "own sampler": (U.DataLoader(ids(), sampler=Evens(), **batch), everything[::2], True),
-        "batch sampler": (U.DataLoader(ids(), batch_sampler=U.BatchSampler(U.RandomSampler(ids()), size(), False)), everything, True),
+        "batch sampler": (
+            U.DataLoader(ids(), batch_sampler=U.BatchSampler(U.RandomSampler(ids()), size(), False)),
+            everything,
+            True,
+        ),
         "torch's distributed": (distributed(U.DistributedSampler), everything, True),
-        "MONAI's distributed": (distributed(D.DistributedSampler, shuffle=False, even_divisible=False), everything, False),
+        "MONAI's distributed": (
+            distributed(D.DistributedSampler, shuffle=False, even_divisible=False),
+            everything,
+            False,
+        ),
         "Ignite's proxy": (U.DataLoader(ids(), sampler=proxy, **batch), everything, True),
-        "concat": (U.DataLoader(U.ConcatDataset([ids(4), U.Subset(ids(), range(4, N))]), shuffle=True, **batch), everything, True),
+        "concat": (
+            U.DataLoader(U.ConcatDataset([ids(4), U.Subset(ids(), range(4, N))]), shuffle=True, **batch),
+            everything,
+            True,
+        ),
         "overridden": (U.DataLoader(Doubled(records(5)), **batch), [0, 2, 4, 6, 8], False),
         "wrong length": (U.DataLoader(WrongLength(lambda: range(N)), num_workers=2, **batch), everything, False),
         "stream of a list": (U.DataLoader(Stream(records(N), shuffle=5), **batch), everything, True),
         "MONAI's iterable": (D.DataLoader(D.IterableDataset(ids()), num_workers=2, **batch), everything, False),
-        "shuffle buffer": (D.DataLoader(D.ShuffleBuffer(D.IterableDataset(records(N)), buffer_size=6), num_workers=3, persistent_workers=True, **batch), everything, True),
-        "shuffle buffer, twice": (D.DataLoader(D.ShuffleBuffer(records(N), epochs=2), **batch), sorted(everything * 2), True),
+        "shuffle buffer": (
+            D.DataLoader(
+                D.ShuffleBuffer(D.IterableDataset(records(N)), buffer_size=6),
+                num_workers=3,
+                persistent_workers=True,
+                **batch,
+            ),
+            everything,
+            True,
+        ),
+        "shuffle buffer, twice": (
+            D.DataLoader(D.ShuffleBuffer(records(N), epochs=2), **batch),
+            sorted(everything * 2),
+            True,
+        ),
         "csv": (csv_loader(csv), everything, True),
         "opaque": (U.DataLoader(Numbers(N), **batch), everything, False),
-    }  # fmt: skip
+    }
 
 
 def epochs_of(loader, epochs=3, **options):

@@ -44,13 +44,15 @@ class Samples(Numbers):
 
 SOURCES = {
     "stream": lambda batch: DataLoader(Stream(varying, augmented(), shuffle=4), batch_size=batch),
-    "persistent": lambda batch: DataLoader(Stream(varying, augmented(), shuffle=4), batch_size=batch, num_workers=2, persistent_workers=True),
+    "persistent": lambda batch: DataLoader(
+        Stream(varying, augmented(), shuffle=4), batch_size=batch, num_workers=2, persistent_workers=True
+    ),
     "map": lambda batch: DataLoader(Dataset(records(7), augmented()), batch_size=batch, shuffle=True),
     "indexed": lambda batch: DataLoader(Stream(range(7), [lambda index: {"id": index}, augmented()]), batch_size=batch),
     "opaque": lambda batch: DataLoader(Samples(7), batch_size=batch),
     "opaque with workers": lambda batch: DataLoader(Samples(7), batch_size=batch, num_workers=2),
     "repeats": lambda batch: ThreadDataLoader(Dataset(records(3), Sample()), repeats=2, batch_size=batch),
-}  # fmt: skip
+}
 
 
 def through_a_file(state):

@@ -20,7 +20,7 @@ def write_volumes(folder, count=3, shape=(28, 30, 26)):
 def loading():
     return [
         T.LoadImaged("image", ensure_channel_first=True),
-        T.Orientationd("image", axcodes="RAS", labels=(("L", "R"), ("P", "A"), ("I", "S"))),
+        T.Orientationd("image", axcodes="RAS"),
         T.Spacingd("image", pixdim=(1.5, 1.5, 1.5)),
     ]
 

@@ -24,7 +24,8 @@ class GlobalState(NamedTuple):
 
     def restore(self) -> None:
         random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        kind, words, *rest = self.numpy
+        np.random.set_state((kind, words.tolist(), *rest))  # numpy reads a list several times faster
         torch.set_rng_state(torch.from_numpy(self.torch))
 
     def moved(self) -> bool:

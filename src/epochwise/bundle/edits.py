@@ -11,6 +11,7 @@ from monai.data import partition_dataset
 
 from epochwise.cache.dataset import SharedCacheDataset
 
+_GLOBAL = "epochwise_edits"  # how expressions reach this module
 _REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
 _ABOUT_RANKS = re.compile(r"world_size|get_rank|\bRANK\b", re.IGNORECASE)
 
@@ -32,6 +33,7 @@ def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[Any]:
 
 def edit_config(parser: ConfigParser) -> Iterator[str]:
     """Make the changes, and yield a line on each."""
+    parser.globals[_GLOBAL] = sys.modules[__name__]
     parser.resolve_macro_and_relative_ids()
     for name, value in list(_items(parser.get())):
         if _swap(parser, name, value, "CacheDataset", shared_cache_dataset.__name__):
@@ -57,7 +59,7 @@ def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str) -> bo
         value["_target_"] = f"{__name__}.{new}"
         return True
     if isinstance(value, str) and value.startswith("$"):
-        changed = re.sub(rf"(?<![\w.]){stock}\(", f"__import__('epochwise').bundle.edits.{new}(", value)
+        changed = re.sub(rf"(?<![\w.]){stock}\(", f"{_GLOBAL}.{new}(", value)
         if changed != value:
             parser[name] = changed
             return True

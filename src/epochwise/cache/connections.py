@@ -53,14 +53,14 @@ def job_token() -> tuple[str, bool]:
     return _process.token, False
 
 
-def connect(folder: str, user: str) -> Store:
+def connect(folder: str, user: str, *, in_memory: bool) -> Store:
     store = _process.stores.get(folder)
     if store is not None and user in _process.users[folder]:
         return store
     with _process.lock:
         if folder not in _process.stores:
             _sweep(keep=folder)
-            _process.stores[folder], _process.users[folder] = Store(folder), set()
+            _process.stores[folder], _process.users[folder] = Store(folder, in_memory=in_memory), set()
         if _process.exit_hook is None:
             # Unlike `atexit`, this also runs in the children of multiprocessing, and after their own workers end.
             _process.exit_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=-10)
@@ -94,7 +94,7 @@ def _start_afresh() -> None:
 
 def _close(folder: str) -> None:
     del _process.users[folder]
-    _process.stores.pop(folder).close(remove_if_last=folder.startswith(_prefix()))
+    _process.stores.pop(folder).close()
 
 
 def _close_all() -> None:

@@ -139,7 +139,7 @@ class Handle:
             self._provisional_in = None if agreed or has_group() else os.getpid()
             if old not in (None, self._token):
                 connections.disconnect(self._user, only=self._job_folder(old))
-        return connections.connect(self._job_folder(self._token), self._user)
+        return connections.connect(self._job_folder(self._token), self._user, in_memory=True)
 
     def _job_folder(self, token: str | None) -> str:
         return connections.job_folder(str(token), self.max_bytes if self.directory is None else None)
@@ -147,7 +147,9 @@ class Handle:
     def data(self) -> Store:
         if self.directory is None:
             return self._job()
-        return connections.connect(os.path.join(self.directory, f"epochwise-format-{FORMAT}"), self._user)
+        return connections.connect(
+            os.path.join(self.directory, f"epochwise-format-{FORMAT}"), self._user, in_memory=False
+        )
 
     def _usable_store(self) -> Store | None:
         if self.directory is None and not connections.has_memory():

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 
 from epochwise.cache.locks import LockFile
 from epochwise.cache.pack import Pack, Totals
+from epochwise.cache.pages import map_privately, use_huge_pages
 
 SMALL = 64 * 1024  # a smaller entry goes into the pack and is copied when read
 
@@ -26,8 +26,9 @@ _PACK, _LOCKS = "pack", "locks"
 class Store:
     """One process's connection to the folder."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *, in_memory: bool) -> None:
         self.folder = folder
+        self._in_memory = in_memory  # it is removed when its last user leaves
         self._user = _USERS + secrets.randbelow(_USER_COUNT)
         self._writing = threading.RLock()
         self._locks = self._join()
@@ -59,9 +60,8 @@ class Store:
         path = self._path(key, "entry")
         try:
             status = os.stat(path)
-            # A private map: pages are shared until they are written to. Unlike `mmap`, it keeps no descriptor.
-            return torch.from_file(path, shared=False, size=status.st_size, dtype=torch.uint8).numpy(), status
-        except (FileNotFoundError, RuntimeError):  # the second: removed between the two calls
+            return map_privately(path, status.st_size), status
+        except (FileNotFoundError, RuntimeError, MemoryError):  # torch's word for a missing file is RuntimeError
             return None
 
     def status(self, key: bytes) -> os.stat_result | None:
@@ -85,6 +85,8 @@ class Store:
             file = self._reserve(key, size)
         try:
             with file:
+                if self._in_memory:
+                    use_huge_pages(file.fileno(), size)
                 file.writelines(pieces)
             with self._write_lock():
                 os.replace(self._path(key, "part"), self._path(key, "entry"))
@@ -118,10 +120,10 @@ class Store:
                     os.unlink(os.path.join(self.folder, name))
             self._pack.clear()
 
-    def close(self, *, remove_if_last: bool) -> None:
+    def close(self) -> None:
         self._pack.close()
         self._locks.release(self._user)
-        if remove_if_last:
+        if self._in_memory:
             _remove_if_unused(self._locks)
         self._locks.close()
 
@@ -133,7 +135,7 @@ class Store:
     def _reserve(self, key: bytes, size: int) -> BinaryIO:
         """The file's size is its share of the totals, which whoever removes the file gives back."""
         totals = self._totals()
-        file = open(self._path(key, "part"), "wb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+        file = open(self._path(key, "part"), "w+b", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
         try:
             file.truncate(size)
             self._pack.set_totals(Totals(totals.entries, totals.bytes + size))

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 
@@ -26,7 +25,8 @@ from epochwise.host.roles import refuse_sync_batch_norm
 from epochwise.host.run import Run, ranks_of
 from epochwise.loading.crew import Crew, dismiss_all
 from epochwise.order.position import Position
-from epochwise.ranks.vote import Vote, roll_call
+from epochwise.ranks.roll_call import roll_call
+from epochwise.ranks.vote import Vote
 from epochwise.ranks.weights import gloo_groups
 
 _ATTRIBUTE = "_epochwise"
@@ -219,7 +219,7 @@ class Driver:
         vote = self._run.vote
         if vote.ranks > 1:
             own = max(self._feed.wish, wishes.wish_of(self._engine))
-            self._grant(max(int(row) for row in vote.collect(vote.post(torch.tensor([own], device="cpu")))))
+            self._grant(max(vote.numbers(own)))
 
     def _grant(self, wish: int) -> None:
         self._feed.wish = 0

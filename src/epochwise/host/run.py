@@ -18,7 +18,8 @@ from epochwise.loading.stall import Watchdog
 from epochwise.order.position import PassPosition, Position
 from epochwise.order.seeds import derive
 from epochwise.ranks.buffers import no_buffer_broadcast, share_buffers
-from epochwise.ranks.vote import Vote, members_of
+from epochwise.ranks.roll_call import members_of
+from epochwise.ranks.vote import Vote
 from epochwise.ranks.weights import Weigher
 from epochwise.sources.kinds import Sharded
 from epochwise.sources.recipe import Recipe, recipe_of

@@ -14,8 +14,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import torch
-
 from epochwise.basics.messages import EpochwiseError, summary
 from epochwise.order.shards import Origin
 from epochwise.ranks.vote import Ballots, Vote
@@ -151,11 +149,11 @@ class Lockstep:
             self._ahead.append(_Slot(batch, error, None, [ballot]))
             return
         row = [*ballot[:4], *origins, *[-1] * (3 * self._origin_slots - len(origins))]
-        self._ahead.append(_Slot(batch, error, self._vote.post(torch.tensor(row, device="cpu")), []))
+        self._ahead.append(_Slot(batch, error, self._vote.post(row), []))
 
     def _count(self, slot: _Slot) -> list[_Ballot]:
         if slot.sent is not None:
-            rows = torch.stack(self._vote.collect(slot.sent)).tolist()
+            rows = self._vote.collect(slot.sent).tolist()
             slot.ballots = [_Ballot(row[0], row[1], row[2], row[3], row[4:]) for row in rows]
             slot.sent = None
         return slot.ballots

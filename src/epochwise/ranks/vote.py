@@ -5,24 +5,22 @@ import io
 import os
 import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from epochwise.basics.job import has_group, job_store
 from epochwise.basics.messages import EpochwiseError, name_ranks
 from epochwise.cache.codec import decode, encode
 
 _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and failures get through
 _GRACE_SECONDS = 3.0
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.005
 
-_roll_calls: Counter[tuple[int, ...]] = Counter()
 # Held here and not by the vote: a forked worker that collected a group would wait for threads it does not have.
 _groups: dict[int, Any] = {}
 
@@ -32,11 +30,11 @@ class Ballots:
     """The ballots of one round, which may still be on their way."""
 
     work: Any
-    rows: list[torch.Tensor]
+    rows: np.ndarray  # one per rank
 
 
 class Vote:
-    """With one rank, every call returns at once."""
+    """With one rank there is no group, and only `exchange` is needed."""
 
     def __init__(self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None) -> None:
         self.members = list(members)  # ranks in the default group
@@ -58,16 +56,16 @@ class Vote:
         """False for other members, or once the process group has been replaced."""
         return self.members == list(members) and (self._world is None or self._world() is dist.group.WORLD)
 
-    def post(self, ballot: torch.Tensor) -> Ballots:
+    def post(self, ballot: Sequence[int] | np.ndarray) -> Ballots:
         """Send this rank's ballot without waiting for the others. All ballots of a round have one size."""
-        if self.ranks == 1:
-            return Ballots(None, [ballot])
-        rows = list(torch.empty((self.ranks, len(ballot)), dtype=ballot.dtype, device="cpu"))
+        own = ballot if isinstance(ballot, np.ndarray) else np.array(ballot, np.int64)
+        rows = np.empty((self.ranks, len(own)), own.dtype)
         self.rounds += 1
-        self._latest = Ballots(_groups[id(self)].allgather([rows], [ballot]), rows)
+        work = _groups[id(self)].allgather([[*map(torch.from_numpy, rows)]], [torch.from_numpy(own)])
+        self._latest = Ballots(work, rows)
         return self._latest
 
-    def collect(self, ballots: Ballots) -> list[torch.Tensor]:
+    def collect(self, ballots: Ballots) -> np.ndarray:
         if ballots.work is not None:
             self._wait(ballots.work)
             ballots.work = None
@@ -78,20 +76,24 @@ class Vote:
         if self._latest is not None:
             self.collect(self._latest)
 
+    def numbers(self, own: int) -> list[int]:
+        """Every rank's number. It waits for all ranks."""
+        return self.collect(self.post([own]))[:, 0].tolist()
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, tensors on the CPU. It waits for all ranks."""
         if self.ranks == 1:
             return [value]
         data = _pack(value)
-        sizes = [int(row) for row in self.collect(self.post(torch.tensor([len(data)], device="cpu")))]
-        rows = self.collect(self.post(torch.nn.functional.pad(data, (0, max(sizes) - len(data)))))
+        sizes = self.numbers(len(data))
+        rows = self.collect(self.post(np.pad(data, (0, max(sizes) - len(data)))))
         return [_unpack(row[:size]) for row, size in zip(rows, sizes)]
 
     def broadcast(self, value: Any, source: int) -> Any:
         data = _pack(value if self.rank == source else None)
-        size = int(self.collect(self.post(torch.tensor([len(data)], device="cpu")))[source])
-        data = data if self.rank == source else torch.empty(size, dtype=torch.uint8, device="cpu")
-        self._wait(_groups[id(self)].broadcast(data, source))
+        size = self.numbers(len(data))[source]
+        data = data if self.rank == source else np.empty(size, np.uint8)
+        self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source))
         return _unpack(data)
 
     def name(self, ranks: Sequence[int]) -> str:
@@ -125,13 +127,13 @@ class Vote:
             self.store.compare_set("failure", "", f"{self.rank} {reason}")
             self.store.add("left", 1)
             grace = _GRACE_SECONDS if patient else _GRACE_SECONDS / 6
-            if not _wait_until(lambda: self._count("left") >= self.ranks, grace) and blocking_groups:
+            if not wait_until(lambda: self._count("left") >= self.ranks, grace) and blocking_groups:
                 for group in blocking_groups:
                     _disconnect(group)
-                _wait_until(lambda: self._count("left") >= self.ranks, grace)
+                wait_until(lambda: self._count("left") >= self.ranks, grace)
             self.store.add("gone", 1)
             if self.members[self.rank] == 0:  # it may serve the store that the others are still reading
-                _wait_until(lambda: self._count("gone") >= self._count("left"), grace)
+                wait_until(lambda: self._count("gone") >= self._count("left"), grace)
         _disconnect(_groups[id(self)])
 
     def _count(self, name: str) -> int:
@@ -145,59 +147,16 @@ class Vote:
                     work.wait(_SLICE)
                 if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
                     raise error
-            with self._lost_contact_explained():
-                work.wait()
         finally:
             self.waiting_since = None
-
-    @contextlib.contextmanager
-    def _lost_contact_explained(self) -> Iterator[None]:
         try:
-            yield
+            work.wait()
         except RuntimeError as error:
             unknown = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
             raise self.failure() or EpochwiseError(unknown) from error
 
 
-def members_of(group: Any) -> list[int]:
-    """The ranks of `group`, numbered as in the default group. Without a process group there is one."""
-    if not has_group():
-        return [0]
-    if group is None:
-        return list(range(dist.get_world_size()))
-    members = list(group) if isinstance(group, list | tuple | range) else None
-    if members is None and isinstance(group, dist.ProcessGroup):
-        members = dist.get_process_group_ranks(group)
-    if members is None or dist.get_rank() not in members:
-        raise ValueError(f"group must be a process group that holds this rank ({dist.get_rank()}), got {group!r}.")
-    return members
-
-
-def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], None]) -> Vote:
-    """Meet the other ranks of an engine that runs for the first time, or name those that do not come."""
-    if len(members) == 1:
-        return Vote(members)
-    key = tuple(members)
-    # Engines are matched across ranks by the order in which they first run.
-    name = f"engine {_roll_calls[key]} of {key[0]}-{key[-1]}-{hash(key)}"
-    store = dist.PrefixStore(name, job_store())
-    rank = key.index(dist.get_rank())
-    store.set(f"here {rank}", "")
-    everyone = [f"here {each}" for each in range(len(key))]
-    if not _wait_until(lambda: store.check(everyone), seconds, meanwhile):
-        missing = [member for member, entry in zip(key, everyone) if not store.check([entry])]
-        if missing:
-            raise EpochwiseError(
-                f"Every rank must run this engine with the epochwise handler, but {name_ranks(missing)} did not "
-                f"answer the roll call within {seconds:g} s. Keep the handler on every rank (multi-GPU configs often "
-                "cut the handler lists above rank 0). If only this rank runs the engine, pass "
-                "PipelineHandler(local=True). If the others are just slow to start, raise roll_call_timeout=."
-            )
-    _roll_calls[key] += 1
-    return Vote(key, rank, store)
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float, each_second: Callable[[], None] | None = None) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float, each_second: Callable[[], None] | None = None) -> bool:
     # `Store.wait` would do, but it ignores Ctrl-C and fills the log when it times out.
     began, whole_seconds = time.monotonic(), 0
     while not condition():
@@ -207,7 +166,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float, each_second: Call
         if each_second is not None and int(waited) > whole_seconds:
             whole_seconds = int(waited)
             each_second()
-        time.sleep(_POLL_SECONDS)
+        time.sleep(min(_POLL_SECONDS + waited / 20, 0.5))
     return True
 
 
@@ -223,13 +182,13 @@ def _release(key: int, pid: int) -> None:
         del _groups[key]
 
 
-def _pack(value: Any) -> torch.Tensor:
+def _pack(value: Any) -> np.ndarray:
     file = io.BytesIO()
     large: list[torch.Tensor] = []
     torch.save((b"".join(encode(value, None, large)), large), file)  # the codec is quicker with many small tensors
-    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+    return np.frombuffer(file.getbuffer(), np.uint8)
 
 
-def _unpack(data: torch.Tensor) -> Any:
-    entry, large = torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False)
+def _unpack(data: np.ndarray) -> Any:
+    entry, large = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
     return decode(entry, None, outside=large)

@@ -1,7 +1,6 @@
 """`LMDBRecords`: an existing LMDB database as a sequence that is safe in any kind of worker."""
 
 import itertools
-import operator
 import os
 import threading
 import weakref
@@ -13,7 +12,7 @@ from torch.utils.data import Dataset
 
 from epochwise.basics.messages import EpochwiseError, brief, require_count, summary
 
-_STRIDE = 8  # in key order, every eighth key is kept, and the cursor steps from there
+_STRIDE = 4  # in key order, every fourth key is kept, and the cursor steps from there
 _CHUNK = 4096
 
 
@@ -33,7 +32,9 @@ class _Database:
         self.pid = os.getpid()
         self.local = threading.local()
 
+    @property
     def cursor(self) -> Any:
+        """This thread's."""
         try:
             return self.local.cursor
         except AttributeError:
@@ -72,18 +73,19 @@ class _PackedKeys:
     """Keys in two flat buffers. Forked workers share those, while they would slowly copy a Python list."""
 
     def __init__(self, keys: Iterable[bytes]) -> None:
-        self._bytes = bytearray()
+        chunks = []
         self._ends = array("Q", [0])
         iterator = iter(keys)
         while chunk := list(itertools.islice(iterator, _CHUNK)):
             self._ends.extend(itertools.accumulate(map(len, chunk), initial=self._ends.pop()))
-            self._bytes += b"".join(chunk)
+            chunks.append(b"".join(chunk))
+        self._bytes = b"".join(chunks)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __call__(self, index: int) -> bytes:
-        return bytes(self._bytes[self._ends[index] : self._ends[index + 1]])
+        return self._bytes[self._ends[index] : self._ends[index + 1]]
 
 
 class LMDBRecords(Dataset):
@@ -122,7 +124,7 @@ class LMDBRecords(Dataset):
         self._exclude = frozenset(map(_as_bytes, [exclude] if isinstance(exclude, str | bytes) else exclude))
         self._database: _Database | None = None
         environment = self._connected().environment
-        excluded = sum(self._connected().cursor().set_key(key) for key in self._exclude)
+        excluded = sum(self._connected().cursor.set_key(key) for key in self._exclude)
         self._length: int = environment.stat()["entries"] - excluded if length is None else length
         self._key_of: Callable[[int], bytes | str] | None = None
         self._anchors = _PackedKeys(())
@@ -140,21 +142,25 @@ class LMDBRecords(Dataset):
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        position = operator.index(index)
-        if not -self._length <= position < self._length:
+        # A read takes LMDB about a microsecond, so this path avoids calls.
+        position = index + self._length if index < 0 else index
+        if not 0 <= position < self._length:
             raise IndexError(f"{self.path!r} has {self._length} records, got index {index}.")
-        position %= self._length
-        cursor = self._connected().cursor()
-        key = self._anchors(position // _STRIDE) if self._key_of is None else _as_bytes(self._key_of(position))
-        if not cursor.set_key(key):
-            raise KeyError(
-                f"The LMDB database {self.path!r} has no key {key!r} (record {position}). Check keys=, and list "
-                "bookkeeping keys in exclude=."
-            )
+        database = self._database
+        cursor = (database if database is not None and database.pid == os.getpid() else self._connected()).cursor
+        key: bytes | str
         if self._key_of is None:
-            for _ in range(position % _STRIDE):
-                while cursor.next() and self._exclude and cursor.key() in self._exclude:
-                    pass
+            key, steps = self._anchors(position // _STRIDE), position % _STRIDE
+        else:
+            key, steps = self._key_of(position), 0
+        if not cursor.set_key(key if type(key) is bytes else _as_bytes(key)):
+            raise KeyError(
+                f"The LMDB database {self.path!r} has no key {_as_bytes(key)!r} (record {position}). Check keys=, "
+                "and list bookkeeping keys in exclude=."
+            )
+        while steps:
+            cursor.next()
+            steps -= not self._exclude or cursor.key() not in self._exclude
         try:
             return cursor.value() if self.decode is None else self.decode(cursor.value())
         except Exception as error:

@@ -1,0 +1,235 @@
+"""Unedited bundles under `BundleWorkflow`, for each idiom of the model zoo, and the one-entry way."""
+
+import json
+import logging
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+from monai.bundle import ConfigParser, create_workflow
+from monai.utils import set_determinism
+from ranks import run_alone, run_ranks
+from support import gap, logged, weights
+
+import epochwise
+
+
+def flat_config(folder):
+    """One process. Like most bundles, it has an eager cache and saves only its best network."""
+    return {
+        "imports": ["$import os", "$import support", "$import torch.distributed as dist"],
+        "ranks": 1,
+        "network_def": "$support.model()",
+        "network": "@network_def",
+        "optimizer": {"_target_": "torch.optim.Adam", "params": "$@network.parameters()", "lr": 0.05},
+        "scheduler": {
+            "_target_": "torch.optim.lr_scheduler.StepLR",
+            "optimizer": "@optimizer",
+            "step_size": 1,
+            "gamma": 0.7,
+        },
+        "records": "$support.records(11)",
+        "steps": [
+            {"_target_": "support.Log", "path": str(folder / "calls.log")},
+            {"_target_": "support.Sample"},
+            {"_target_": "Lambdad", "keys": "image", "func": "$lambda image: image * @scale", "track_meta": False},
+        ],
+        "scale": 0.5,
+        "dataset": {
+            "_target_": "CacheDataset",
+            "data": "@records",
+            "transform": "@steps",
+            "cache_rate": 1.0,
+            "num_workers": 2,
+        },
+        "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": "$4 // @ranks", "shuffle": True},
+        "handlers": [
+            {"_target_": "LrScheduleHandler", "lr_scheduler": "@scheduler", "print_lr": False},
+            {"_target_": "ValidationHandler", "validator": "@evaluator", "interval": 1},
+            {"_target_": "StatsHandler", "iteration_log": False},
+        ],
+        "trainer": {
+            "_target_": "SupervisedTrainer",
+            "device": "cpu",
+            "max_epochs": 3,
+            "train_data_loader": "@dataloader",
+            "network": "@network",
+            "optimizer": "@optimizer",
+            "loss_function": {"_target_": "torch.nn.MSELoss"},
+            "train_handlers": "@handlers",
+            "decollate": False,
+        },
+        "val_records": "$support.records(5)",
+        "val_dataset": "$monai.data.CacheDataset(@val_records, @steps)",
+        "val_loader": {"_target_": "DataLoader", "dataset": "@val_dataset"},
+        "val_handlers": [
+            {
+                "_target_": "CheckpointSaver",
+                "save_dir": str(folder),
+                "save_dict": {"network": "@network"},
+                "save_key_metric": True,
+                "key_metric_filename": "best.pt",
+            }
+        ],
+        "evaluator": {
+            "_target_": "SupervisedEvaluator",
+            "device": "cpu",
+            "val_data_loader": "@val_loader",
+            "network": "@network",
+            "key_val_metric": {
+                "mae": {
+                    "_target_": "MeanAbsoluteError",
+                    "output_transform": "$monai.handlers.from_engine(['pred', 'label'])",
+                }
+            },
+            "val_handlers": "@val_handlers",
+        },
+        "initialize": ["$monai.utils.set_determinism(3)"],
+        "run": ["$@trainer.run()"],
+    }
+
+
+START_GROUP = "$dist.init_process_group('gloo')"
+MULTI = {
+    "ranks": "$dist.get_world_size()",
+    "network": {"_target_": "torch.nn.parallel.DistributedDataParallel", "module": "@network_def"},
+    "trainer#train_handlers": "$@handlers[: -1 if dist.get_rank() > 0 else None]",
+    "evaluator#val_handlers": "$None if dist.get_rank() > 0 else @val_handlers",
+    "initialize": [START_GROUP, "$monai.utils.set_determinism(3)", "$setattr(@handlers#1, 'interval', 1)"],
+}
+SAMPLERS = {
+    "dataloader#shuffle": False,
+    "dataloader#sampler": {"_target_": "DistributedSampler", "dataset": "@dataset", "even_divisible": True},
+    "val_loader#sampler": {"_target_": "DistributedSampler", "dataset": "@val_dataset", "shuffle": False},
+}
+SPLIT = (
+    "$monai.data.partition_dataset(support.records({}), num_partitions=@ranks, even_divisible=True)[dist.get_rank()]"
+)
+IDIOMS = {
+    "DistributedSampler": MULTI | SAMPLERS,
+    "partition_dataset with padded validation": MULTI | {"records": SPLIT.format(11), "val_records": SPLIT.format(5)},
+    "group started in run": MULTI | SAMPLERS | {"initialize": [], "run": [*MULTI["initialize"], "$@trainer.run()"]},
+    "ThreadDataLoader": MULTI | SAMPLERS | {"dataloader#_target_": "ThreadDataLoader"},
+}
+
+
+def run_bundle(
+    folder, *configs, workflow="epochwise.BundleWorkflow", trainer="trainer", evaluator="evaluator", **options
+):
+    files = [str(folder / f"{index}-{os.getpid()}.json") for index in range(len(configs))]
+    for file, config in zip(files, configs):
+        with open(file, "w") as text:
+            json.dump(config, text)
+    try:
+        flow = create_workflow(workflow, files, **options)
+        flow.run()
+    finally:
+        set_determinism(None)
+    built = flow.parser.ref_resolver.resolved_content
+    state = built[evaluator].state if evaluator else None
+    return (
+        weights(built["network"]),
+        state and (state.metrics["mae"], state.best_metric_epoch),
+        built[trainer].state.data_report,
+    )
+
+
+@pytest.fixture
+def expected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return run_alone(run_bundle, folder, flat_config(folder))
+
+
+@pytest.mark.parametrize("idiom", IDIOMS)
+def test_a_multi_gpu_config_trains_and_scores_as_its_single_gpu_config(tmp_path, expected, idiom):
+    for found, score, report in run_ranks(2, run_bundle, tmp_path, flat_config(tmp_path), IDIOMS[idiom], group=False):
+        assert gap(found, expected[0]) < 1e-9
+        assert score == pytest.approx(expected[1])
+        assert (report["records"], report["cache_hits"]) == (11, 11)
+    assert logged(tmp_path / "calls.log") == list(range(11)), "no cache has filled itself"
+    assert (tmp_path / "best.pt").exists()
+
+
+def test_nested_ids_no_evaluator_cache_rate_and_the_log(tmp_path, caplog):
+    config = flat_config(tmp_path)
+    config["dataset"] |= {"_target_": "monai.data.CacheDataset", "cache_rate": 0.5}
+    config["train"] = {
+        "trainer": config.pop("trainer"),
+        "folds": "$monai.data.partition_dataset(@records, num_partitions=2)",
+    }
+    config["dataset"]["data"], config["run"] = "$@train#folds[0]", ["$@train#trainer.run()"]
+    del config["handlers"][1], config["evaluator"], config["val_dataset"], config["val_loader"]
+    logging.getLogger("epochwise.bundle").addHandler(caplog.handler)
+    _, _, report = run_bundle(tmp_path, config, trainer="train::trainer", evaluator=None)
+    assert (report["records"], report["cache_hits"]) == (6, 3)
+    assert sorted({each.getMessage() for each in caplog.records if each.name == "epochwise.bundle"}) == [
+        "epochwise: 'dataset' uses the shared cache in place of CacheDataset",
+        "epochwise: attached a PipelineHandler to 'train::trainer'",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["Dataset", "PersistentDataset", "NPZDictItemDataset"])
+def test_other_datasets(tmp_path, kind):
+    np.savez(tmp_path / "ids.npz", id=np.arange(11))
+    dataset = {"_target_": kind, "transform": "@steps"} | {
+        "Dataset": {"data": "@records"},
+        "PersistentDataset": {"data": "@records", "cache_dir": None},
+        "NPZDictItemDataset": {"npzfile": str(tmp_path / "ids.npz"), "keys": {"id": "id"}},
+    }[kind]
+    alone = run_alone(run_bundle, tmp_path, flat_config(tmp_path) | {"dataset": dataset})
+    for found, _, report in run_ranks(
+        2, run_bundle, tmp_path, flat_config(tmp_path) | {"dataset": dataset}, MULTI | SAMPLERS, group=False
+    ):
+        assert gap(found, alone[0]) < 1e-9
+        assert report["records"] == 11
+
+
+@pytest.mark.parametrize("step", [2, 4, 8])
+def test_resume_dir_makes_a_bundle_resumable_on_another_layout(tmp_path, expected, step):
+    crash = f"$@trainer.add_event_handler(ignite.engine.Events.ITERATION_STARTED(once={step}), lambda: 1 / 0)"
+    crashing = MULTI | SAMPLERS | {"more": "$import ignite", "run": [crash, "$@trainer.run()"]}
+    options = {"resume_dir": str(tmp_path / "resume"), "resume_every": 1}
+    failures = run_ranks(
+        2, run_bundle, tmp_path, flat_config(tmp_path), crashing, group=False, may_fail=True, **options
+    )
+    assert all("ZeroDivisionError" in each.traceback for each in failures)
+    found, score, _ = run_alone(run_bundle, tmp_path, flat_config(tmp_path), **options)
+    assert gap(found, expected[0]) < 1e-9
+    assert score == pytest.approx(expected[1])
+    best = torch.load(tmp_path / "best.pt")
+    assert gap(best["1.weight"], torch.load(next(tmp_path.parent.glob("alone*/best.pt")))["1.weight"]) < 1e-9
+
+
+@pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump])
+def test_one_entry_in_a_handler_list_is_enough(tmp_path, expected, dump):
+    config = flat_config(tmp_path)
+    for name in ("handlers", "val_handlers"):
+        config[name].insert(0, {"_target_": "epochwise.PipelineHandler"})
+    path = tmp_path / ("train.json" if dump is json.dumps else "train.yaml")
+    path.write_text(dump(config))
+    for workflow in ("ConfigWorkflow", "epochwise.BundleWorkflow"):
+        flow = create_workflow(workflow, str(path))
+        flow.run()
+        assert gap(weights(flow.parser.get_parsed_content("network")), expected[0]) < 1e-9
+    set_determinism(None)
+    assert not dist.is_initialized()
+
+
+def test_every_public_class_can_be_built_from_a_config(tmp_path):
+    from test_lmdb import write
+
+    (tmp_path / "empty.json").write_text("{}")
+    arguments = {
+        "BundleWorkflow": {"config_file": str(tmp_path / "empty.json")},
+        "LMDBRecords": {"path": str(write(tmp_path / "db")), "decode": "$lambda value: value.decode()"},
+        "SharedCacheDataset": {"data": [1], "transform": [{"_target_": "Identity"}], "cache": "@SharedCache"},
+        "SharedCache": {"max_bytes": 1e9, "directory": str(tmp_path)},
+        "Stream": {"source": [1, 2], "shuffle": 2},
+        "ThreadLoader": {"dataset": "@Stream"},
+    }
+    names = [name for name in epochwise.__all__ if name[0].isupper()]
+    parser = ConfigParser({name: {"_target_": f"epochwise.{name}", **arguments.get(name, {})} for name in names})
+    assert [type(parser.get_parsed_content(name)).__name__ for name in names] == names
