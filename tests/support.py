@@ -3,14 +3,21 @@
 import os
 import random
 import threading
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from ignite.engine import Engine, Events
 from monai import transforms as T
 from monai.engines import SupervisedTrainer
 from ranks import world
+
+needs_max_iters = pytest.mark.skipif("max_iters" not in signature(Engine.run).parameters, reason="too old an Ignite")
+needs_accumulation = pytest.mark.skipif(
+    "accumulation_steps" not in signature(SupervisedTrainer).parameters, reason="too old a MONAI"
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 

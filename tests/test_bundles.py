@@ -218,6 +218,31 @@ def test_one_entry_in_a_handler_list_is_enough(tmp_path, expected, dump):
     assert not dist.is_initialized()
 
 
+def test_a_decathlon_dataset_does_not_fill_itself(tmp_path):
+    task = tmp_path / "Task04_Hippocampus"
+    task.mkdir()
+    (task / "dataset.json").write_text(
+        json.dumps({"training": [{"image": "a", "label": "b", "id": index} for index in range(11)]})
+    )
+    dataset = {
+        "_target_": "DecathlonDataset",
+        "root_dir": str(tmp_path),
+        "task": task.name,
+        "section": "training",
+        "val_frac": 0.0,
+        "transform": "@steps",
+    }
+    run_ranks(
+        2,
+        run_bundle,
+        tmp_path,
+        flat_config(tmp_path) | {"dataset": dataset, "val_records": "$@dataset.data"},
+        MULTI | SAMPLERS,
+        group=False,
+    )
+    assert logged(tmp_path / "calls.log") == list(range(11))
+
+
 def test_every_public_class_can_be_built_from_a_config(tmp_path):
     from test_lmdb import write
 

@@ -275,9 +275,9 @@ def test_training_and_validation_share_and_use_does_not_change_the_key(tmp_path,
     SharedCacheDataset(data[::-1], used, cache)[1]
     assert cache.stats()["misses"] == 1
     set_track_meta(False)
-    assert type(SharedCacheDataset(data, deterministic()[:1], cache)[0]["image"]) is torch.Tensor
+    assert type(SharedCacheDataset(data, T.LoadImaged("image"), cache)[0]["image"]) is torch.Tensor
     set_track_meta(True)
-    assert type(SharedCacheDataset(data, deterministic()[:1], cache)[0]["image"]) is MetaTensor
+    assert type(SharedCacheDataset(data, T.LoadImaged("image"), cache)[0]["image"]) is MetaTensor
 
 
 class Holding(T.Transform):

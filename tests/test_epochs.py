@@ -20,6 +20,8 @@ from support import (
     flat,
     gap,
     model,
+    needs_accumulation,
+    needs_max_iters,
     plain_loop,
     records,
     reports,
@@ -126,7 +128,10 @@ def test_a_spent_iterator_is_an_error(make):
     assert [len(epoch) for epoch in seen] == [3, 0]
 
 
-@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_iters": 9}, {"max_epochs": 2, "epoch_length": 5}])
+@pytest.mark.parametrize(
+    "limit",
+    [{"max_epochs": 3}, pytest.param({"max_iters": 9}, marks=needs_max_iters), {"max_epochs": 2, "epoch_length": 5}],
+)
 def test_an_empty_training_pass_is_an_error(limit):
     with pytest.raises(EpochwiseError, match="is empty"):
         echo(EpochHandler(list)).run(iter([1, 2]), **limit)
@@ -209,7 +214,9 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_max_iters] * ("max_iters" in name)) for name in SCRIPTS]
+)
 def test_ignites_controls_fire_the_same_events_as_on_a_stock_engine(name):
     prepare, script = SCRIPTS[name]
 
@@ -228,6 +235,7 @@ def test_ignites_controls_fire_the_same_events_as_on_a_stock_engine(name):
     assert trace(PipelineHandler()) == trace()
 
 
+@needs_max_iters
 def test_max_iters_counts_steps_over_passes_of_any_length():
     restart, expected = uneven_passes()
     engine = echo(EpochHandler(restart))
@@ -276,6 +284,7 @@ def test_progress_bar_and_stats_handler_count_within_each_epoch(capsys):
     assert shown == steps
 
 
+@needs_accumulation
 @pytest.mark.parametrize("window", [1, 2, 3])
 def test_accumulation_steps_at_each_window_and_at_each_epochs_end(window):
     lengths = [5, 2, 7, 1, 4]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ignite import metrics as M
-from ignite.engine import Engine
+from ignite.engine import Engine, create_supervised_evaluator
 from ignite.metrics.metric import sync_all_reduce
 from ignite.metrics.regression import MedianAbsoluteError
 from monai import handlers as H
@@ -182,3 +182,19 @@ def training_metric():
 
 def test_fillers_stay_out_of_training_metrics():
     assert run_ranks(2, training_metric) == [pytest.approx(training_metric())] * 2
+
+
+def evaluate_plainly(local):
+    network = wrapped(model(norm=True))
+    pair = {"prepare_batch": lambda batch, **_: (batch["image"], batch["label"])}
+    evaluator = create_supervised_evaluator(network, {"mse": M.Loss(torch.nn.MSELoss())}, **pair)
+    PipelineHandler(**{"local": True} if local else {"uneven": "free"}).attach(evaluator)
+    if rank() == 0 or not local:
+        return evaluator.run(DataLoader(Dataset(records(2), Sample()))).metrics["mse"]
+    return None
+
+
+def test_a_plain_evaluator_over_a_ddp_network_with_buffers():
+    expected = pytest.approx(evaluate_plainly(False))
+    assert run_ranks(3, evaluate_plainly, False) == [expected] * 3
+    assert run_ranks(2, evaluate_plainly, True) == [expected, None]

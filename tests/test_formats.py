@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import monai
 import pytest
 import torch
 from ranks import run_alone
@@ -12,7 +13,7 @@ from test_cache_values import Pair, odd_values
 from test_resume import resume
 from volumes import assert_same
 
-from epochwise import PipelineHandler, SharedCache, Stream
+from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream
 from epochwise.cache.shared import handle_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -45,6 +46,16 @@ def test_a_bundle_checkpoint_of_format_1(tmp_path):
 def test_a_cache_directory_of_format_1(tmp_path):
     shutil.unpack_archive(FIXTURES / "cache-1.tar.gz", tmp_path)
     with SharedCache(directory=tmp_path, types=[Pair]) as cache:
-        assert_same(handle_of(cache).fetch(b"large".ljust(16), pytest.fail), odd_values())
+        found, expected = handle_of(cache).fetch(b"large".ljust(16), pytest.fail), odd_values()
+        for values in (found, expected):  # MetaTensor's other attributes differ between MONAI's releases
+            values["meta"] = values["meta"].as_tensor(), values["meta"].meta
+        assert_same(found, expected)
         assert handle_of(cache).fetch(b"small".ljust(16), pytest.fail) == {"id": 1}
         assert cache.stats()["entries"] == 2
+
+
+@pytest.mark.skipif(monai.__version__ != "1.6.2", reason="a key holds MONAI's version")
+def test_keys_do_not_change_so_that_stored_entries_are_found(tmp_path):
+    with SharedCache(directory=tmp_path) as cache:
+        SharedCacheDataset([{"image": torch.ones(1, 200, 200)}], monai.transforms.Flipd("image"), cache)[0]
+    assert [path.stem for path in tmp_path.rglob("*.entry")] == ["2769ad103b9602cb48f73da6406f5036"]

@@ -25,7 +25,7 @@ from epochwise.cache.drift import _times_written
 from epochwise.host import engine as host
 from epochwise.host import metric_state
 from epochwise.host.idist import alone
-from epochwise.loading.processes import _processes_of, _shut_down
+from epochwise.loading.processes import _disown, _shut_down
 from epochwise.ranks.weights import batch_norms
 
 
@@ -89,7 +89,7 @@ def test_the_default_store_ignites_model_and_ddps_buffer_switch():
 
 def test_torchs_loader_modules_and_tensors():
     iterator = iter(torch.utils.data.DataLoader(range(9), num_workers=2))
-    processes = _processes_of(iterator)
+    processes = _disown(iterator)
     _shut_down(iterator)
     assert [process.is_alive() for process in processes] == [False, False]
     assert len(batch_norms([torch.nn.Sequential(torch.nn.BatchNorm3d(1), torch.nn.SyncBatchNorm(1))])) == 2

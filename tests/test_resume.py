@@ -20,6 +20,7 @@ from support import (
     flat,
     gap,
     logged,
+    needs_accumulation,
     records,
     reports,
     trainer_for,
@@ -115,6 +116,7 @@ def test_resume_twice_within_one_epoch():
     assert torch.equal(found, expected)
 
 
+@needs_accumulation
 def test_a_checkpoint_inside_an_accumulation_window_goes_back_to_its_start():
     expected, _, saved, _, _ = train("stream", accumulation_steps=3)
     assert [checkpoint["trainer"]["iteration"] for checkpoint, _ in saved[:6]] == [0, 0, 0, 3, 4, 4]
@@ -321,3 +323,30 @@ def load_on_first_rank_only(checkpoint):
 def test_a_checkpoint_that_only_one_rank_loads_is_an_error():
     failures = run_ranks(2, load_on_first_rank_only, stop_at(3, range(10), PipelineHandler()), may_fail=True)
     assert all("load the same checkpoint on all of them" in each.message for each in failures)
+
+
+def test_at_the_end_of_an_epoch_the_data_may_grow_but_the_shuffle_size_must_stay():
+    checkpoint = echo(PipelineHandler())
+    checkpoint.run(Stream(range(4), shuffle=3))
+    checkpoint = checkpoint.state_dict() | {"max_epochs": 2}
+    with pytest.warns(UserWarning, match="length has changed since the checkpoint: it was 4, and now it is 6"):
+        assert sorted(flat(resume(checkpoint, Stream(range(6), shuffle=3), PipelineHandler()))) == list(range(6))
+    with pytest.raises(
+        EpochwiseError, match="shuffle size has changed since the checkpoint: it was 3, and now it is 2"
+    ):
+        resume(checkpoint, Stream(range(4), shuffle=2), PipelineHandler())
+
+
+def pad_after_a_resume():
+    def last_batch(dataset, checkpoint=None):
+        engine, saved = echo(PipelineHandler(uneven="pad")), []
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: saved.append(engine.state_dict()))
+        if checkpoint:
+            engine.load_state_dict(checkpoint)
+        return engine.run(DataLoader(dataset, batch_size=2), max_epochs=1).output.tolist(), saved
+
+    return [last_batch(each, last_batch(each)[1][0])[0] for each in (Stream(range(7)), Numbers(7))]
+
+
+def test_padding_repeats_the_same_records_after_a_resume():
+    assert run_ranks(2, pad_after_a_resume) == [[[4, 6]] * 2, [[5, 0]] * 2]

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 import torch.distributed as dist
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 from monai.data import DataLoader, Dataset
 from ranks import rank, run_ranks
 from support import Sample, echo, records, trainer_for
@@ -139,3 +139,20 @@ def test_the_epoch_is_logged_and_a_long_wait_is_said_once(caplog):
         engine.run(DataLoader(Stream(range(3), lambda record: time.sleep(0.05) or record), batch_size=2), max_epochs=2)
     assert len(re.findall(r"Epoch\[\d\] 3 records in 2 steps, 0 fillers, 0 dropped, waited", caplog.text)) == 2
     assert caplog.text.count("Things to try: more num_workers") == 1
+
+
+def keep_rank_1_waiting(validating):
+    def dawdle(*_):
+        time.sleep(1.5)
+
+    engine = echo(PipelineHandler(uneven="free", warn_after=0.6, abort_after=1))
+    said = listen(engine)
+    if rank() == 0:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, (lambda: Engine(dawdle).run([0])) if validating else dawdle)
+    engine.run(range(2))
+    return said
+
+
+def test_a_rank_that_is_late_is_named_unless_it_is_validating():
+    assert "for rank 0 (busy, but not with loading)" in run_ranks(2, keep_rank_1_waiting, False)[1][0]
+    assert run_ranks(2, keep_rank_1_waiting, True) == [[], []]

@@ -24,6 +24,7 @@ from support import (
     gap,
     interleaved,
     model,
+    needs_accumulation,
     plain_loop,
     records,
     reports,
@@ -93,6 +94,7 @@ def accumulate(window):
     return weights(trainer.network)
 
 
+@needs_accumulation
 def test_accumulation_on_ranks():
     expected = plain_loop(samples_for(chunks(range(count), 6) for count in (25, 4, 13)), window=2)
     assert all(gap(found, expected) < 1e-9 for found in run_ranks(3, accumulate, 2))

@@ -13,6 +13,7 @@ from epochwise.cache.dataset import SharedCacheDataset
 
 _GLOBAL = "epochwise_edits"  # how expressions reach this module
 _REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
+_SUBCLASSES = re.compile(r"(monai\.apps\.(datasets\.)?)?(Decathlon|MedNIST|Tcia)Dataset")  # of CacheDataset
 _ABOUT_RANKS = re.compile(r"world_size|get_rank|\bRANK\b", re.IGNORECASE)
 
 
@@ -38,6 +39,9 @@ def edit_config(parser: ConfigParser) -> Iterator[str]:
     for name, value in list(_items(parser.get())):
         if _swap(parser, name, value, "CacheDataset", shared_cache_dataset.__name__):
             yield f"'{name}' uses the shared cache in place of CacheDataset"
+        if isinstance(value, dict) and _SUBCLASSES.fullmatch(str(value.get("_target_"))):
+            value["runtime_cache"] = True
+            yield f"'{name}' uses the shared cache, and does not fill one of its own"
         value = parser.get(name)
         for_ranks = "partition_dataset" in str(value) and _is_about_ranks(parser, value, set())
         if for_ranks and _swap(parser, name, value, "partition_dataset", whole_for_every_rank.__name__):

@@ -9,6 +9,8 @@ import tempfile
 import threading
 from collections.abc import Callable
 
+from torch.utils.data import get_worker_info
+
 from epochwise.basics.job import has_group, job_store
 from epochwise.cache.store import Store, remove_if_abandoned
 
@@ -42,12 +44,12 @@ def _prefix() -> str:
 
 def job_folder(token: str, budget: int | None) -> str:
     # Two torchrun agents on one host stand for two machines.
-    return f"{_prefix()}{token}-{os.environ.get('GROUP_RANK', '0')}-{budget or 'auto'}"
+    return f"{_prefix()}{token}-{os.environ.get('GROUP_RANK', '0')}-{'auto' if budget is None else budget}"
 
 
 def job_token() -> tuple[str, bool]:
     """The name of this job's store, and whether other ranks know it. The first rank to ask picks it."""
-    if has_group() and not _process.inherited_group:
+    if has_group() and not _process.inherited_group and get_worker_info() is None:
         with contextlib.suppress(RuntimeError):  # the rank that served the group's store has exited
             return job_store().compare_set("cache", "", _process.token).decode(), True
     return _process.token, False
@@ -55,16 +57,17 @@ def job_token() -> tuple[str, bool]:
 
 def connect(folder: str, user: str, *, in_memory: bool) -> Store:
     store = _process.stores.get(folder)
-    if store is not None and user in _process.users[folder]:
+    if store is not None and user in _process.users.get(folder, ()):
         return store
     with _process.lock:
+        # First, as the garbage collector may disconnect the store's other users at any point.
+        _process.users.setdefault(folder, set()).add(user)
         if folder not in _process.stores:
             _sweep(keep=folder)
-            _process.stores[folder], _process.users[folder] = Store(folder, in_memory=in_memory), set()
+            _process.stores[folder] = Store(folder, in_memory=in_memory)
         if _process.exit_hook is None:
             # Unlike `atexit`, this also runs in the children of multiprocessing, and after their own workers end.
             _process.exit_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=-10)
-        _process.users[folder].add(user)
         return _process.stores[folder]
 
 
@@ -94,7 +97,8 @@ def _start_afresh() -> None:
 
 def _close(folder: str) -> None:
     del _process.users[folder]
-    _process.stores.pop(folder).close()
+    if folder in _process.stores:
+        _process.stores.pop(folder).close()
 
 
 def _close_all() -> None:

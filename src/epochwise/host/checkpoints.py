@@ -44,7 +44,7 @@ class Checkpoints:
         position = self._position()
         length = self._engine.state.epoch_length
         saved["epoch_length"] = None if length is None else int(length)
-        if position.epoch > 0 and (position.iteration or not saved["iteration"] or not position.epoch_done):
+        if position.epoch > 0:
             position.epoch_length = self._counters.fixed
             saved["iteration"] = position.iteration  # without a step that has begun, or has raised
             saved["epoch_length"] = self._counters.fixed or _stock_length(position, saved["epoch_length"])

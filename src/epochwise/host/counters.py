@@ -41,6 +41,7 @@ class Counters:
         self._began_at = 0
         self._hidden_max_iters: int | None = None
         self._early = 0
+        vars(engine.state).setdefault("max_iters", None)  # older Ignite releases have none
 
     def read_users_length(self, option: int | None, data: Any) -> None:
         given = self._engine.state.epoch_length

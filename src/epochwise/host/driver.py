@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,7 @@ class Driver:
         self._counters = Counters(engine)
         self._feed = Feed(engine, self._counters, self._open_pass)
         self._checkpoints = Checkpoints(engine, self._feed, self._counters, self._once)
+        self._wishes = wishes.Wishes(engine, self._feed)
         self._vote: Vote | None = None
         self._crew: Crew | None = None
         self._active: Run | None = None
@@ -89,7 +91,7 @@ class Driver:
 
     def _wrapped_run(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = self._engine.state
-        length = args[3] if len(args) > 3 else kwargs.get("epoch_length")
+        length = inspect.signature(run).bind(*args, **kwargs).arguments.get("epoch_length")
         if length is not None and isinstance(state.epoch_length, EpochLength):
             state.epoch_length = length  # Ignite would refuse it for differing from our forecast
         try:
@@ -133,7 +135,7 @@ class Driver:
         fire()  # a checkpoint may be loaded in here
         run.agree_on_start(feed.position)
         run.start()
-        self._agree_on_wish()
+        self._wishes.agree(self._run.vote)
 
     def _epoch_started(self, fire: Fire) -> None:
         engine, feed = self._engine, self._feed
@@ -149,7 +151,7 @@ class Driver:
         host.enter_epoch(engine, feed, feed.position.steps)
         if self._run.pools_metrics:
             self._metrics = EpochMetrics(engine, self._run.vote, in_lockstep=self._run.in_lockstep, once=self._once)
-        self._agree_on_wish()
+        self._wishes.agree(self._run.vote)
 
     def _open_pass(self, data: Any, position: Position) -> Pass:
         assert self._crew is not None
@@ -200,30 +202,12 @@ class Driver:
         filler = vars(engine.state)["filler"]
         with self._metrics.step_completed(feed.position.steps, self._step_records, filler=filler):
             self._hold_back_wish(fire)
-        if not run.in_lockstep:
-            return run.vote.look_for_failure()
-        if feed.open is None or feed.epoch_is_over() or engine.state.iteration == engine.state.max_iters:
-            return self._agree_on_wish()  # no vote on a batch follows that could carry it
-        if wish := feed.open.lockstep.agree_on_wish(feed.wish):
-            self._grant(wish)
-        return None
+        return self._wishes.agree_after_step(run.vote) if run.in_lockstep else run.vote.look_for_failure()
 
     def _hold_back_wish(self, fire: Fire) -> None:
-        """A rank that stopped on its own would leave the others waiting in DDP."""
         fire()
         if self._run.in_lockstep:
-            self._feed.wish = max(self._feed.wish, wishes.wish_of(self._engine))
-            wishes.set_wish(self._engine, 0)
-
-    def _agree_on_wish(self) -> None:
-        vote = self._run.vote
-        if vote.ranks > 1:
-            own = max(self._feed.wish, wishes.wish_of(self._engine))
-            self._grant(max(vote.numbers(own)))
-
-    def _grant(self, wish: int) -> None:
-        self._feed.wish = 0
-        wishes.set_wish(self._engine, wish)
+            self._wishes.hold_back()
 
     def _epoch_terminated(self, fire: Fire) -> None:
         self._feed.cut_epoch_short()
@@ -271,7 +255,7 @@ class Driver:
             fire()
         if self._run.vote.ranks > 1:
             engine.should_terminate_single_epoch = False  # this epoch is over anyway
-            self._agree_on_wish()
+            self._wishes.agree(self._run.vote)
 
     def _exception_raised(self, fire: Fire) -> None:
         """A user's handler may swallow the error, and Ignite then goes on with the next epoch."""

@@ -30,6 +30,7 @@ class Feed:
         self._engine, self._counters, self._open_pass = engine, counters, open_pass
         self._given: Any = _NOTHING  # to `run`
         self._unused = True  # `state.dataloader` has served no pass yet
+        self._saved_source: dict[str, Any] = {}
         self._spent: Any = None  # the iterator that the last pass used up
         self._announce = False  # the next pass is preceded by DATALOADER_STOP_ITERATION
         self._announced = False  # and no batch has come since: Ignite would take a second one for the end
@@ -101,11 +102,11 @@ class Feed:
         if state.iteration == 0:
             run = self.position.run + (reshuffle and self.position.epoch > 0)
             self.position = Position(run=run, current=current if self.open else PassPosition())
-            self.resumed = False
+            self.resumed, self._saved_source = False, {}
 
     def restore(self, position: Position) -> None:
         self._close()
-        self.position, self.resumed = position, True
+        self.position, self.resumed, self._saved_source = position, True, position.current.source
 
     def begin_epoch(self) -> bool:
         """Whether this goes on with an epoch that a checkpoint was taken in."""
@@ -115,7 +116,7 @@ class Feed:
         if not going_on:
             position.begin_epoch(state.epoch, state.iteration)
             if self.open is None and not self._counters.fixed:
-                position.current = PassPosition(state.epoch, done=False, source=position.current.source)
+                position.current = self._following(state.epoch)
         if self.resumed and position.current.number + position.current.done > 1:
             self._announce, self._unused = True, False  # the data given to `run` is that of the first pass
         self.resumed = False
@@ -153,10 +154,14 @@ class Feed:
             self.tally.wait_seconds += self.open.wait_seconds
             self.open.reading.dropped, self.open.wait_seconds = 0, 0.0
 
+    def _following(self, number: int) -> PassPosition:
+        """The first pass after a resume is compared with the checkpoint's source."""
+        return PassPosition(number, done=False, source=self._saved_source)
+
     def _begin_pass(self) -> None:
         state, position = self._engine.state, self.position
         if position.current.done:
-            position.current = PassPosition(position.current.number + 1, done=False, source=position.current.source)
+            position.current = self._following(position.current.number + 1)
         if not self._unused and self.restart is not None:
             data = self.restart()
             if not hasattr(data, "__iter__"):
@@ -164,6 +169,7 @@ class Feed:
             state.dataloader = data
         self._unused = self._announce = False
         self.open = self.latest = self._open_pass(state.dataloader, position)
+        self._saved_source = {}
 
     def _next_step(self) -> Step | None:
         assert self.open is not None

@@ -82,11 +82,16 @@ class Pass:
                     "With uneven='free', ranks that read data of their own have no common position, so this pass "
                     "cannot go on from its middle. Resume from a checkpoint at the end of an epoch."
                 )
-            _require_unchanged(start.source, source, "Restore it")
-            _require_unchanged(
-                start.layout, layout, "This source's position is a count of steps, so resume with the same layout"
-            )
+            stepwise = "This source's position is a count of steps, so resume with the same layout"
+            for saved, now, remedy in ((start.source, source, "Restore it"), (start.layout, layout, stepwise)):
+                if change := _change(saved, now):
+                    raise EpochwiseError(f"{change} {remedy}, or resume from a checkpoint at the end of an epoch.")
             self._require_same_records(fingerprint)
+        elif start.source:
+            if change := _change({"shuffle size": start.source["shuffle size"]}, source):
+                raise EpochwiseError(f"{change} Restore it, or load the checkpoint without the trainer.")
+            if change := _change(start.source, source):  # data may grow between epochs, and each stays whole
+                warn(f"{change} Training goes on with the new data.")
         start.source, start.layout = source, layout
 
     def _require_same_records(self, fingerprint: int) -> None:
@@ -128,11 +133,6 @@ def compare_samples(samples: list[str | None], dataset_name: str) -> None:
         )
 
 
-def _require_unchanged(saved: dict[str, Any], now: dict[str, Any], remedy: str) -> None:
-    for name in sorted(saved.keys() | now.keys(), key=lambda name: name not in saved or name not in now):
-        if saved.get(name) != now.get(name):
-            was, found = (each.get(name, "of no account") for each in (saved, now))
-            raise EpochwiseError(
-                f"The {name} has changed since the checkpoint: it was {was}, and now it is {found}. {remedy}, or "
-                "resume from a checkpoint at the end of an epoch."
-            )
+def _change(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
+    name = next((name for name in saved if saved[name] != now.get(name)), None)
+    return name and f"The {name} has changed since the checkpoint: it was {saved[name]}, and now it is {now.get(name)}."

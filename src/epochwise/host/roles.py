@@ -47,7 +47,7 @@ def role_of(engine: Engine, options: EpochOptions | None, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
-    role = Role(uneven, trains, tuple(networks or (_wrapped_networks(engine) if ranks > 1 else ())))
+    role = Role(uneven, trains, tuple(networks or _wrapped_networks(engine)))
     if ranks > 1 and (isinstance(engine, GanTrainer) or not knows_event(engine, IterationEvents.LOSS_COMPLETED)):
         refuse_sync_batch_norm(role)
     return role

@@ -113,7 +113,7 @@ class Run:
         if self.vote.ranks > 1 and self.role.trains and self.vote.rank == 0:
             for limit in filter(self._once.first, limits_of_equality(self._engine, self.role)):
                 self._engine.logger.warning(f"epochwise: the result will depend on the number of ranks: {limit}.")
-        if self.pools_metrics and not self.in_lockstep and not self.role.trains:
+        if self.pools_metrics and not self.in_lockstep:
             if self.vote.ranks > 1:
                 share_buffers(self.role.networks, self.vote)
             self._closing.enter_context(no_buffer_broadcast(self.role.networks))

@@ -84,9 +84,9 @@ class DeviceStage:
             return tail.whole(item.value)
         if item.key in memory.values:
             return tail.rest(_duplicate(memory.values[item.key]))
-        generators = GlobalState.capture()
+        generators, on_device = GlobalState.capture(), _cuda_generator()
         value = tail.fixed(item.value)
-        if not generators.moved():
+        if not generators.moved() and _cuda_generator() == on_device:
             memory.offer(item.key, value)
         return tail.rest(value)
 
@@ -165,6 +165,10 @@ def _deterministic_start(flat: list[Leaf]) -> tuple[int, str]:
             break
     end = safe_cut(flat, len(texts))
     return end, "".join(texts[:end])
+
+
+def _cuda_generator() -> list[int] | None:
+    return torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
 
 
 def _duplicate(value: Any) -> Any:

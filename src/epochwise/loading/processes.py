@@ -68,13 +68,12 @@ class ProcessWorkers(Workers):
 
     def abort(self) -> None:
         self.lasting = False
-        for process in _processes_of(self._iterator):
+        for process in _disown(self._iterator):
             process.kill()
 
     def close(self) -> None:
         if self._iterator is not None:
-            with contextlib.suppress(RuntimeError):  # torch reports each killed worker, from a signal handler
-                _shut_down(self._iterator)
+            _shut_down(self._iterator)
         self._iterator = None
 
     def _stack(self, pid: int) -> str:
@@ -144,8 +143,14 @@ def _show_dataset(dataset: Any) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
-def _processes_of(iterator: Any) -> list[Any]:
-    return list(iterator._workers) if iterator is not None else []
+def _disown(iterator: Any) -> list[Any]:
+    """Its processes. torch stops watching them, or it would raise from a signal handler when they are killed."""
+    if iterator is None:
+        return []
+    if iterator._worker_pids_set:
+        iterator._worker_pids_set = False
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+    return list(iterator._workers)
 
 
 def _shut_down(iterator: Any) -> None:

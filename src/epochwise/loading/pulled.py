@@ -45,10 +45,15 @@ class PulledReading(Reading):
         return super().source_facts() | {"list of shards": listed}
 
     def layout_facts(self) -> dict[str, Any]:
+        facts = super().layout_facts()
         if isinstance(self.recipe.source, Sharded) and self._by_position:
-            return {}
-        sizes = {"global batch size": self.layout.step_size} if self.plan.one_source else super().layout_facts()
-        return {"number of workers": self.workers.count} | ({} if self._by_position else sizes)
+            return facts
+        facts["number of workers"] = self.workers.count
+        return (
+            facts | {"global batch size": self.layout.step_size}
+            if self.plan.one_source and not self._by_position
+            else facts
+        )
 
     def records_left(self) -> int:
         return sum(batch.records for batch in self._pulled)

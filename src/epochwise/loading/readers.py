@@ -62,21 +62,23 @@ class OpaqueReader:
     def __call__(self, job: Job) -> Iterator[Result]:
         fingerprint = 0
         samples: list[str] = []
-        for hand in deal(self._entries(job, samples), self.layout, self.skip):
+        items = self._items(job)
+        spares = [("", item) for index, item in enumerate(islice(items, self.skip)) if index < self.layout.ranks]
+        for hand in deal(self._entries(job, items, samples), self.layout, self.skip, spares):
             for position, (identity, _) in enumerate(hand.step, hand.start):
                 fingerprint = fold(fingerprint, position, identity)
             if hand.dropped:
                 yield Result(dropped=len(hand.own))
                 continue
-            items = [item for _, (_, item) in hand.own + hand.padding]
-            batch = job.assemble(items) if items else Batch()
+            own = [item for _, (_, item) in hand.own + hand.padding]
+            batch = job.assemble(own) if own else Batch()
             batch.records, batch.taken, batch.fingerprint = len(hand.own), len(hand.step), fingerprint
             yield Result(batch, sample=digest("".join(samples)).hex() if hand.start == self.skip else None)
 
-    def _entries(self, job: Job, samples: list[str]) -> Iterator[tuple[str, Any]]:
+    def _entries(self, job: Job, items: Iterator[Any], samples: list[str]) -> Iterator[tuple[str, Any]]:
         """(identity, item), without the items of other ranks, so that a step does not hold them all in memory."""
         rank, ranks = self.layout.rank, self.layout.ranks
-        for index, item in enumerate(islice(self._items(job), self.skip, None)):
+        for index, item in enumerate(items):
             if index < _SAMPLED:
                 samples.append(_full_description(item))
             identity = "" if job.key is None else Fingerprinter().text(job.key(item))

@@ -56,7 +56,7 @@ class Reading:
     def layout_facts(self) -> dict[str, Any]:
         """What must be the same after a resume, if the position is only a count of steps."""
         sizes = {"number of ranks": self.plan.ranks, "batch size": self.layout.batch_size}
-        return {} if self.plan.one_source else sizes
+        return {"sharing of the source": "one for all ranks"} if self.plan.one_source else sizes
 
     def batches(self) -> Iterator[Batch]:
         done = self.plan.start.repeats

@@ -57,12 +57,14 @@ class ScannedReading(Reading):
             return hands
         if isinstance(keys, range) and self._source.record is None:
             self.skipped = min(count, len(keys)), 0
-            return deal(keys[count:], self.layout, count)
-        rest, passed = (key for key in keys), 0
+            return deal(keys[count:], self.layout, count, keys[: self.layout.ranks])
+        rest, passed, spares = (key for key in keys), 0, []
         for passed, key in enumerate(islice(rest, count), 1):
             self._add_to_fingerprint(passed - 1, key)
+            if passed <= self.layout.ranks:
+                spares.append(key)
         self.skipped = passed, self._fingerprint
-        return deal(rest if passed == count else (), self.layout, count)
+        return deal(rest if passed == count else (), self.layout, count, spares)
 
     def _lazily_dealt(self) -> Iterator[Hand[Any]]:
         yield from deal(self._scan(), self.layout)
@@ -121,8 +123,12 @@ class ScannedReading(Reading):
         if self._source.record is not None:
             record = self._source.record(key)
             if self.plan.key is not None:
-                record = list(map(self.plan.key, record)) if self.recipe.grouped else self.plan.key(record)
+                record = list(map(self._identity, record)) if self.recipe.grouped else self._identity(record)
             self._fingerprint = fold(self._fingerprint, position, self._fingerprinter.text(record))
+
+    def _identity(self, record: Any) -> Any:
+        bare_index = self._source.indexed and isinstance(record, int)  # the dataset shows no record to apply it to
+        return record if self.plan.key is None or bare_index else self.plan.key(record)
 
     def _count(self, hand: Hand[Any]) -> int:
         return sum(self.recipe.records_in(key) for _, key in hand.own)

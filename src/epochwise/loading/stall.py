@@ -3,10 +3,14 @@
 import contextlib
 import logging
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any
+
+from ignite.engine import Engine
 
 from epochwise.basics.messages import EpochwiseError
 from epochwise.loading.reading import Reading
@@ -32,6 +36,7 @@ class Watchdog:
         self._reported: tuple[float, int] = (0.0, 0)  # which wait, and how many times
         self._heard: dict[int, tuple[bytes, int]] = {}  # rank -> its last status, and for how many ticks
         self._ticks = 0
+        self._watched = threading.get_ident()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="epochwise-watchdog", daemon=True)
         self._old_handler: Any = None
@@ -75,7 +80,7 @@ class Watchdog:
         tick = min(min(self._limits) / 4, _LONGEST_TICK)
         while not self._stopping.wait(tick):
             # The training process moves on meanwhile, and the store goes when its rank does.
-            with contextlib.suppress(RuntimeError, IndexError):
+            with contextlib.suppress(RuntimeError, LookupError):
                 self._look()
 
     def _look(self) -> None:
@@ -86,7 +91,9 @@ class Watchdog:
         self._ticks += 1
         if self._vote.ranks > 1:
             late = loading is not None and now - loading > min(self._limits) / 2
-            self._vote.store.set(f"status {self._vote.rank}", f"{self._vote.rounds} {int(late)} {self._ticks}")
+            self._vote.store.set(
+                f"status {self._vote.rank}", f"{self._vote.rounds} {int(late)} {self._depth()} {self._ticks}"
+            )
         if loading is not None:
             self._look_at_loading(loading, now - loading)
         elif self._vote.ranks > 1 and (since := voting or stepping) and now - since >= min(self._limits):
@@ -122,14 +129,17 @@ class Watchdog:
             if rank == self._vote.rank:
                 continue
             entry = f"status {rank}"
-            status = self._vote.store.get(entry) if self._vote.store.check([entry]) else b"0 0 0"
+            status = self._vote.store.get(entry) if self._vote.store.check([entry]) else b"0 0 0 0"
             last, ticks = self._heard.get(rank, (None, 0))
             self._heard[rank] = status, ticks + 1 if status == last else 0
-            rounds, late, _ = map(int, status.split())
+            rounds, late, depth, _ = map(int, status.split())
             if late:
                 stalled.append(rank)
             elif voting and rounds < self._vote.rounds:
-                (silent if self._heard[rank][1] >= _SILENT_TICKS else behind).append(rank)
+                if self._heard[rank][1] >= _SILENT_TICKS:
+                    silent.append(rank)
+                elif depth <= self._depth():  # else it runs a validation of its own
+                    behind.append(rank)
         groups = ((stalled, "waiting for data"), (silent, "not responding"), (behind, "busy, but not with loading"))
         names = "; ".join(f"{self._vote.name(ranks)} ({why})" for ranks, why in groups if ranks)
         report = f"{self._me} has waited {waited:.1f} s for {names}."
@@ -139,6 +149,11 @@ class Watchdog:
             self._vote.interruption = EpochwiseError(
                 f"Stalled for longer than abort_after={self._abort_after:g}. {report}"
             )
+
+    def _depth(self) -> int:
+        """How many engines run inside each other in the watched thread."""
+        frames = traceback.walk_stack(sys._current_frames()[self._watched])
+        return sum(frame.f_code is Engine.run.__code__ for frame, _ in frames)
 
     def _is_due(self, since: float, waited: float) -> bool:
         """One wait is reported after `warn_after`, then after twice that, four times that, and so on."""

@@ -1,1 +1,1 @@
-"""Shuffling, dealing, seeds and the saved position: pure Python, no torch."""
+"""Shuffling, dealing, seeds and the saved position: pure functions, no torch."""

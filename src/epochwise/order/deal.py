@@ -9,7 +9,7 @@ Seven records, batches of 2, two ranks:
 A step holds the same records in any layout with the same `batch_size * ranks`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Generic, TypeVar
@@ -54,10 +54,12 @@ class Hand(Generic[T]):
     dropped: bool
 
 
-def deal(records: Iterable[T], layout: Layout, start: int = 0) -> Iterator[Hand[T]]:
-    """Cut records, numbered from `start`, into steps. Only the last step can be short."""
+def deal(records: Iterable[T], layout: Layout, start: int = 0, spares: Sequence[T] = ()) -> Iterator[Hand[T]]:
+    """Cut records, numbered from `start`, into steps. Only the last step can be short.
+
+    Padding repeats the first records of the pass. If `start` is past them, they are given as `spares`.
+    """
     stream = (record for record in records)  # `islice` calls `iter` each time, which rewinds some iterators
-    spares: list[T] = []
     while step := list(islice(stream, layout.step_size)):
         padded = step
         if layout.uneven == "pad":

@@ -1,10 +1,13 @@
-"""Seeded orders. They rest on `random.random` alone, the one sequence that Python keeps across versions."""
+"""Seeded orders. They rest on `random.random` and numpy's `RandomState`, whose sequences never change."""
 
 from collections.abc import Iterable, Iterator
 from random import Random
 from typing import TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
+_CHUNK = 4096
 
 
 def buffered(records: Iterable[T], size: int, seed: int) -> Iterator[T]:
@@ -28,5 +31,7 @@ def buffered(records: Iterable[T], size: int, seed: int) -> Iterator[T]:
 
 
 def permutation(length: int, seed: int) -> Iterator[int]:
-    """A full shuffle of `range(length)`."""
-    return buffered(range(length), length, seed)
+    """A full shuffle of `range(length)`, at 8 bytes a record."""
+    order = np.random.RandomState([seed >> 32, seed % 2**32]).permutation(length)
+    for start in range(0, length, _CHUNK):
+        yield from order[start : start + _CHUNK].tolist()
