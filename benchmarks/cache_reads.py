@@ -4,10 +4,10 @@ import functools
 import resource
 import tempfile
 
-from common import KEYS, Figure, interleaved, loading, pipeline, timed, volumes
 from monai import data as D
 from monai import transforms as T
 
+from common import KEYS, Figure, interleaved, loading, pipeline, timed, volumes
 from epochwise import SharedCache, SharedCacheDataset
 
 RECORDS = 4

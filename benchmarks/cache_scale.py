@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch.distributed as dist
-from common import Figure, interleaved, on_ranks, pipeline, timed, volumes
 from ignite.engine import Engine, Events
 from monai import data as D
 from monai import transforms as T
 
+from common import Figure, interleaved, on_ranks, pipeline, timed, volumes
 from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
 
 RECORDS = 24

@@ -8,8 +8,8 @@ import tempfile
 from collections import deque
 
 import lmdb
-from common import Figure, interleaved, timed
 
+from common import Figure, interleaved, timed
 from epochwise import LMDBRecords
 
 

@@ -2,10 +2,10 @@
 
 import itertools
 
-from common import Figure, pipeline, timed, volumes
 from ignite.engine import Engine, Events
 from monai import data as D
 
+from common import Figure, pipeline, timed, volumes
 from epochwise import PipelineHandler, Stream
 
 

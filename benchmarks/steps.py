@@ -6,12 +6,12 @@ import tracemalloc
 
 import torch
 import torch.distributed as dist
-from common import Figure, interleaved, on_ranks, timed
 from ignite.engine import Engine, Events
 from monai import data as D
 from monai import transforms as T
 from monai.engines import SupervisedTrainer
 
+from common import Figure, interleaved, on_ranks, timed
 from epochwise import PipelineHandler, Stream
 
 STEPS, BATCH = 100, 4

@@ -3,9 +3,9 @@
 import functools
 import time
 
-from common import Figure, interleaved, pipeline, timed, volumes
 from monai import data as D
 
+from common import Figure, interleaved, pipeline, timed, volumes
 from epochwise import SharedCacheDataset, ThreadLoader
 
 

@@ -25,10 +25,10 @@ from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
 from monai.utils import set_determinism
-from mri_data import read_datalist, write_slabs
 from torch.nn.parallel import DistributedDataParallel
 
 import epochwise
+from mri_data import read_datalist, write_slabs
 
 KEYS = ("image", "label")
 CROP, WINDOW = (48, 48, 8), (160, 192, 8)
@@ -48,13 +48,14 @@ def arguments():
 
 def start_ranks():
     """Returns this rank, the number of ranks and this rank's device."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device, gpus = torch.device("cpu"), torch.cuda.device_count()
+    if gpus:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
         torch.cuda.set_device(device)
     if "RANK" not in os.environ:
         return 0, 1, device
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # NCCL needs a GPU for each rank. With fewer, the ranks share them and talk over gloo.
+    dist.init_process_group("nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo")
     return dist.get_rank(), dist.get_world_size(), device
 
 

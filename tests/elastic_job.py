@@ -11,9 +11,9 @@ from ignite.engine import Events
 from ignite.handlers import Checkpoint, DiskSaver
 from monai import transforms as T
 from monai.data import DataLoader
-from support import Log, augmented, records, trainer_for, weights
 
 from epochwise import PipelineHandler, Stream
+from support import Log, augmented, records, trainer_for, weights
 
 
 def train(folder, fatal_step=0):

@@ -12,14 +12,15 @@ import torch
 from ignite.engine import Engine, Events
 from monai import transforms as T
 from monai.engines import SupervisedTrainer
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset, get_worker_info
+
 from ranks import world
 
 needs_max_iters = pytest.mark.skipif("max_iters" not in signature(Engine.run).parameters, reason="too old an Ignite")
 needs_accumulation = pytest.mark.skipif(
     "accumulation_steps" not in signature(SupervisedTrainer).parameters, reason="too old a MONAI"
 )
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import IterableDataset, get_worker_info
 
 
 def plain(batch):

@@ -12,12 +12,12 @@ from ignite.engine import Events
 from monai.data import CacheDataset, DataLoader, Dataset, partition_dataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import EarlyStopHandler, MeanAbsoluteError, ValidationHandler, from_engine
-from ranks import join_group, rank, run_ranks
-from support import Sample, echo, flat, model, records, reports, trainer_for, watch, weights
 from torch.utils.data import Subset
 
 from epochwise import EpochHandler, EpochwiseError, PipelineHandler, Stream
 from epochwise.ranks import roll_call
+from ranks import join_group, rank, run_ranks
+from support import Sample, echo, flat, model, records, reports, trainer_for, watch, weights
 
 
 def own_part(count):

@@ -11,10 +11,11 @@ import torch.distributed as dist
 import yaml
 from monai.bundle import ConfigParser, create_workflow
 from monai.utils import set_determinism
-from ranks import run_alone, run_ranks
-from support import gap, logged, weights
 
 import epochwise
+from launching import ROOT, TORCHRUN, python
+from ranks import free_port, run_alone, run_ranks
+from support import gap, logged, weights
 
 
 def flat_config(folder):
@@ -241,6 +242,51 @@ def test_a_decathlon_dataset_does_not_fill_itself(tmp_path):
         group=False,
     )
     assert logged(tmp_path / "calls.log") == list(range(11))
+
+
+def test_the_command_line_under_torchrun(tmp_path, expected, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    finalize = {"finalize": [f"$dist.get_rank() or torch.save(support.weights(@network), '{tmp_path}/weights')"]}
+    for name, config in (("train", flat_config(tmp_path)), ("multi", MULTI | SAMPLERS | finalize)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(config))
+    output = python(
+        *(*TORCHRUN, "--master_port", free_port(), "--nproc_per_node", 2, "-m", "monai.bundle", "run_workflow"),
+        *("--workflow_name", "epochwise.BundleWorkflow", "--resume_dir", tmp_path),
+        *("--config_file", str([f"{tmp_path}/train.json", f"{tmp_path}/multi.json"])),
+    )
+    assert gap(torch.load(tmp_path / "weights"), expected[0]) < 1e-9
+    assert output.count("epochwise: attached a PipelineHandler to") == 2
+    assert (tmp_path / "resume.pt").exists()
+
+
+def test_repeats_a_batch_loss_and_the_amp_scaler(tmp_path):
+    more = {"dataloader#_target_": "ThreadDataLoader", "dataloader#repeats": 2, "trainer#amp": True}
+    more["trainer#loss_function"] = {"_target_": "test_bundles.BatchLoss"}
+    configs = flat_config(tmp_path), MULTI | SAMPLERS | more
+    for _, _, report in run_ranks(2, run_bundle, tmp_path, *configs, group=False, resume_dir=str(tmp_path)):
+        assert (report["records"], report["steps"]) == (11, 6)
+    assert "scaler" in torch.load(tmp_path / "resume.pt")["parts"]
+
+
+class BatchLoss(torch.nn.MSELoss):
+    batch = True
+
+
+def test_a_gan_trainer_gets_its_networks(tmp_path):
+    first, second = run_ranks(2, run_gan_bundle, tmp_path, group=False)
+    assert torch.equal(first[0], second[0])
+    assert (first[2]["records"], first[2]["fillers"]) == (9, 1)
+
+
+def run_gan_bundle(folder):
+    trainer = {"_target_": "GanTrainer", "device": "cpu", "max_epochs": 2, "train_data_loader": "@dataloader"}
+    trainer |= {"d_network": "@network", "d_optimizer": "@optimizer", "decollate": False}
+    trainer["d_loss_function"] = "$lambda fakes, reals: @network(reals[0]).square().mean()"
+    trainer |= {"g_network": "@maker", "g_optimizer": "$support.adam(@maker)", "g_loss_function": "$torch.mean"}
+    config = flat_config(folder) | {"trainer": trainer, "records": "$support.records(9)"}
+    config["maker"] = "$support.wrapped(torch.nn.Linear(64, 1))"
+    multi = {name: MULTI[name] for name in ("ranks", "network")} | {"initialize": [START_GROUP]}
+    return run_bundle(folder, config, multi, evaluator=None)
 
 
 def test_every_public_class_can_be_built_from_a_config(tmp_path):

@@ -21,14 +21,14 @@ import torch
 from ignite.engine import Engine
 from monai import transforms as T
 from monai.data import DataLoader, Dataset
-from ranks import CONTEXT, run_alone
-from support import Log, logged
-from volumes import loading, write_volumes
 
 from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
 from epochwise.cache import codec
 from epochwise.cache.room import available_memory
 from epochwise.cache.shared import handle_of
+from ranks import CONTEXT, run_alone
+from support import Log, logged
+from volumes import loading, write_volumes
 
 MB = 2**20
 
@@ -148,6 +148,7 @@ def test_small_entries_are_packed(cache):
 
 
 def hold_a_cache(pipe, then):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     cache = SharedCache()
     loader = DataLoader(
         SharedCacheDataset([1], Fill(MB), cache), num_workers=1, persistent_workers=True, multiprocessing_context="fork"

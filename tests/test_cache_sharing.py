@@ -10,11 +10,11 @@ from monai import data as D
 from monai import transforms as T
 from monai.engines import SupervisedEvaluator
 from monai.handlers import ValidationHandler
-from ranks import join_group, rank, run_alone, run_ranks
-from support import Log, Numbers, Sample, echo, logged, records, reports, trainer_for
 from torch.utils.data import ConcatDataset, Subset
 
 from epochwise import CacheHandler, PipelineHandler, SharedCache, SharedCacheDataset, Stream, ThreadLoader
+from ranks import join_group, rank, run_alone, run_ranks
+from support import Log, Numbers, Sample, echo, logged, records, reports, trainer_for
 
 N = 9
 
@@ -49,6 +49,7 @@ KINDS = {
     "Subset and ConcatDataset": lambda steps: ConcatDataset(
         [Subset(D.Dataset(records(N), steps), part) for part in (range(4), range(4, N))]
     ),
+    "Dataset over a split list": lambda steps: D.Dataset(Subset(records(N), range(N)), steps),
     "IterableDataset": lambda steps: D.IterableDataset(records(N), steps),
     "ShuffleBuffer": lambda steps: D.ShuffleBuffer(records(N), steps),
     "shards": lambda steps: Stream.from_shards([records(4), records(N)[4:]], iter, steps),

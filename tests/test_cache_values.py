@@ -18,11 +18,11 @@ from monai import transforms as T
 from monai.bundle import ConfigParser
 from monai.data import DataLoader, Dataset, MetaTensor, set_track_meta
 from monai.utils import TraceKeys
+
+from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
 from ranks import rank, run_ranks
 from support import Log, batches_of, logged, records
 from volumes import assert_same, loading, write_volumes
-
-from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = "bool uint8 int8 int16 int32 int64 uint16 float16 bfloat16 float32 float64 complex64 complex128 float8_e5m2"

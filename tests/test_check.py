@@ -4,11 +4,11 @@ import random
 import pytest
 import torch.distributed as dist
 from monai import data as D
-from support import Log, Numbers, logged, records
-from test_loaders import Unsplit
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from epochwise import Stream, check
+from support import Log, Numbers, logged, records
+from test_loaders import Unsplit
 
 
 def padded():

@@ -6,10 +6,10 @@ import pytest
 import torch
 from monai import data as D
 from monai import transforms as T
-from ranks import rank, run_ranks
-from support import Log, Sample, batches_of, jitter, logged, records, trainer_for, weights
 
 from epochwise import PipelineHandler, SharedCacheDataset, Stream, ThreadLoader
+from ranks import rank, run_ranks
+from support import Log, Sample, batches_of, jitter, logged, records, trainer_for, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -12,6 +12,8 @@ from ignite.handlers import ProgressBar
 from monai.data import CSVIterableDataset, DataLoader, IterableDataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import MeanAbsoluteError, StatsHandler, from_engine
+
+from epochwise import CacheHandler, EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, StallHandler, Stream
 from support import (
     Numbers,
     Sample,
@@ -30,8 +32,6 @@ from support import (
     watch,
     weights,
 )
-
-from epochwise import CacheHandler, EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, StallHandler, Stream
 
 LENGTHS = [10, 2, 15, 1]
 

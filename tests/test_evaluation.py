@@ -12,10 +12,10 @@ from ignite.metrics.regression import MedianAbsoluteError
 from monai import handlers as H
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
-from ranks import rank, run_ranks, world
-from support import Log, Sample, adam, flat, logged, model, records, watch, wrapped
 
 from epochwise import PipelineHandler
+from ranks import rank, run_ranks, world
+from support import Log, Sample, adam, flat, logged, model, records, watch, wrapped
 
 
 def case(record):

@@ -5,8 +5,9 @@ import re
 import sys
 
 import pytest
-from launching import ROOT, TORCHRUN, python
 from monai.bundle import ConfigWorkflow, verify_net_in_out
+
+from launching import ROOT, TORCHRUN, python
 from ranks import free_port
 
 sys.path.insert(0, str(ROOT / "examples"))

@@ -6,15 +6,15 @@ from pathlib import Path
 import monai
 import pytest
 import torch
+
+from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream
+from epochwise.cache.shared import handle_of
 from ranks import run_alone
 from support import gap
 from test_bundles import flat_config, run_bundle
 from test_cache_values import Pair, odd_values
 from test_resume import resume
 from volumes import assert_same
-
-from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream
-from epochwise.cache.shared import handle_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

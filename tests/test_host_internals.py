@@ -14,8 +14,6 @@ from monai import data as D
 from monai import handlers as H
 from monai.bundle import ReferenceResolver
 from monai.engines import SupervisedEvaluator
-from ranks import rank, run_ranks
-from support import echo, model
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise import PipelineHandler
@@ -27,6 +25,8 @@ from epochwise.host import metric_state
 from epochwise.host.idist import alone
 from epochwise.loading.processes import _disown, _shut_down
 from epochwise.ranks.weights import batch_norms
+from ranks import rank, run_ranks
+from support import echo, model
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from elastic_job import train
 from launching import TORCHRUN, finish, python, start
 from ranks import free_port

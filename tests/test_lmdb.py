@@ -3,11 +3,11 @@ import sys
 
 import lmdb
 import pytest
-from ranks import run_ranks
-from support import Log, batches_of, flat, logged, plain
 from torch.utils.data import DataLoader
 
 from epochwise import EpochwiseError, LMDBRecords, PipelineHandler, Stream, ThreadLoader
+from ranks import run_ranks
+from support import Log, batches_of, flat, logged, plain
 
 N = 43
 IN_KEY_ORDER = sorted(range(N), key=str)

@@ -12,11 +12,11 @@ from ignite.distributed import DistributedProxySampler
 from monai import data as D
 from monai import transforms as T
 from monai.handlers import SmartCacheHandler
-from ranks import rank, run_alone, run_ranks, world
-from support import Log, Numbers, batches_of, echo, flat, interleaved, logged, plain, records, reports, watch
 from torch.utils import data as U
 
 from epochwise import EpochwiseError, PipelineHandler, Stream
+from ranks import rank, run_alone, run_ranks, world
+from support import Log, Numbers, batches_of, echo, flat, interleaved, logged, plain, records, reports, watch
 
 N = 11
 

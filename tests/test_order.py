@@ -4,13 +4,13 @@ import random
 
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import chunks
 from torch.utils.data import DistributedSampler
 
 from epochwise.order.deal import Layout, deal
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress, assign
 from epochwise.order.shuffle import buffered, permutation
+from support import chunks
 
 counts, batch_sizes = st.integers(0, 1500), st.integers(1, 5)
 rank_counts = st.one_of(st.integers(1, 9), st.sampled_from([64, 1000, 1024]))

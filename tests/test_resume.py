@@ -10,6 +10,8 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, DiskSaver, LinearCyclicalScheduler
 from monai.data import DataLoader, Dataset, ThreadDataLoader
 from monai.handlers import CheckpointLoader, CheckpointSaver, LrScheduleHandler, MeanAbsoluteError
+
+from epochwise import EpochHandler, EpochwiseError, PipelineHandler, Stream
 from ranks import rank, run_ranks, world
 from support import (
     Log,
@@ -27,8 +29,6 @@ from support import (
     watch,
     weights,
 )
-
-from epochwise import EpochHandler, EpochwiseError, PipelineHandler, Stream
 
 LENGTHS = [7, 3, 9, 5, 6, 8]
 FIXTURES = Path(__file__).parent / "fixtures"

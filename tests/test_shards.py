@@ -7,6 +7,11 @@ import pytest
 import torch
 from ignite.engine import Events
 from monai.data import DataLoader
+
+from epochwise import EpochwiseError, PipelineHandler, Stream
+from epochwise.order.shards import ShardProgress
+from epochwise.sources.kinds import Sharded
+from epochwise.sources.shards import shares
 from ranks import run_ranks
 from support import (
     Log,
@@ -23,11 +28,6 @@ from support import (
     watch,
     weights,
 )
-
-from epochwise import EpochwiseError, PipelineHandler, Stream
-from epochwise.order.shards import ShardProgress
-from epochwise.sources.kinds import Sharded
-from epochwise.sources.shards import shares
 
 
 class Read:

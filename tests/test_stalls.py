@@ -13,10 +13,10 @@ import pytest
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 from monai.data import DataLoader, Dataset
-from ranks import rank, run_ranks
-from support import Sample, echo, records, trainer_for
 
 from epochwise import EpochwiseError, PipelineHandler, StallHandler, Stream, ThreadLoader
+from ranks import rank, run_ranks
+from support import Sample, echo, records, trainer_for
 
 
 def hold_the_gil(record):

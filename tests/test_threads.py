@@ -8,10 +8,10 @@ import pytest
 import torch
 from monai import data as D
 from monai import transforms as T
-from support import Log, Numbers, batches_of, echo, flat, logged, plain, records, reports, watch
-from volumes import assert_same, loading, write_volumes
 
 from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
+from support import Log, Numbers, batches_of, echo, flat, logged, plain, records, reports, watch
+from volumes import assert_same, loading, write_volumes
 
 
 def augmenting():

@@ -12,6 +12,9 @@ from monai.data import DataLoader, Dataset, list_data_collate
 from monai.engines import GanTrainer, IterationEvents, SupervisedEvaluator
 from monai.handlers import LrScheduleHandler, MeanAbsoluteError, ValidationHandler, from_engine
 from monai.losses import DiceLoss
+from torch.nn.parallel import DistributedDataParallel
+
+from epochwise import EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, Stream
 from ranks import rank, run_ranks, world
 from support import (
     Sample,
@@ -34,9 +37,6 @@ from support import (
     weights,
     wrapped,
 )
-from torch.nn.parallel import DistributedDataParallel
-
-from epochwise import EpochHandler, EpochwiseError, PipelineHandler, ShardHandler, Stream
 
 GLOBAL_BATCH = 12
 LENGTHS = [29, 2, 13, 24]  # a short step, fewer records than ranks, a single extra record, an even split
@@ -352,6 +352,7 @@ def train_in_pairs():
         "cpu", loader, network, key_val_metric=metric, val_handlers=[PipelineHandler(group=group)]
     )
     evaluator.run()
+    dist.barrier()  # rank 0 serves the store, which the other pair may still need
     return weights(network), len(evaluator.state.metric_details["mae"])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from ignite.engine import Engine
 from monai.transforms import Transform
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from epochwise.basics.code import closure_values, global_values
 
@@ -37,8 +37,8 @@ def reachable(root: Any) -> Iterator[Any]:
 def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, dict | list | tuple):
         values = thing.values() if isinstance(thing, dict) else thing
-        # A long list that starts with plain data is a list of records. Walking it would cost seconds.
-        records = len(thing) > _SHORT and isinstance(next(iter(values)), (*_DATA, dict, list, tuple))
+        # A long list of anything but transforms or datasets is a list of records. Walking it would cost seconds.
+        records = len(thing) > _SHORT and not (callable(first := next(iter(values))) or isinstance(first, Dataset))
         return [] if records else list(values)
     if isinstance(thing, FunctionType):
         return [*closure_values(thing).values(), *global_values(thing).values(), *(thing.__defaults__ or ())]

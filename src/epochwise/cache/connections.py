@@ -1,6 +1,7 @@
 """The stores that this process has open, and where stores in memory live."""
 
 import contextlib
+import functools
 import glob
 import multiprocessing.util
 import os
@@ -22,11 +23,15 @@ class _Process:
 
     def __init__(self, *, inherited_group: bool = False) -> None:
         self.lock = threading.RLock()
-        self.token = secrets.token_hex(8)
         self.inherited_group = inherited_group  # its connection to the store is the parent's
         self.stores: dict[str, Store] = {}
         self.users: dict[str, set[str]] = {}
         self.exit_hook: object = None
+
+    @functools.cached_property
+    def token(self) -> str:
+        """Drawn on first use, or jobs that are forked from a process that has only imported this would share it."""
+        return secrets.token_hex(8)
 
 
 _process = _Process()

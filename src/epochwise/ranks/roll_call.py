@@ -37,6 +37,16 @@ def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], No
     """
     if len(members) == 1:
         return Vote(members)
+    try:
+        return _meet(members, seconds, meanwhile)
+    except dist.DistNetworkError as error:
+        raise EpochwiseError(
+            "The roll call needs the process group's store, but the process that served it, usually rank 0, has "
+            "exited. If it failed, its log has the cause. Else keep it alive with a barrier at the end of the script."
+        ) from error
+
+
+def _meet(members: Sequence[int], seconds: float, meanwhile: Callable[[], None]) -> Vote:
     group, rank = tuple(members), members.index(dist.get_rank())
     store = dist.PrefixStore(f"engine {_roll_calls[group]} of {derive(*group)}", job_store())
     words, checksums = ([f"{kind} {each}" for each in range(len(group))] for kind in ("word", "checksum"))

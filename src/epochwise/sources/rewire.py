@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from monai.data import ArrayDataset, CacheDataset, PersistentDataset, SmartCacheDataset, ZipDataset
+from monai.data import ArrayDataset, CacheDataset, Dataset, PersistentDataset, SmartCacheDataset, ZipDataset
 from torch.utils.data import ConcatDataset, Subset
 
 from epochwise.basics.messages import warn
@@ -71,7 +71,9 @@ class Caching:
 
 
 def _has_own_loading(data: Any) -> bool:
-    return isinstance(data, CacheDataset | SharedCacheDataset | PersistentDataset | Subset | ConcatDataset | ZipDataset)
+    if isinstance(data, Subset | ConcatDataset):  # which may also be over plain lists, as from `random_split`
+        return any(map(_has_own_loading, [data.dataset] if isinstance(data, Subset) else data.datasets))
+    return isinstance(data, Dataset)
 
 
 def _advice(dataset: Any) -> str:
