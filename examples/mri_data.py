@@ -70,7 +70,15 @@ def read_datalist(path):
         validation, training = training[::5], [case for index, case in enumerate(training) if index % 5]
     if not training:
         raise ValueError(f"The datalist {path} needs at least two cases, one to train on and one to validate on.")
-    return training, validation, len(listing.get("labels") or ()) or None
+    return training, validation, _classes(listing.get("labels") or {})
+
+
+def _classes(labels):
+    """One more than the highest label. Lists map numbers to names or names to numbers, and may omit 0."""
+    if not isinstance(labels, dict):
+        return len(labels)
+    numbers = [int(each) for each in (*labels, *labels.values()) if str(each).strip().isdecimal()]
+    return max(numbers) + 1 if numbers else None
 
 
 def _case(datalist, entry):

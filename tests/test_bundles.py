@@ -222,9 +222,9 @@ def test_one_entry_in_a_handler_list_is_enough(tmp_path, expected, dump):
 def test_a_decathlon_dataset_does_not_fill_itself(tmp_path):
     task = tmp_path / "Task04_Hippocampus"
     task.mkdir()
-    (task / "dataset.json").write_text(
-        json.dumps({"training": [{"image": "a", "label": "b", "id": index} for index in range(11)]})
-    )
+    about = "name description reference licence tensorImageSize modality labels numTraining numTest"
+    cases = [{"image": "a", "label": "b", "id": index} for index in range(11)]
+    (task / "dataset.json").write_text(json.dumps(dict.fromkeys(about.split()) | {"training": cases}))
     dataset = {
         "_target_": "DecathlonDataset",
         "root_dir": str(tmp_path),

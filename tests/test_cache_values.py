@@ -256,6 +256,13 @@ def test_a_key_follows_the_users_changes_but_not_a_transforms_own(cache, monkeyp
     assert dataset[0] == 6
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 10)
     assert dataset[0] == 30
+    dataset.transform.transforms += (str,)
+    assert dataset[0] == "30"
+
+
+def test_what_cannot_be_copied_may_pass_between_transforms(cache):
+    dataset = SharedCacheDataset([3], [T.Lambda(lambda n: (each for each in range(n))), T.Lambda(sum)], cache)
+    assert (dataset[0], dataset[0], cache.stats()["hits"]) == (3, 3, 1)
 
 
 def test_training_and_validation_share_and_use_does_not_change_the_key(tmp_path, cache):

@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import DeterministicEngine, Engine, Events
 from ignite.handlers import ProgressBar
 from monai.data import CSVIterableDataset, DataLoader, IterableDataset
 from monai.engines import SupervisedEvaluator
@@ -362,6 +362,7 @@ def test_handlers_work_in_any_order_and_configure_a_pipeline_handler():
         (lambda: Stream("data.csv"), "iterable of records"),
         (lambda: Stream([1], shuffle=True), "size of the shuffle buffer"),
         (lambda: Stream.from_shards(["a"], iter, sizes=[1, 2]), "each of the 1 shards, got 2"),
+        (lambda: EpochHandler().attach(DeterministicEngine(lambda engine, batch: 0)), "Use a plain Engine"),
         (lambda: echo(EpochHandler(), EpochHandler()), "takes one EpochHandler"),
         (lambda: [echo(handler) for handler in [EpochHandler()] * 2], "serves one engine"),
         (lambda: echo(EpochHandler(lambda: None)).run([1], max_epochs=2), r"restart\(\) must return"),

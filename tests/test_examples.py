@@ -60,11 +60,12 @@ def test_an_unreadable_scan_is_named(tmp_path, datalist):
     assert re.search(r"error: Loading the record .*cut\.nii\.gz", output)
 
 
+@pytest.mark.parametrize("labels", [{"0": "a", "1": "b"}, {"1": "b", "note": "c", "more": "d"}, {"b": 1}])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_decathlon_list_without_validation_cases(tmp_path, encoding):
+def test_a_decathlon_list_without_validation_cases(tmp_path, encoding, labels):
     (tmp_path / "scans").mkdir()
     (tmp_path / "scans/é.nii").touch()
-    listing = {"labels": {"0": "a", "1": "b"}, "training": [{"image": "./scans/é.nii", "label": "scans\\é.nii"}] * 6}
+    listing = {"labels": labels, "training": [{"image": "./scans/é.nii", "label": "scans\\é.nii"}] * 6}
     (tmp_path / "list.json").write_text(json.dumps(listing, ensure_ascii=False), encoding)
     case = dict.fromkeys(("image", "label"), str(tmp_path / "scans/é.nii"))
     assert read_datalist(tmp_path / "list.json") == ([case] * 4, [case] * 2, 2)

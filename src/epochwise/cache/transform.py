@@ -1,6 +1,8 @@
 """A pipeline whose deterministic start is served from a `SharedCache`."""
 
 import copy
+import functools
+import itertools
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +11,12 @@ from monai.data import get_track_meta
 from monai.transforms import RandomizableTrait, Transform
 
 from epochwise.basics.generators import GlobalState
+from epochwise.basics.walk import reachable
 from epochwise.cache.describe import Undescribable, digest
 from epochwise.cache.drift import Watch
 from epochwise.cache.handle import ABSENT
 from epochwise.cache.keys import HoldsRandomness, describe_record, describe_transform
-from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
+from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.traces import release_traces
 
@@ -31,6 +34,7 @@ class _Stretch:
     """Leaves that run in one go. One that holds the user's code is watched for draws."""
 
     start: int
+    stop: int
     run: Any
     watched: str | None  # the names of the leaves to watch
     trusted: bool = False  # it has run here without a draw
@@ -41,7 +45,6 @@ class CachedTransform:
 
     # MONAI's loaders reseed whatever they reach through a `__dict__`, and would follow the watch into modules.
     __slots__ = (
-        "_cut",
         "_foreign",
         "_handle",
         "_leaves",
@@ -84,15 +87,26 @@ class CachedTransform:
     def start(self, record: Any, *, wait: bool = True) -> tuple[Any, int]:
         """The record after the cached part, and how many leaves that part has."""
         self._refresh()
-        if not self._cut:
+        stretches = self._stretches  # another thread may shorten them meanwhile
+        if not stretches:
             return record, 0
         try:
             described = describe_record(record, files=self._handle.directory is not None)
         except Undescribable as reason:
             self._handle.warn_once(f"Records are not cached: they hold {reason}, so they have no reliable key.")
             return record, 0
-        value = self._handle.fetch(self._key(described), lambda: self._compute(record, described), wait=wait)
-        return (value.record, value.leaves) if isinstance(value, _Ahead) else (value, self._cut)
+        done = stretches[-1].stop
+
+        def compute() -> tuple[Any, bytes | None]:
+            nonlocal done
+            value, done = self._compute(record, stretches)
+            if not self._stretches or done != self._stretches[-1].stop:  # it holds a draw, or nothing
+                return value, None
+            release_traces(value)
+            return value, self._key(done, described)
+
+        value = self._handle.fetch(self._key(done, described), compute, wait=wait)
+        return value, done
 
     def finish(self, started: tuple[Any, int]) -> Any:
         value, done = started
@@ -100,8 +114,8 @@ class CachedTransform:
             self._tails[done] = part(self.transform, done)
         return self._tails[done](value)
 
-    def _key(self, described_record: str) -> bytes:
-        return digest(f"{self._prefix(self._cut)}{get_track_meta()}{described_record}")
+    def _key(self, cut: int, described_record: str) -> bytes:
+        return digest(f"{self._prefix(cut)}{get_track_meta()}{described_record}")
 
     def _prefix(self, cut: int) -> str:
         return "".join(self._texts[:cut])
@@ -114,6 +128,8 @@ class CachedTransform:
 
     def _plan(self, known_texts: list[str] | None = None) -> None:
         self._watch = Watch()
+        for sequence in filter(is_sequence, reachable(self.transform)):  # the user may exchange its transforms
+            self._watch.describe(sequence, functools.partial(_contents, sequence), lambda _: "")
         self._leaves = leaves(self.transform)
         self._texts = []
         self._foreign: list[bool] = []
@@ -138,69 +154,67 @@ class CachedTransform:
             )
 
     def _cut_at(self, limit: int) -> None:
-        self._cut = safe_cut(self._leaves, limit)
+        cut = safe_cut(self._leaves, limit)
         # A stretch ends on both sides of a foreign leaf, unless that would split a lazy run.
-        edges = {edge for index in range(self._cut) if self._foreign[index] for edge in (index, index + 1)}
-        bounds = sorted({0, self._cut} | {edge for edge in edges if safe_cut(self._leaves, edge) == edge})
+        edges = {edge for index in range(cut) if self._foreign[index] for edge in (index, index + 1)}
+        bounds = sorted({0, cut} | {edge for edge in edges if safe_cut(self._leaves, edge) == edge})
         self._stretches = []
-        for start, stop in zip(bounds, bounds[1:]):  # noqa: RUF007
+        for start, stop in itertools.pairwise(bounds):
             names = " or ".join(self._leaves[index].name for index in range(start, stop) if self._foreign[index])
             if names and self._handle.knows(self._draws(start)):
                 self._end_before(start, names)
                 return
-            self._stretches.append(_Stretch(start, part(self.transform, start, stop), names or None))
+            self._stretches.append(_Stretch(start, stop, part(self.transform, start, stop), names or None))
 
     def _draws(self, start: int) -> str:
         return f"draws {self._prefix(start + 1)}"
 
     def _end_before(self, start: int, names: str) -> None:
-        self._cut = start
         self._stretches = [stretch for stretch in self._stretches if stretch.start < start]
         self._handle.warn_once(
             f"Caching ends before {names}: a global random generator moved while it ran, and a cached result "
             "would freeze that augmentation."
         )
 
-    def _compute(self, record: Any, described: str) -> tuple[Any, bytes | None]:
+    def _compute(self, record: Any, stretches: list[_Stretch]) -> tuple[Any, int]:
+        """The record after as many leaves as the second value says."""
         global _running
         with _running_lock:
             _running += 1
         try:
-            value = self._run_stretches(record)
+            return self._run_stretches(record, stretches)
         finally:
             with _running_lock:
                 assert self._watch is not None
                 self._watch.forgive()
                 _running -= 1
-        if isinstance(value, _Ahead) or not self._cut:
-            return value, None
-        release_traces(value)
-        return value, self._key(described)
 
-    def _run_stretches(self, value: Any) -> Any:
-        stretches, cut = self._stretches, self._cut
-        for index, stretch in enumerate(stretches):
+    def _run_stretches(self, value: Any, stretches: list[_Stretch]) -> tuple[Any, int]:
+        for stretch in stretches:
             if stretch.watched is None:
                 value = stretch.run(value)
                 continue
             # The first time, keep the input, so that a draw does not cost the work before it.
-            spare = ABSENT if stretch.trusted else copy.deepcopy(value)
+            spare = ABSENT if stretch.trusted else _copy_of(value)
             generators = GlobalState.capture()
             value = stretch.run(value)
             if generators.moved():
                 self._handle.mark(self._draws(stretch.start))
                 self._end_before(stretch.start, stretch.watched)
                 if spare is ABSENT:
-                    return _Ahead(value, stretches[index + 1].start if index + 1 < len(stretches) else cut)
+                    return value, stretch.stop
                 generators.restore()
-                return spare
+                return spare, stretch.start
             stretch.trusted = True
-        return value
+        return value, stretches[-1].stop
 
 
-@dataclass
-class _Ahead:
-    """A record that went past the new end of the cached part before that end was known."""
+def _contents(sequence: Any) -> dict[str, Any]:
+    return {"transforms": sequence.transforms, "lazy": sequence.lazy}
 
-    record: Any
-    leaves: int
+
+def _copy_of(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError, copy.Error):  # such as an open file on its way to the next transform
+        return ABSENT

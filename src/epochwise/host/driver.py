@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ignite.engine import Engine, Events
+from ignite.engine import DeterministicEngine, Engine, Events
 from monai.engines import IterationEvents
 
 from epochwise.basics.messages import EpochwiseError, Once, summary
@@ -36,6 +36,11 @@ _ATTRIBUTE = "_epochwise"
 def driver_of(engine: Engine) -> "Driver":
     if not isinstance(engine, Engine):
         raise TypeError(f"attach takes an Ignite or MONAI engine, got {engine!r}.")
+    if isinstance(engine, DeterministicEngine):
+        raise TypeError(
+            "A DeterministicEngine seeds and replays its data by itself, so it cannot take this handler. Use a plain "
+            "Engine: with PipelineHandler its data is repeatable too."
+        )
     if _ATTRIBUTE not in vars(engine):
         vars(engine)[_ATTRIBUTE] = Driver(engine)
     return vars(engine)[_ATTRIBUTE]
