@@ -32,7 +32,7 @@ class Figure:
             target, met = f"at least {self.at_least:g}", self.value >= self.at_least
         if self.at_most is not None:
             target, met = f"at most {self.at_most:g}", self.value <= self.at_most
-        value = f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.3g}"
+        value = f"{self.value:.{3 if self.value < 2 else 1 if self.value < 100 else 0}f}"
         return f"| {self.name} | {value} {self.unit} | {target}{'' if met else ', **missed**'} |"
 
 

@@ -2,7 +2,8 @@
 
     torchrun --standalone --nproc_per_node 2 examples/mri_segmentation.py
 
-Change the number of ranks or workers, or stop it and add --resume: it trains the same model.
+Any number of workers, and any number of ranks that divides --batch-size, trains the same model.
+So does stopping it and adding --resume.
 """
 
 import argparse

@@ -102,6 +102,12 @@ class Describer:
 class Fingerprinter(Describer):
     """Describes cheaply and never fails. It is for telling whether two ranks see the same record."""
 
+    def text(self, value: Any) -> str:
+        # The usual record, a flat dict of names, is on the path of every step. This gives the same text sooner.
+        if type(value) is dict and _LITERALS.issuperset(map(type, (*value, *value.values()))):
+            return ",".join(sorted([f"{key!r}:{item!r}" for key, item in value.items()]))
+        return super().text(value)
+
     def mapping(self, value: Mapping[Any, Any]) -> str:
         return ",".join(sorted([f"{self.text(key)}:{self.text(item)}" for key, item in value.items()]))
 

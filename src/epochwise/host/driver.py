@@ -181,7 +181,7 @@ class Driver:
         run = self._run
         self._checkpoints.before_step()
         self._step_records, run.watchdog.step_began = step.batch.records, time.monotonic()
-        with run.weigher.step(step.weight):
+        with contextlib.nullcontext() if step.weight == 1.0 else run.weigher.step(step.weight):
             output = step_function()
         run.watchdog.step_began = None
         if run.in_lockstep and not self._loss_seen:

@@ -33,9 +33,6 @@ class Weigher:
 
     @contextmanager
     def step(self, weight: float) -> Iterator[None]:
-        if weight == 1.0:
-            yield
-            return
         self._weight, self._loss_scaled = weight, False
         parameters = {id(each): each for net in self._networks for each in net.parameters() if each.requires_grad}
         hooks = [parameter.register_hook(self._parameter_gradient) for parameter in parameters.values()]
