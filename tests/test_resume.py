@@ -202,6 +202,27 @@ def test_skipped_records_are_not_loaded_and_an_indexable_source_seeks(log):
     assert logged(log) == [8, 8, 9, 9]
 
 
+def test_a_checkpoint_from_before_the_first_step_keeps_its_seed():
+    engine, saved = echo(PipelineHandler()), []
+    seen = watch(engine)
+    engine.add_event_handler(Events.EPOCH_STARTED(once=1), lambda: saved.append(engine.state_dict()))
+    engine.run(Stream(range(9), shuffle=9), max_epochs=2)
+    torch.manual_seed(8)
+    assert resume(saved[0], Stream(range(9), shuffle=9), PipelineHandler()) == seen
+
+
+@pytest.mark.filterwarnings("error:epochwise")
+def test_data_that_a_handler_sets_after_a_resume_is_no_changed_source():
+    first = echo(PipelineHandler())
+    first.run(Stream(range(4), shuffle=3))
+    engine = echo(PipelineHandler())
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: engine.set_data(Stream([7, 8])))
+    seen = watch(engine)
+    engine.load_state_dict(first.state_dict() | {"max_epochs": 2})
+    engine.run(Stream(range(4), shuffle=3))
+    assert seen == [[7, 8]]
+
+
 def test_restart_gives_the_data_of_a_later_epoch():
     def passes(engine):
         return lambda: iter([10 * engine.state.epoch + item for item in range(3)])

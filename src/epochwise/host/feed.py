@@ -96,8 +96,10 @@ class Feed:
             self._given, self._unused = state.dataloader, True
             self._close()
         self._announce = self._announced = False
+        if self.resumed and state.iteration == self.position.iteration:
+            return
         current = self.position.current
-        if self.open is None and not (self.resumed and state.iteration):
+        if self.open is None:
             current.done = True
         if state.iteration == 0:
             run = self.position.run + (reshuffle and self.position.epoch > 0)
@@ -127,6 +129,8 @@ class Feed:
             self._close()
             number = self.position.current.number + bool(self._counters.fixed)
             self.position.current = PassPosition(number, done=False)
+        elif not self.position.current.begun:  # the user's choice of data is no change to report
+            self.position.current.source = self._saved_source = {}
         self._unused, self._announce = True, False
 
     def abandon(self) -> None:

@@ -83,7 +83,9 @@ class DryRun:
         source = recipe.source
         recipe.collate = identify = _Identify(self._key, recipe.batch_size is not None or recipe.grouped)
         if isinstance(source, Scanned):  # the order does not depend on the workers
-            find = source.record or source.load.record if self._key and isinstance(source.load, Load) else source.record
+            find = source.record
+            if find is None and self._key is not None:  # `key` needs the record, and not just its index
+                find = source.load.record
             identify.record = (lambda key: find([key])[0]) if recipe.grouped and find else find
             recipe.workers = 0
         recipe.source, recipe.repeats = replace(source, load=Load()), 1

@@ -24,7 +24,8 @@ class ThreadLoader(ThreadedLoader):
     threads share it. An error is raised in the caller, and no thread outlives the iteration.
 
     The arguments are `DataLoader`'s. As in MONAI's loader, `collate_fn` defaults to `list_data_collate`.
-    At most `prefetch_factor` batches per thread are loaded ahead.
+    At most `prefetch_factor` batches per thread are loaded ahead. `persistent_workers` has no effect, as
+    threads start at once.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class ThreadLoader(ThreadedLoader):
         pin_memory: bool = False,
         generator: torch.Generator | None = None,
         prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         if collate_fn is None and (batch_size is not None or batch_sampler is not None):
             collate_fn = list_data_collate
