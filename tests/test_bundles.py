@@ -1,5 +1,6 @@
 """Unedited bundles under `BundleWorkflow`, for each idiom of the model zoo, and the one-entry way."""
 
+import io
 import json
 import logging
 import os
@@ -166,7 +167,7 @@ def test_nested_ids_no_evaluator_cache_rate_and_the_log(tmp_path, caplog):
     logging.getLogger("epochwise.bundle").addHandler(caplog.handler)
     _, _, report = run_bundle(tmp_path, config, trainer="train::trainer", evaluator=None)
     assert (report["records"], report["cache_hits"]) == (6, 3)
-    assert sorted({each.getMessage() for each in caplog.records if each.name == "epochwise.bundle"}) == [
+    assert [each.getMessage() for each in caplog.records if each.name == "epochwise.bundle"] == [
         "epochwise: 'dataset' uses the shared cache in place of CacheDataset",
         "epochwise: attached a PipelineHandler to 'train::trainer'",
     ]
@@ -263,9 +264,17 @@ def test_repeats_a_batch_loss_and_the_amp_scaler(tmp_path):
     more = {"dataloader#_target_": "ThreadDataLoader", "dataloader#repeats": 2, "trainer#amp": True}
     more["trainer#loss_function"] = {"_target_": "test_bundles.BatchLoss"}
     configs = flat_config(tmp_path), MULTI | SAMPLERS | more
-    for _, _, report in run_ranks(2, run_bundle, tmp_path, *configs, group=False, resume_dir=str(tmp_path)):
+    found = run_ranks(2, run_bundle_and_listen, tmp_path, *configs, group=False, resume_dir=str(tmp_path))
+    for (_, _, report), _ in found:
         assert (report["records"], report["steps"]) == (11, 6)
+    assert [said.count("BatchLoss(batch=True)") for _, said in found] == [1, 0]
     assert "scaler" in torch.load(tmp_path / "resume.pt")["parts"]
+
+
+def run_bundle_and_listen(*arguments, **options):
+    said = io.StringIO()
+    logging.getLogger("ignite.engine.engine.SupervisedTrainer").addHandler(logging.StreamHandler(said))
+    return run_bundle(*arguments, **options), said.getvalue()
 
 
 class BatchLoss(torch.nn.MSELoss):

@@ -100,6 +100,22 @@ def test_accumulation_on_ranks():
     assert all(gap(found, expected) < 1e-9 for found in run_ranks(3, accumulate, 2))
 
 
+def train_with_ignites_controls():
+    loader = DataLoader(Stream(lambda: records(5), Sample()), batch_size=2)
+    trainer = trainer_for(loader, PipelineHandler(), epoch_length=3)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=4), lambda: trainer.interrupt())
+    trainer.run()
+    paused_at = trainer.state.iteration
+    trainer.run()
+    return weights(trainer.network), paused_at
+
+
+def test_a_set_epoch_length_and_interrupt_on_ranks():
+    expected = plain_loop(samples_for([(chunks(range(5), 4) * 5)[:9]]))
+    for found, paused_at in run_ranks(2, train_with_ignites_controls):
+        assert (gap(found, expected) < 1e-9, paused_at) == (True, 4)
+
+
 def train_without_loss_event(kind):
     loader = DataLoader(Dataset(records(7), Sample()), batch_size=2)
     network = wrapped(model())

@@ -1,4 +1,4 @@
-"""The two changes that a bundle's config needs before anything is built from it. The files stay as they are."""
+"""The changes that a bundle's config needs before anything is built from it. The files stay as they are."""
 
 import inspect
 import re

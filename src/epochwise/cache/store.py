@@ -102,7 +102,7 @@ class Store:
         with self._write_lock():
             if self.marked(key):
                 return False
-            self._totals_to_disk()
+            self._pack.set_totals(self._totals())  # totals that are worked out later would count the mark
             self._pack.append(key, b"")
             return True
 
@@ -153,9 +153,6 @@ class Store:
             return totals
         sizes = [os.path.getsize(os.path.join(self.folder, name)) for name in self._entry_files()]
         return Totals(len(sizes), sum(sizes) + self._pack.payload_bytes())
-
-    def _totals_to_disk(self) -> None:
-        self._pack.set_totals(self._totals())
 
     def _remove(self, key: bytes, suffix: str) -> None:
         with contextlib.suppress(FileNotFoundError):
