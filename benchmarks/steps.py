@@ -12,7 +12,7 @@ from monai import transforms as T
 from monai.engines import SupervisedTrainer
 
 from common import Figure, interleaved, on_ranks, timed
-from epochwise import PipelineHandler, Stream
+from epochwise import PipelineHandler, Stream, prepare
 
 STEPS, BATCH = 100, 4
 
@@ -42,6 +42,23 @@ def step_time(handler):
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: ends.append(time.perf_counter()))
     trainer.run()
     return (ends[-6] - ends[10]) / (len(ends) - 16)
+
+
+def loop_step_time(prepared):
+    records = [{"path": f"/data/scan{index}.nii.gz"} for index in range(STEPS * BATCH * 2)]
+    loader = D.DataLoader(D.Dataset(records if prepared else records[dist.get_rank() :: 2], sample), batch_size=BATCH)
+    network = torch.nn.parallel.DistributedDataParallel(Slow(8, 1))
+    optimizer, ends = torch.optim.SGD(network.parameters(), 0.01), []
+    for batch in prepare(loader, network=network) if prepared else loader:
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(network(batch["image"]), batch["label"]).backward()
+        optimizer.step()
+        ends.append(time.perf_counter())
+    return (ends[-6] - ends[10]) / (len(ends) - 16)
+
+
+def compare_loops():
+    return interleaved({each: functools.partial(loop_step_time, each) for each in (False, True)}, 11)
 
 
 def compare_steps():
@@ -75,6 +92,9 @@ def measure():
     yield Figure("Step of a stock trainer on 2 ranks, split by hand", steps["stock"] * 1000, "ms")
     yield Figure("Step with PipelineHandler, against that", steps["ours"] / steps["stock"], "x", at_most=1.05)
     yield Figure("Step with the stall watch, against none", steps["ours"] / steps["unwatched"], "x")
+    loops = on_ranks(2, compare_loops)
+    yield Figure("Step of a stock loop on 2 ranks, split by hand", loops[False] * 1000, "ms")
+    yield Figure("Step with prepare, against that", loops[True] / loops[False], "x")
     passes = {
         "stock": lambda: one_pass(20_000, handler=False),
         "few": lambda: one_pass(20_000),

@@ -1,4 +1,4 @@
-"""The data of the MRI examples: the ICBM152 template, cut into slabs, and Decathlon-style datalists.
+"""What the MRI examples share: the ICBM152 template cut into slabs, Decathlon-style datalists, and the transforms.
 
 The T1 template and its tissue maps are the ICBM 152 Nonlinear Symmetric 2009a atlas, as the nilearn package
 ships it. It was made at the McConnell Brain Imaging Centre of the Montreal Neurological Institute, McGill
@@ -9,12 +9,18 @@ University (Fonov et al. 2009 and 2011; Collins et al. 1999).
 
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 
 import nibabel
 import numpy as np
+import torch
+import torch.distributed as dist
+from monai import transforms as T
 
+KEYS = ("image", "label")
+CROP, WINDOW = (48, 48, 8), (160, 192, 8)
 THICKNESS, FIRST_SLICE, SLABS = 8, 12, 17
 VALIDATION_SLABS = (2, 6, 10, 14)  # which leaves 13 for training
 
@@ -94,6 +100,49 @@ def _files(datalist, name):
     if not path.exists():
         raise ValueError(f"{path} does not exist. It is listed in {datalist}.")
     return str(path)
+
+
+def start_ranks():
+    """Returns this rank, the number of ranks and this rank's device."""
+    device, gpus = torch.device("cpu"), torch.cuda.device_count()
+    if gpus:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        torch.cuda.set_device(device)
+    if "RANK" not in os.environ:
+        return 0, 1, device
+    # NCCL needs a GPU for each rank. With fewer, the ranks share them and talk over gloo.
+    dist.init_process_group("nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo")
+    return dist.get_rank(), dist.get_world_size(), device
+
+
+def find_cases(args):
+    if args.datalist is None:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            write_slabs(args.out / "data")
+        if dist.is_initialized():
+            dist.barrier()
+    training, validation, classes = read_datalist(args.datalist or args.out / "data/datalist.json")
+    if not (args.classes or classes):
+        raise ValueError(f'{args.datalist} has no "labels", so pass the number of classes as --classes.')
+    return training, validation, args.classes or classes
+
+
+def loading():
+    """The deterministic part. It runs once per case and machine."""
+    return [
+        T.LoadImaged(KEYS, ensure_channel_first=True),
+        T.Orientationd(KEYS, axcodes="RAS", labels=None),
+        T.NormalizeIntensityd("image", nonzero=True, channel_wise=True),
+        T.SpatialPadd(KEYS, CROP),
+    ]
+
+
+def augmentation():
+    return [
+        T.RandCropByPosNegLabeld(KEYS, "label", CROP, pos=4, neg=1, num_samples=4),
+        T.RandFlipd(KEYS, prob=0.5, spatial_axis=0),
+        T.RandScaleIntensityd("image", 0.05, prob=0.5),
+    ]
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ So does stopping it and adding --resume.
 """
 
 import argparse
-import os
 import sys
 import time
 import warnings
@@ -29,10 +28,7 @@ from monai.utils import set_determinism
 from torch.nn.parallel import DistributedDataParallel
 
 import epochwise
-from mri_data import read_datalist, write_slabs
-
-KEYS = ("image", "label")
-CROP, WINDOW = (48, 48, 8), (160, 192, 8)
+from mri_data import WINDOW, augmentation, find_cases, loading, start_ranks
 
 
 def arguments():
@@ -45,49 +41,6 @@ def arguments():
     parser.add_argument("--out", type=Path, default=Path("runs/mri"))
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out, if there is one")
     return parser.parse_args()
-
-
-def start_ranks():
-    """Returns this rank, the number of ranks and this rank's device."""
-    device, gpus = torch.device("cpu"), torch.cuda.device_count()
-    if gpus:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        torch.cuda.set_device(device)
-    if "RANK" not in os.environ:
-        return 0, 1, device
-    # NCCL needs a GPU for each rank. With fewer, the ranks share them and talk over gloo.
-    dist.init_process_group("nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo")
-    return dist.get_rank(), dist.get_world_size(), device
-
-
-def find_cases(args):
-    if args.datalist is None:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            write_slabs(args.out / "data")
-        if dist.is_initialized():
-            dist.barrier()
-    training, validation, classes = read_datalist(args.datalist or args.out / "data/datalist.json")
-    if not (args.classes or classes):
-        raise ValueError(f'{args.datalist} has no "labels", so pass the number of classes as --classes.')
-    return training, validation, args.classes or classes
-
-
-def loading():
-    """The deterministic part. It runs once per case and machine."""
-    return [
-        T.LoadImaged(KEYS, ensure_channel_first=True),
-        T.Orientationd(KEYS, axcodes="RAS", labels=None),
-        T.NormalizeIntensityd("image", nonzero=True, channel_wise=True),
-        T.SpatialPadd(KEYS, CROP),
-    ]
-
-
-def augmentation():
-    return [
-        T.RandCropByPosNegLabeld(KEYS, "label", CROP, pos=4, neg=1, num_samples=4),
-        T.RandFlipd(KEYS, prob=0.5, spatial_axis=0),
-        T.RandScaleIntensityd("image", 0.05, prob=0.5),
-    ]
 
 
 def save_picture(evaluator, network, case, path):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from epochwise.basics.generators import globals_kept
-from epochwise.basics.messages import collecting, require_count, summary
-from epochwise.host.idist import pretending
-from epochwise.loading.dry_run import DryRun, Epoch
+from epochwise.engines.idist import pretending
+from epochwise.feed.dry_run import DryRun, Epoch
+from epochwise.utils.generators import globals_kept
+from epochwise.utils.messages import collecting, require_count, summary
 
 
 @dataclass

@@ -12,7 +12,7 @@ from monai.engines import Evaluator, Trainer
 from monai.handlers import CheckpointSaver
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from epochwise.basics.job import has_group
+from epochwise.utils.distributed import has_group
 
 FORMAT = 1
 

@@ -9,11 +9,11 @@ from monai.apps.utils import get_logger
 from monai.bundle import ConfigWorkflow, ReferenceResolver
 from monai.engines import Trainer, Workflow
 
-from epochwise.basics.messages import require_count
 from epochwise.bundle.edits import edit_config
 from epochwise.bundle.resume import Resumer
+from epochwise.engines.adapter import has_pipeline_handler
 from epochwise.handlers.pipeline import PipelineHandler
-from epochwise.host.driver import has_pipeline_handler
+from epochwise.utils.messages import require_count
 
 
 class _WatchingResolver(ReferenceResolver):

@@ -10,11 +10,11 @@ from monai.data import Dataset
 from monai.utils import optional_import
 from torch.utils.data import DataLoader
 
-from epochwise.basics.generators import globals_kept
-from epochwise.basics.messages import require_count
-from epochwise.cache.handle import ABSENT
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
+from epochwise.cache.store.handle import ABSENT
 from epochwise.cache.transform import CachedTransform
+from epochwise.utils.generators import globals_kept
+from epochwise.utils.messages import require_count
 
 
 def own_copy(record: Any) -> Any:

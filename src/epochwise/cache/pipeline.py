@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from monai.transforms import Compose, EnsureType, LazyTrait, ToDevice, ToTensor
 
-from epochwise.basics.walk import reachable, replaced
+from epochwise.utils.walk import reachable, replaced
 
 
 @dataclass(frozen=True)

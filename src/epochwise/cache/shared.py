@@ -4,8 +4,8 @@ import os
 import weakref
 from collections.abc import Iterable
 
-from epochwise.basics.messages import require_count
-from epochwise.cache.handle import Handle
+from epochwise.cache.store.handle import Handle
+from epochwise.utils.messages import require_count
 
 
 class SharedCache:

@@ -10,15 +10,15 @@ from typing import Any
 from monai.data import get_track_meta
 from monai.transforms import RandomizableTrait, Transform
 
-from epochwise.basics.generators import GlobalState
-from epochwise.basics.walk import reachable
-from epochwise.cache.describe import Undescribable, digest
-from epochwise.cache.drift import Watch
-from epochwise.cache.handle import ABSENT
-from epochwise.cache.keys import HoldsRandomness, describe_record, describe_transform
+from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
+from epochwise.cache.keys.describe import Undescribable, digest
+from epochwise.cache.keys.drift import Watch
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
+from epochwise.cache.store.handle import ABSENT
 from epochwise.cache.traces import release_traces
+from epochwise.utils.generators import GlobalState
+from epochwise.utils.walk import reachable
 
 _running = 0  # computations in this process: while there is one, a changed variable is not the user's doing
 _running_lock = threading.Lock()
@@ -186,7 +186,7 @@ class CachedTransform:
         finally:
             with _running_lock:
                 assert self._watch is not None
-                self._watch.forgive()
+                self._watch.pin_changes()
                 _running -= 1
 
     def _run_stretches(self, value: Any, stretches: list[_Stretch]) -> tuple[Any, int]:

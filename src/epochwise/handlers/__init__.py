@@ -1,1 +1,1 @@
-"""The public handlers. They check their options and hand them to the driver of the engine."""
+"""The public handlers. They check their options and hand them to the engine's adapter."""

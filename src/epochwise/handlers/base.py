@@ -6,8 +6,8 @@ from typing import Any
 from ignite.engine import Engine
 
 from epochwise.cache.shared import default_cache
-from epochwise.host.driver import driver_of
-from epochwise.host.options import CacheOptions
+from epochwise.engines.adapter import adapter_of
+from epochwise.feed.options import CacheOptions
 
 
 class Handler:
@@ -25,7 +25,7 @@ class Handler:
             if self._engine() is engine:
                 return
             raise ValueError(f"One {name} serves one engine, and this one is attached already. Make another.")
-        options = driver_of(engine).options
+        options = adapter_of(engine).feed.options
         options.add(self._parts, pipeline=self._is_pipeline, handler=name)
         options.local |= self._local
         if (caching := options.get(CacheOptions)) is not None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from epochwise.cache.shared import SharedCache
-from epochwise.handlers.base import Handler
-from epochwise.host.options import (
+from epochwise.feed.options import (
     ROLL_CALL_SECONDS,
     WARN_AFTER,
     CacheOptions,
@@ -15,6 +14,7 @@ from epochwise.host.options import (
     ShardOptions,
     StallOptions,
 )
+from epochwise.handlers.base import Handler
 
 
 class EpochHandler(Handler):

@@ -5,18 +5,9 @@ from typing import Any
 
 import torch
 
-from epochwise.basics.messages import brief
 from epochwise.cache.shared import SharedCache
+from epochwise.feed.options import ROLL_CALL_SECONDS, WARN_AFTER, pipeline_parts
 from epochwise.handlers.base import Handler
-from epochwise.host.options import (
-    ROLL_CALL_SECONDS,
-    WARN_AFTER,
-    CacheOptions,
-    EpochOptions,
-    ShardOptions,
-    StallOptions,
-    require_flag,
-)
 
 
 class PipelineHandler(Handler):
@@ -50,16 +41,5 @@ class PipelineHandler(Handler):
         warn_after: float | None = WARN_AFTER,
         abort_after: float | None = None,
     ) -> None:
-        require_flag("local", local)
-        if not isinstance(cache, bool | SharedCache):
-            raise TypeError(f"cache must be True, False or a SharedCache, got {brief(cache)}.")
-        if local and group is not None:
-            raise ValueError(f"local=True is for one rank alone, so it takes no group, got group={group!r}.")
-        caching = CacheOptions(cache if isinstance(cache, SharedCache) else None, device_bytes)
-        super().__init__(
-            EpochOptions(restart, uneven, network, epoch_length, roll_call_timeout),
-            ShardOptions(seed, presharded, key, group),
-            StallOptions(warn_after, abort_after),
-            *([caching] if cache or device_bytes else []),
-            local=local,
-        )
+        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__(*pipeline_parts(**options), local=local)

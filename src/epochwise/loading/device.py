@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from monai.data import CacheDataset, Dataset, PersistentDataset
 
-from epochwise.basics.generators import GlobalState
-from epochwise.basics.walk import leaves_of, replaced
 from epochwise.cache.dataset import own_copy
-from epochwise.cache.describe import Undescribable, digest
-from epochwise.cache.drift import Watch
-from epochwise.cache.keys import describe_record, describe_transform
+from epochwise.cache.keys.code import describe_record, describe_transform
+from epochwise.cache.keys.describe import Undescribable, digest
+from epochwise.cache.keys.drift import Watch
 from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.sources.indexed import is_plain, load_of
-from epochwise.sources.kinds import Load
+from epochwise.sources.load import Load
 from epochwise.sources.rewire import rewire
 from epochwise.sources.seeding import RecordSeeder
+from epochwise.utils.generators import GlobalState
+from epochwise.utils.walk import leaves_of, replaced
 
 
 @dataclass

@@ -1,76 +1,38 @@
 """The work of one worker, be it a process, a thread or the training process itself."""
 
 import contextlib
-from collections.abc import Callable, Iterator, MutableSequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, MutableSequence, Sequence
 from typing import Any
 
-from monai.data import get_track_meta, set_track_meta
+from monai.data import set_track_meta
 from torch.utils.data import Subset
 
-from epochwise.basics.messages import EpochwiseError, brief, collecting, summary
-from epochwise.basics.walk import replaced
-from epochwise.cache.handle import counts
+from epochwise.cache.store.handle import counts
 from epochwise.cache.traces import release_traces
 from epochwise.loading.device import DeviceStage
 from epochwise.order.seeds import derive
-from epochwise.ranks.lockstep import Batch
-from epochwise.sources.kinds import Sharded
+from epochwise.order.steps import Batch, Place
+from epochwise.sources.protocol import RecordFailed, Result, Task
 from epochwise.sources.seeding import RecordSeeder
-
-
-@dataclass
-class Task:
-    """Either keys to load, or a request for the next batch of the worker's own reader."""
-
-    keys: list[Any] | None = None
-    seeds: list[int] | None = None
-    reader: Callable[["Job"], Iterator["Result"]] | None = None  # starts a new pass
-    held: list[bytes] = field(default_factory=list)  # newly kept on the device
-    track_meta: bool = field(default_factory=get_track_meta)
-
-
-@dataclass
-class Result:
-    batch: Batch = field(default_factory=Batch)
-    ended: bool = False  # this worker's reader has no more
-    dropped: int = 0
-    sample: str | None = None  # stands for a reader's first records
-    notes: list[str] = field(default_factory=list)
-    error: BaseException | None = None
-
-
-class RecordFailed(Exception):
-    """Says which of a task's keys failed. The training process knows which record that is."""
-
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
-        self.index = index
-
-
-def load_error(what: Any, cause: BaseException) -> EpochwiseError:
-    error = EpochwiseError(f"Loading {what} failed. {summary(cause)}")
-    error.__cause__ = cause
-    return error
+from epochwise.sources.spec import LoaderSpec
+from epochwise.utils.batches import leading_size, sample_rows
+from epochwise.utils.messages import EpochwiseError, brief, collecting, summary
+from epochwise.utils.walk import replaced
 
 
 class Job:
     """Holds all that a worker needs, and is copied to it once."""
 
-    def __init__(self, load: Any, dataset: Any, collate: Any, *, batched: bool, stage: DeviceStage | None) -> None:
-        self.load = load
-        self.dataset = dataset
+    def __init__(self, spec: LoaderSpec, load: Any, context: Any, stage: DeviceStage | None) -> None:
+        self.load, self.dataset, self.context = load, spec.source.dataset, context
         self.stage = stage  # with one, the training process finishes the records and collates them
-        self.shards: Sharded | None = None
-        self.key: Callable[[Any], Any] | None = None  # only for an opaque dataset, whose items the worker sees
         self.marks: MutableSequence[int] = [0, 0]  # where it is, for stall reports
         self.in_thread = False
         self.copied = False  # its transforms are copies, with other ids than the user's
         self.stopping = False
-        self._collate = collate
-        self._batched = batched
+        self.reader: Iterator[Result] = iter(())
+        self._collate, self._batched = spec.collate, spec.batched
         self._seeder: RecordSeeder | None = None
-        self._reader: Iterator[Result] = iter(())
 
     @property
     def seeder(self) -> RecordSeeder:
@@ -97,42 +59,47 @@ class Job:
         result.batch.hits, result.batch.misses = counts.hits - hits, counts.misses - misses
         return result
 
-    def fetch(self, keys: list[Any], seeds: list[int] | None) -> Batch:
-        if not keys:
-            return Batch()
+    def fetch(self, keys: list[Any], places: Sequence[Place], seed: int | None) -> Batch:
         if self.stage is not None:
-            self.stage.seeder = self.seeder if seeds else None
-        with self.seeder.active() if seeds else contextlib.nullcontext():
-            return self.assemble(self._items(keys, seeds))
+            self.stage.seeder = None if seed is None else self.seeder
+        with contextlib.nullcontext() if seed is None else self.seeder.active():
+            return self.assemble(self._items(keys, places, seed) if keys else [])
 
     def assemble(self, items: list[Any]) -> Batch:
         if self.copied:
             release_traces(items)
-        return Batch(items if self.stage else self.collate(items), loaded=True)
+        if not len(items):
+            return Batch()
+        batch = Batch(items, loaded=True, records=len(items))
+        return batch if self.stage else self.collate(batch)
 
-    def collate(self, items: list[Any]) -> Any:
-        data = items if self._batched else items[0]
+    def collate(self, batch: Batch) -> Batch:
+        """Turn the batch's list of items into its data."""
+        items = batch.data if self._batched else batch.data[0]
         try:
-            return data if self._collate is None else self._collate(data)
+            batch.data = items if self._collate is None else self._collate(items)
         except Exception as error:
-            raise EpochwiseError(f"collate_fn failed on {brief(data)}. {summary(error)}") from error
+            raise EpochwiseError(f"collate_fn failed on {brief(items)}. {summary(error)}") from error
+        batch.rows = sample_rows(items, batch.data) if self._batched else [0] * leading_size(batch.data)
+        batch.records, batch.loaded = len(set(batch.rows)), bool(batch.rows)
+        return batch
 
     def _result(self, task: Task) -> Result:
         if task.keys is not None:
-            return Result(self.fetch(task.keys, task.seeds))
+            return Result(self.fetch(task.keys, task.places, task.seed))
         if task.reader is not None:
-            self._reader = task.reader(self)
-        return next(self._reader, None) or Result(ended=True)
+            self.reader = task.reader(self)
+        return next(self.reader, None) or Result(ended=True)
 
-    def _items(self, keys: list[Any], seeds: list[int] | None) -> list[Any]:
+    def _items(self, keys: list[Any], places: Sequence[Place], seed: int | None) -> list[Any]:
         at_once = self._batched and _fetches_batches(self.load)
         items = []
         for index, key in enumerate(keys):
             if self.stopping:
                 raise EpochwiseError("The loader was closed.")
             self.marks[0] = index
-            if seeds:
-                self.seeder.seed(seeds[index])
+            if seed is not None:
+                self.seeder.seed(derive(seed, *places[index]))
             try:
                 if at_once:
                     return self.load.__getitems__(keys)
@@ -142,11 +109,5 @@ class Job:
         return items
 
 
-def seeds_for(seed: int, *parts: tuple[int, ...]) -> list[int]:
-    return [derive(seed, *part) for part in parts]
-
-
-def _fetches_batches(dataset: Any) -> bool:
-    return (
-        _fetches_batches(dataset.dataset) if type(dataset) is Subset else bool(getattr(dataset, "__getitems__", None))
-    )
+def _fetches_batches(data: Any) -> bool:
+    return _fetches_batches(data.dataset) if type(data) is Subset else bool(getattr(data, "__getitems__", None))

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from epochwise.basics.messages import EpochwiseError, causes
-from epochwise.cache.codec import Unstorable, decode, encode
-from epochwise.loading.job import Job, Result, Task
+from epochwise.loading.job import Job
 from epochwise.loading.workers import Workers, process_state
+from epochwise.sources.protocol import Result, Task
+from epochwise.utils.codec import Unstorable, decode, encode
+from epochwise.utils.messages import EpochwiseError, causes
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
 _SLOTS = 3  # per worker: its pid, then the job's marks
@@ -74,7 +75,13 @@ class ProcessWorkers(Workers):
     def close(self) -> None:
         if self._iterator is not None:
             _shut_down(self._iterator)
+        self.end_pass()
         self._iterator = None
+
+    def end_pass(self) -> None:
+        self._tasks.current = iter(())
+        if self._iterator is not None:
+            _forget_pass(self._iterator)
 
     def _stack(self, pid: int) -> str:
         """faulthandler writes it from a signal handler in C, so the worker need not hold or free the GIL."""
@@ -151,6 +158,11 @@ def _disown(iterator: Any) -> list[Any]:
         iterator._worker_pids_set = False
         torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
     return list(iterator._workers)
+
+
+def _forget_pass(iterator: Any) -> None:
+    iterator._task_info.clear()
+    iterator._sampler_iter = iter(())
 
 
 def _shut_down(iterator: Any) -> None:

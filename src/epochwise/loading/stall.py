@@ -3,33 +3,33 @@
 import contextlib
 import logging
 import signal
-import sys
 import threading
 import time
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ignite.engine import Engine
-
-from epochwise.basics.messages import EpochwiseError
-from epochwise.loading.reading import Reading
-from epochwise.ranks.vote import Vote
+from epochwise.loading.reader import BatchReader
+from epochwise.ranks.control import ControlGroup
+from epochwise.utils.messages import EpochwiseError
 
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)  # by default it is ignored, so a late one does no harm
-_LONGEST_TICK = 15.0
+_LONGEST_TICK = 3.0
 _SILENT_TICKS = 8
 
 
 class Watchdog:
-    """Watches one run of one engine. Only waiting counts, never the time that steps and handlers take."""
+    """Watches one run. Only waiting counts, never the time that steps and handlers take."""
 
-    def __init__(self, warn_after: float | None, abort_after: float | None, vote: Vote, logger: logging.Logger) -> None:
-        self.reading: Reading | None = None
+    def __init__(
+        self, warn_after: float | None, abort_after: float | None, control: ControlGroup, logger: logging.Logger
+    ) -> None:
+        self.nesting: Callable[[int], int] = lambda thread: 0  # how many runs that thread has open, one in another
+        self.during_step: Callable[[], None] | None = None  # called now and then, from the watching thread
+        self._reader: BatchReader | None = None
         self.step_began: float | None = None
         self._limits = [limit for limit in (warn_after, abort_after) if limit is not None]
         self._warn_after, self._abort_after = warn_after, abort_after
-        self._vote = vote
+        self._control = control
         self._logger = logger
         self._loading_since: float | None = None
         self._verdict: EpochwiseError | None = None
@@ -43,7 +43,7 @@ class Watchdog:
         self._can_wake = False
 
     def start(self) -> None:
-        if not self._limits:
+        if not self._limits and self.during_step is None:
             return
         in_main = threading.current_thread() is threading.main_thread()
         if self._abort_after is not None and _WAKE_SIGNAL is not None and in_main:
@@ -59,16 +59,16 @@ class Watchdog:
             self._can_wake = False
 
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self, reader: BatchReader) -> Iterator[None]:
         """Around a wait for data. Whatever an abort makes that wait raise, the caller gets the report."""
-        self._loading_since = time.monotonic()
+        self._reader, self._loading_since = reader, time.monotonic()
         try:
             yield
         except Exception:
             if self._verdict is None:
                 raise
         finally:
-            self._loading_since = None
+            self._reader = self._loading_since = None
         if self._verdict is not None:
             raise self._verdict from None
 
@@ -77,35 +77,41 @@ class Watchdog:
             raise self._verdict
 
     def _watch(self) -> None:
-        tick = min(min(self._limits) / 4, _LONGEST_TICK)
+        tick = min([limit / 4 for limit in self._limits] + [_LONGEST_TICK])
         while not self._stopping.wait(tick):
             # The training process moves on meanwhile, and the store goes when its rank does.
             with contextlib.suppress(RuntimeError, LookupError):
-                self._look()
+                if self.during_step is not None and self.step_began is not None:
+                    self.during_step()
+                if self._limits:
+                    self._look()
 
     def _look(self) -> None:
-        loading, voting, stepping = self._loading_since, self._vote.waiting_since, self.step_began
-        if loading is not None and self.reading is not None:  # a resume may discard many batches in one wait
-            loading = max(loading, self.reading.last_result_at)
+        loading, waiting, stepping = self._loading_since, self._control.waiting_since, self.step_began
+        if (
+            loading is not None and (reader := self._reader) is not None
+        ):  # a resume may discard many batches in one wait
+            loading = max(loading, reader.last_result_at)
         now = time.monotonic()
         self._ticks += 1
-        if self._vote.ranks > 1:
+        if self._control.ranks > 1:
             late = loading is not None and now - loading > min(self._limits) / 2
-            self._vote.store.set(
-                f"status {self._vote.rank}", f"{self._vote.rounds} {int(late)} {self._depth()} {self._ticks}"
+            self._control.store.set(
+                f"status {self._control.rank}",
+                f"{self._control.rounds} {int(late)} {self.nesting(self._watched)} {self._ticks}",
             )
         if loading is not None:
             self._look_at_loading(loading, now - loading)
-        elif self._vote.ranks > 1 and (since := voting or stepping) and now - since >= min(self._limits):
-            self._look_at_ranks(since, now - since, voting=voting is not None)
+        elif self._control.ranks > 1 and (since := waiting or stepping) and now - since >= min(self._limits):
+            self._look_at_ranks(since, now - since, waiting=waiting is not None)
 
     def _look_at_loading(self, since: float, waited: float) -> None:
         abort = self._abort_after is not None and waited >= self._abort_after
         if not (abort or self._is_due(since, waited)):
             return
-        reading = self.reading
+        reader = self._reader
         if self._verdict is None:
-            detail = reading.stall_report() if reading else "it is opening the source."
+            detail = reader.stall_report() if reader else "it is opening the source."
             report = f"{self._me} has waited {waited:.1f} s for a batch: {detail}"
             if self._loading_since is None or self._loading_since > since:
                 return
@@ -115,45 +121,40 @@ class Watchdog:
             self._verdict = EpochwiseError(
                 f"Loading stalled for longer than abort_after={self._abort_after:g}. {report}"
             )
-        if reading is not None:
-            reading.workers.abort()
+        if reader is not None:
+            reader.workers.abort()
         if self._can_wake and _WAKE_SIGNAL is not None:
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
-    def _look_at_ranks(self, since: float, waited: float, *, voting: bool) -> None:
+    def _look_at_ranks(self, since: float, waited: float, *, waiting: bool) -> None:
         """In a step, this rank may be waiting inside DDP. Only a rank that is late for data shows that it is."""
         stalled: list[int] = []
         behind: list[int] = []
         silent: list[int] = []
-        for rank in range(self._vote.ranks):
-            if rank == self._vote.rank:
+        for rank in range(self._control.ranks):
+            if rank == self._control.rank:
                 continue
             entry = f"status {rank}"
-            status = self._vote.store.get(entry) if self._vote.store.check([entry]) else b"0 0 0 0"
+            status = self._control.store.get(entry) if self._control.store.check([entry]) else b"0 0 0 0"
             last, ticks = self._heard.get(rank, (None, 0))
             self._heard[rank] = status, ticks + 1 if status == last else 0
             rounds, late, depth, _ = map(int, status.split())
             if late:
                 stalled.append(rank)
-            elif voting and rounds < self._vote.rounds:
+            elif waiting and rounds < self._control.rounds:
                 if self._heard[rank][1] >= _SILENT_TICKS:
                     silent.append(rank)
-                elif depth <= self._depth():  # else it runs a validation of its own
+                elif depth <= self.nesting(self._watched):  # else it runs a validation of its own
                     behind.append(rank)
         groups = ((stalled, "waiting for data"), (silent, "not responding"), (behind, "busy, but not with loading"))
-        names = "; ".join(f"{self._vote.name(ranks)} ({why})" for ranks, why in groups if ranks)
+        names = "; ".join(f"{self._control.name(ranks)} ({why})" for ranks, why in groups if ranks)
         report = f"{self._me} has waited {waited:.1f} s for {names}."
         if names and self._is_due(since, waited):
             self._logger.warning(f"epochwise: {report}")
-        if voting and silent and self._abort_after is not None and waited >= self._abort_after:
-            self._vote.interruption = EpochwiseError(
+        if waiting and silent and self._abort_after is not None and waited >= self._abort_after:
+            self._control.interruption = EpochwiseError(
                 f"Stalled for longer than abort_after={self._abort_after:g}. {report}"
             )
-
-    def _depth(self) -> int:
-        """How many engines run inside each other in the watched thread."""
-        frames = traceback.walk_stack(sys._current_frames()[self._watched])
-        return sum(frame.f_code is Engine.run.__code__ for frame, _ in frames)
 
     def _is_due(self, since: float, waited: float) -> bool:
         """One wait is reported after `warn_after`, then after twice that, four times that, and so on."""
@@ -165,4 +166,4 @@ class Watchdog:
 
     @property
     def _me(self) -> str:
-        return self._vote.name([self._vote.rank])
+        return self._control.name([self._control.rank])

@@ -14,12 +14,13 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
-from epochwise.basics.generators import GENERATOR_TYPES
-from epochwise.basics.messages import EpochwiseError, warn
-from epochwise.basics.walk import reachable
-from epochwise.loading.job import Job, Result, Task
+from epochwise.loading.job import Job
 from epochwise.loading.workers import Workers, stack_of
-from epochwise.sources.kinds import Load
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import Result, Task
+from epochwise.utils.generators import GENERATOR_TYPES
+from epochwise.utils.messages import EpochwiseError, warn
+from epochwise.utils.walk import reachable
 
 _SHARED_MODULES = ("threading", "_thread", "queue", "_queue", "multiprocessing", "_io")
 
@@ -78,6 +79,7 @@ def _work(job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.Simp
             outbox.put(job.run(task))
         except BaseException as error:  # such as `sys.exit` in a transform, which would end only this thread
             outbox.put(Result(error=error))
+    job.reader = iter(())
 
 
 def _private_jobs(job: Job, count: int) -> list[Job]:

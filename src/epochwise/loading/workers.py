@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from threading import get_ident
 
-from epochwise.loading.job import Job, Result, Task
+from epochwise.loading.job import Job
+from epochwise.sources.protocol import Result, Task
 
 
 class Workers:
@@ -39,6 +40,11 @@ class Workers:
 
     def close(self) -> None:
         """End the workers."""
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        """Let go of all that was loaded ahead."""
+        self.job.reader = iter(())
 
 
 def stack_of(thread: int | None) -> str:

@@ -39,12 +39,13 @@ class Layout:
         return self.ranks if self.uneven == "drop" else 1
 
     def steps(self, records: int) -> int:
+        """A rank that goes at its own pace runs a last step only if it has a record of it."""
         full, rest = divmod(records, self.step_size)
-        return full + (rest >= self.smallest_step)
+        return full + (rest >= self.smallest_step and (self.uneven != "free" or rest > self.rank))
 
 
 @dataclass(frozen=True)
-class Hand(Generic[T]):
+class Share(Generic[T]):
     """One step, as one rank sees it."""
 
     start: int  # position of the step's first record
@@ -54,7 +55,7 @@ class Hand(Generic[T]):
     dropped: bool
 
 
-def deal(records: Iterable[T], layout: Layout, start: int = 0, spares: Sequence[T] = ()) -> Iterator[Hand[T]]:
+def deal(records: Iterable[T], layout: Layout, start: int = 0, spares: Sequence[T] = ()) -> Iterator[Share[T]]:
     """Cut records, numbered from `start`, into steps. Only the last step can be short.
 
     Padding repeats the first records of the pass. If `start` is past them, they are given as `spares`.
@@ -67,7 +68,7 @@ def deal(records: Iterable[T], layout: Layout, start: int = 0, spares: Sequence[
             padded = step + list(islice(cycle(spares), -len(step) % layout.ranks))
         mine = [(start + index, padded[index]) for index in range(layout.rank, len(padded), layout.ranks)]
         real = len(range(layout.rank, len(step), layout.ranks))
-        yield Hand(start, step, mine[:real], mine[real:], dropped=len(step) < layout.smallest_step)
+        yield Share(start, step, mine[:real], mine[real:], dropped=len(step) < layout.smallest_step)
         if len(step) < layout.step_size:
             return  # some sources fail when they are read past their end
         start += len(step)

@@ -7,6 +7,7 @@ from typing import Any
 from epochwise.order.shards import ShardProgress
 
 FORMAT = 1
+KEY = "epochwise"  # under which a state dict holds the position
 
 
 @dataclass

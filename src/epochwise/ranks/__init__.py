@@ -1,1 +1,1 @@
-"""What ranks say to each other: the roll call, the vote and the gradient weights."""
+"""What ranks say to each other: the roll call, the control group and lockstep."""

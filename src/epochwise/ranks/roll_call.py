@@ -1,4 +1,4 @@
-"""How the ranks of an engine meet when it first runs. `new_group` would hang on a rank that never calls it."""
+"""How the ranks of an engine or a prepared loader first meet. `new_group` would hang on a rank that never calls it."""
 
 import secrets
 from collections import Counter
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from epochwise.basics.job import has_group, job_store
-from epochwise.basics.messages import EpochwiseError, name_ranks
 from epochwise.order.seeds import derive
-from epochwise.ranks.vote import Vote, wait_until
+from epochwise.ranks.control import ControlGroup, wait_until
+from epochwise.utils.distributed import has_group, job_store
+from epochwise.utils.messages import EpochwiseError, name_ranks
 
 _roll_calls: Counter[tuple[int, ...]] = Counter()
 
@@ -29,14 +29,14 @@ def members_of(group: Any) -> list[int]:
     return members
 
 
-def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], None]) -> Vote:
+def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], None] | None) -> ControlGroup:
     """Meet the other ranks, or name those that do not come. Engines are matched by the order in which they first run.
 
     torchrun keeps its store when it restarts a job, so an entry may be a dead process's. Each rank therefore
     posts a random word, and has answered only once it has posted the checksum of all current words.
     """
     if len(members) == 1:
-        return Vote(members)
+        return ControlGroup(members)
     try:
         return _meet(members, seconds, meanwhile)
     except dist.DistNetworkError as error:
@@ -46,7 +46,7 @@ def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], No
         ) from error
 
 
-def _meet(members: Sequence[int], seconds: float, meanwhile: Callable[[], None]) -> Vote:
+def _meet(members: Sequence[int], seconds: float, meanwhile: Callable[[], None] | None) -> ControlGroup:
     group, rank = tuple(members), members.index(dist.get_rank())
     store = dist.PrefixStore(f"engine {_roll_calls[group]} of {derive(*group)}", job_store())
     words, checksums = ([f"{kind} {each}" for each in range(len(group))] for kind in ("word", "checksum"))
@@ -70,4 +70,4 @@ def _meet(members: Sequence[int], seconds: float, meanwhile: Callable[[], None])
             "PipelineHandler(local=True). If the others are just slow to start, raise roll_call_timeout=."
         )
     _roll_calls[group] += 1
-    return Vote(group, rank, dist.PrefixStore(store.get(checksums[rank]).decode(), store))
+    return ControlGroup(group, rank, dist.PrefixStore(store.get(checksums[rank]).decode(), store))

@@ -11,7 +11,7 @@ from monai.data import ArrayDataset, CacheDataset, Dataset, ImageDataset, SmartC
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from epochwise.cache.dataset import SharedCacheDataset
-from epochwise.sources.kinds import Load
+from epochwise.sources.load import Load
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 

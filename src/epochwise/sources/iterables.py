@@ -1,26 +1,29 @@
 """Adapters for iterable datasets. One whose loading methods are overridden stays opaque."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from monai.data import CSVIterableDataset, GridPatchDataset, IterableDataset, PatchDataset, ShuffleBuffer
 from monai.transforms import Compose, RandomizableTrait
 
-from epochwise.basics.walk import replaced
 from epochwise.cache.pipeline import chain
 from epochwise.order.seeds import derive
 from epochwise.sources.indexed import inherits
-from epochwise.sources.kinds import Load, Opaque, Scanned, Source
+from epochwise.sources.load import Load
+from epochwise.sources.opaque import Opaque
+from epochwise.sources.protocol import PassConfig, Source
+from epochwise.sources.scanned import Scanned
 from epochwise.sources.scans import length_of, scan_of, shuffled
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.stream import Stream, source_of_stream
+from epochwise.utils.walk import replaced
 
 
-def source_of_iterable(dataset: Any, prepare: Callable[[Any], Any]) -> Source:
-    """`prepare` gives the cache to loads that a scan runs itself."""
-    source = _adapt(dataset, prepare)
+def source_of_iterable(dataset: Any, serve: Callable[[Any], Any]) -> Source:
+    """`serve` gives the cache to loads that a scan runs itself."""
+    source = _adapt(dataset, serve)
     if source is None:
         return Opaque(Load(), dataset, length=length_of(dataset))
     # Workers get their keys from the training process, so the source need not survive pickling.
@@ -28,9 +31,9 @@ def source_of_iterable(dataset: Any, prepare: Callable[[Any], Any]) -> Source:
     return replace(source, dataset=replaced(dataset, **bare))
 
 
-def _adapt(dataset: Any, prepare: Callable[[Any], Any]) -> Source | None:
+def _adapt(dataset: Any, serve: Callable[[Any], Any]) -> Source | None:
     def inner(data: Any) -> Scanned:
-        source = _adapt(data, prepare)
+        source = _adapt(data, serve)
         return source if isinstance(source, Scanned) else scan_of(data)
 
     if inherits(dataset, Stream, "__iter__"):
@@ -45,7 +48,7 @@ def _adapt(dataset: Any, prepare: Callable[[Any], Any]) -> Source | None:
     if inherits(dataset, GridPatchDataset, "__iter__", "_generate_patches") or inherits(
         dataset, PatchDataset, "__iter__"
     ):
-        return _patches(dataset, inner(dataset.data), prepare)
+        return _patches(dataset, inner(dataset.data), serve)
     return None
 
 
@@ -59,10 +62,10 @@ def _repeated(source: Scanned, times: int) -> Scanned:
     if times == 1:
         return source
 
-    def scan(number: int, seed: int) -> Iterator[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterator[Any]:
         for turn in range(times) if times >= 0 else itertools.count():
             empty = True
-            for key in source.scan(number, derive(seed, turn)):
+            for key in source.scan(config, derive(seed, turn)):
                 empty = False
                 yield key
             if empty:
@@ -78,20 +81,16 @@ def _csv(dataset: CSVIterableDataset) -> Scanned:
     reopenable = all(isinstance(each, str) for each in given)
     files = paths if reopenable and all(isinstance(path, str) for path in paths) else given
 
-    def scan(number: int, seed: int) -> Iterator[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterator[Any]:
         reader = replaced(dataset)
         reader.reset(files)
         try:
-            yield from _csv_rows(reader)
+            yield from reader._flattened()
         finally:
             if reopenable:
                 reader.close()
 
     return Scanned(Load(), scan=scan, iterator=next((each for each in given if isinstance(each, Iterator)), None))
-
-
-def _csv_rows(dataset: CSVIterableDataset) -> Iterable[Any]:
-    return dataset._flattened()
 
 
 @dataclass
@@ -114,15 +113,15 @@ class _FinishPatch(RandomizableTrait):
         return (result, *patch.coordinates) if patch.coordinates else result
 
 
-def _patches(dataset: Any, images: Scanned, prepare: Callable[[Any], Any]) -> Scanned:
+def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Any]) -> Scanned:
     """How many patches an image has is known only once it is loaded, so the scan loads every image."""
-    load = prepare(images.load)
+    load = serve(images.load)
     grid = isinstance(dataset, GridPatchDataset)
     cut = dataset.patch_iter if grid else dataset.patch_func
 
-    def scan(number: int, seed: int) -> Iterator[Patch]:
+    def scan(config: PassConfig, seed: int) -> Iterator[Patch]:
         seeder = RecordSeeder((load, cut))
-        for position, key in enumerate(images.scan(number, seed)):
+        for position, key in enumerate(images.scan(config, seed)):
             with seeder.active():
                 seeder.seed(derive(seed, "image", position))
                 pieces = list(cut(load[key]))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from epochwise.basics.messages import EpochwiseError, brief, require_count, summary
+from epochwise.utils.messages import EpochwiseError, brief, require_count, summary
 
 _STRIDE = 4  # in key order, every fourth key is kept, and the cursor steps from there
 _CHUNK = 4096

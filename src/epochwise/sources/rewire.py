@@ -6,14 +6,14 @@ from typing import Any
 from monai.data import ArrayDataset, CacheDataset, Dataset, PersistentDataset, SmartCacheDataset, ZipDataset
 from torch.utils.data import ConcatDataset, Subset
 
-from epochwise.basics.messages import warn
-from epochwise.basics.walk import replaced
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.cache.pipeline import leaves
 from epochwise.cache.shared import SharedCache, default_cache
 from epochwise.cache.transform import CachedTransform
 from epochwise.sources.indexed import inherits, is_plain, is_runtime_cached, load_of
-from epochwise.sources.kinds import Load
+from epochwise.sources.load import Load
+from epochwise.utils.messages import warn
+from epochwise.utils.walk import replaced
 
 
 def rewire(dataset: Any, change: Callable[[Any], Any], *, last_only: bool = False) -> Any:

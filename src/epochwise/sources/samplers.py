@@ -4,21 +4,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from ignite.distributed import DistributedProxySampler
 from monai.data import DistributedWeightedRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
-from epochwise.basics.generators import isolated
-from epochwise.basics.walk import replaced
 from epochwise.order.shuffle import permutation
 from epochwise.sources.indexed import inherits
 from epochwise.sources.scans import set_epoch
+from epochwise.utils.generators import isolated
+from epochwise.utils.walk import replaced
 
 
 def undistributed(sampler: Any) -> Any:
     """The sampler that one process would have used. The records are dealt later, and must not be split twice."""
-    if isinstance(sampler, DistributedProxySampler):
-        return undistributed(sampler.sampler)
+    if isinstance(sampler, DistributedSampler) and _inner(sampler) is sampler.dataset:  # as Ignite's proxy is
+        return undistributed(sampler.dataset)
     if isinstance(sampler, DistributedWeightedRandomSampler):
         whole = sampler.num_samples_per_rank == sampler.num_samples
         draws = len(sampler.weights) if whole else sampler.num_samples_per_rank * sampler.num_replicas

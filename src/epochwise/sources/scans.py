@@ -6,11 +6,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from epochwise.basics.generators import isolated
 from epochwise.order.seeds import derive
 from epochwise.order.shuffle import buffered
 from epochwise.sources.indexed import load_of, record_finder
-from epochwise.sources.kinds import Load, Scanned
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import PassConfig
+from epochwise.sources.scanned import Scanned
+from epochwise.utils.generators import isolated
 
 
 def is_indexable(data: Any) -> bool:
@@ -36,10 +38,10 @@ def scan_of(data: Any) -> Scanned:
     if is_indexable(data):
         length = len(data)
         record = record_finder(data)
-        return Scanned(load_of(data), None, 0, length, lambda number, seed: range(length), record, indexed=True)
+        return Scanned(load_of(data), None, 0, length, lambda config, seed: range(length), record, indexed=True)
 
-    def scan(number: int, seed: int) -> Iterable[Any]:
-        set_epoch(data, number)
+    def scan(config: PassConfig, seed: int) -> Iterable[Any]:
+        set_epoch(data, config.start.number)
         return isolated(data, seed) if isinstance(data, IterableDataset) else data
 
     return Scanned(Load(), length=length_of(data), scan=scan, iterator=data if isinstance(data, Iterator) else None)
@@ -50,8 +52,8 @@ def shuffled(source: Scanned, size: int) -> Scanned:
         return source
     depth = source.shuffle  # two buffers in a row must not draw the same numbers
 
-    def scan(number: int, seed: int) -> Iterable[Any]:
-        return buffered(source.scan(number, seed), size, derive(seed, "shuffle", depth))
+    def scan(config: PassConfig, seed: int) -> Iterable[Any]:
+        return buffered(source.scan(config, seed), size, derive(seed, "shuffle", depth))
 
     return replace(source, scan=scan, shuffle=depth + size)
 

@@ -9,10 +9,10 @@ import torch
 from monai.data import SmartCacheDataset
 from monai.transforms import Randomizable, Transform
 
-from epochwise.basics.generators import GENERATOR_TYPES, GlobalState, globals_kept, seed_generator, seed_globals
-from epochwise.basics.walk import reachable
 from epochwise.cache.pipeline import is_sequence
 from epochwise.order.seeds import derive
+from epochwise.utils.generators import GENERATOR_TYPES, GlobalState, globals_kept, seed_generator, seed_globals
+from epochwise.utils.walk import reachable
 
 
 class RecordSeeder:

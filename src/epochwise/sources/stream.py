@@ -10,12 +10,15 @@ import torch
 from monai.transforms import Compose
 from torch.utils.data import IterableDataset, get_worker_info
 
-from epochwise.basics.messages import EpochwiseError, brief, require_count
+from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
-from epochwise.sources.kinds import Load, Scanned, Sharded
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import PassConfig
+from epochwise.sources.scanned import Scanned
 from epochwise.sources.scans import scan_of, shuffled
-from epochwise.sources.shards import read_shards, shares
+from epochwise.sources.sharded import Sharded, read_shards, shares
+from epochwise.utils.messages import EpochwiseError, brief, require_count
 
 
 class Stream(IterableDataset):
@@ -114,7 +117,7 @@ class Stream(IterableDataset):
             share = shares(source, {}, ShardProgress(), seed, 1, workers)[0][index]
             keys: Iterable[Any] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
         else:
-            keys = islice(source.scan(number, seed), index, None, workers)
+            keys = islice(source.scan(PassConfig(start=PassPosition(number)), seed), index, None, workers)
         empty = True
         for key in keys:
             empty = False
@@ -139,7 +142,7 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
     if isinstance(data, Iterable) or not callable(data):
         source = adapt(data)
     else:
-        source = Scanned(Load(), scan=lambda number, seed: _call(data, number))
+        source = Scanned(Load(), scan=lambda config, seed: _call(data, config.start.number))
     source.load = source.load.then(stream.transform)
     return shuffled(source, stream.shuffle)
 

@@ -1,0 +1,1 @@
+"""What makes two records, or two transforms, the same."""

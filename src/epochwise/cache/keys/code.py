@@ -1,0 +1,170 @@
+"""Cache keys for transforms and records."""
+
+import functools
+import glob
+import inspect
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from monai.data import ImageReader
+from monai.transforms import RandomizableTrait
+
+from epochwise.cache.keys.describe import Describer, Undescribable, digest
+from epochwise.cache.keys.drift import Watch
+from epochwise.cache.pipeline import is_sequence
+from epochwise.utils.code import closure_values, global_values, is_library, nested_code, qualified
+from epochwise.utils.generators import GENERATOR_TYPES
+from epochwise.utils.walk import leaves_of
+
+# These coordinate or report. They do not decide what a transform returns.
+_INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event, logging.Logger)
+_CLASS_BOOKKEEPING = frozenset({"_abc_impl"})
+_PAIRED_SUFFIXES = (".mhd", ".hdr", ".img", ".nhdr")
+
+
+class HoldsRandomness(Undescribable):
+    """A transform that MONAI takes for deterministic holds a generator or a random transform."""
+
+
+class _CodeDescriber(Describer):
+    """Describes transforms: the user's by code and attributes, a library's by version and attributes."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+        self.foreign = False  # met code that is not MONAI's own
+
+    def other(self, value: Any) -> str:
+        if isinstance(value, GENERATOR_TYPES) or (isinstance(value, RandomizableTrait) and not is_sequence(value)):
+            raise HoldsRandomness(f"a {type(value).__name__}")
+        if isinstance(value, _INERT):
+            return "inert"
+        if isinstance(value, CodeType):
+            return f"code:{value.co_code.hex()}{self.text((value.co_consts, value.co_names, value.co_varnames))}"
+        if isinstance(value, ModuleType):
+            return self._versioned(value.__name__, value.__name__)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, MethodType):
+            return self.text((value.__func__, value.__self__))
+        if isinstance(value, BuiltinFunctionType):
+            return self._versioned(value.__module__, qualified(value)) + self.text(value.__self__)
+        if isinstance(value, staticmethod | classmethod):
+            return self.text(value.__func__)
+        if isinstance(value, property):
+            return self.text(value.fget)
+        if isinstance(value, functools.cached_property):
+            return self.text(value.func)
+        if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
+            return self.text(value.__wrapped__)
+        if isinstance(value, Mapping) and not isinstance(value, dict):
+            return self.text(type(value)) + self.mapping(value)
+        if _is_plain_object(value):
+            return self.text(type(value)) + self._slots(value, lambda: _attributes(value))
+        self.foreign = True
+        return super().other(value)
+
+    def _slots(self, holder: Any, read: Callable[[], Mapping[str, Any]]) -> str:
+        return self._watch.describe(holder, read, self.text)
+
+    def _versioned(self, module: str | None, name: str) -> str:
+        package = (module or "").partition(".")[0]
+        return f"{name}=={getattr(sys.modules.get(package), '__version__', '')}"
+
+    def _class(self, kind: type) -> str:
+        if is_library(kind.__module__):
+            self.foreign |= kind.__module__.partition(".")[0] not in ("monai", "numpy", "builtins")
+            return self._versioned(kind.__module__, qualified(kind))
+        self.foreign = True
+        return qualified(kind) + self.text(kind.__bases__) + self._slots(kind, lambda: _members(kind))
+
+    def _function(self, function: FunctionType) -> str:
+        module = function.__globals__.get("__name__")
+        self.foreign |= not (module or "").startswith("monai.")
+        if is_library(module) and "<" not in function.__code__.co_name and not function.__closure__:
+            return self._versioned(module, qualified(function))
+        fixed = self.text((function.__code__, function.__defaults__, function.__kwdefaults__))
+        closure = self._slots(function, lambda: closure_values(function))
+        return fixed + closure + self._slots(function.__globals__, lambda: _globals(function))
+
+
+def _globals(function: FunctionType) -> dict[str, Any]:
+    values = global_values(function)
+    for name, module in list(values.items()):
+        if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `settings.SCALE`
+            used = {each for code in nested_code(function.__code__) for each in code.co_names}
+            values.update({f"{name}.{each}": vars(module)[each] for each in used if each in vars(module)})
+    return values
+
+
+def _members(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for name, member in vars(kind).items()
+        if name not in _CLASS_BOOKKEEPING
+        and not inspect.ismemberdescriptor(member)
+        and (isinstance(member, FunctionType) or not name.startswith("__"))
+    }
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether `vars(value)` is all of its state: no base class is written in C or has slots."""
+    bases = type(value).__mro__[:-1]
+    in_python = all(hasattr(base, "__module__") and "__module__" in vars(base) for base in bases)
+    simple = not any(vars(base).get("__slots__") or "__reduce__" in vars(base) for base in bases)
+    return hasattr(value, "__dict__") and in_python and simple
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    ignored = {"_tracing"}  # made on a transform's first call
+    if isinstance(value, ImageReader):
+        ignored |= {"filenames", "has_series", "_setup_done"}  # about the file that it read last
+    elif isinstance(value, RandomizableTrait):
+        ignored.add("R")  # a plain Compose has a generator that it never draws from
+    elif isinstance(value, torch.nn.Module):
+        ignored.add("_compiled_call_impl")
+    return {name: item for name, item in vars(value).items() if name not in ignored}
+
+
+def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:
+    """A transform's description, and whether it runs any code that is not MONAI's."""
+    describer = _CodeDescriber(watch)
+    try:
+        return digest(describer.text(transform)).hex(), describer.foreign
+    except RecursionError as error:
+        raise Undescribable("objects that are nested too deeply") from error
+
+
+def describe_record(record: Any, *, files: bool) -> str:
+    """With `files`, the size and time of each file that the record names count too."""
+    text = _CodeDescriber(Watch()).text(record)
+    if not files:
+        return text
+    fields = vars(record) if hasattr(record, "__dict__") and not isinstance(record, torch.Tensor | dict) else record
+    paths = (
+        leaf
+        for leaf in leaves_of(record if isinstance(record, PurePath) else fields)
+        if isinstance(leaf, str | PurePath)
+    )
+    return text + repr([stamp for path in paths for stamp in _file_stamps(os.path.expanduser(path))])
+
+
+def _file_stamps(path: str) -> list[tuple[str, int, int]]:
+    try:
+        paths = [path]
+        if os.path.isdir(path):  # a DICOM series
+            paths = sorted(entry.path for entry in os.scandir(path))
+        elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file
+            paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
+        return [(os.path.abspath(each), (status := os.stat(each)).st_size, status.st_mtime_ns) for each in paths]
+    except (OSError, ValueError):  # most strings are not paths
+        return []

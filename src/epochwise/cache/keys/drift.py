@@ -1,0 +1,84 @@
+"""Telling a transform that its user changed from one that changed itself by running.
+
+The first needs a new key. The second, a call counter or a lazily built kernel, must keep its key, or no
+other process would find its entries. So a variable that changes during a call is described from then on
+by the value that it had before.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_LONG = 64
+_VALUES = frozenset({str, int, bool, type(None)})
+
+# id of a holder -> (the holder, to keep its id in use; variable -> its first description, None if it was absent)
+_pinned: dict[int, tuple[Any, dict[str, str | None]]] = {}
+
+
+@dataclass
+class _Holder:
+    """An object, a class, a closure or a module: anything that has named variables."""
+
+    thing: Any
+    read: Callable[[], Mapping[str, Any]]
+    texts: dict[str, str]
+    marks: dict[str, Any]
+    kept: list[Any]  # what the marks name by id
+
+    def changed(self) -> list[str]:
+        marks = _marks(self.read(), [])
+        if marks == self.marks:
+            return []
+        pinned = _pinned.get(id(self.thing), (None, {}))[1]
+        names = (marks.keys() | self.marks.keys()) - pinned.keys()
+        return [
+            name for name in names if name not in marks or name not in self.marks or marks[name] != self.marks[name]
+        ]
+
+
+class Watch:
+    """Remembers the variables that went into a description, and notices cheaply when one is set again."""
+
+    def __init__(self) -> None:
+        self._holders: list[_Holder] = []
+
+    def describe(self, thing: Any, read: Callable[[], Mapping[str, Any]], text: Callable[[Any], str]) -> str:
+        variables = read()
+        pinned = _pinned.get(id(thing), (None, {}))[1]
+        texts = {name: pinned[name] if name in pinned else text(value) for name, value in variables.items()}
+        present = {name: each for name, each in texts.items() if each is not None}
+        kept: list[Any] = []
+        self._holders.append(_Holder(thing, read, present, _marks(variables, kept), kept))
+        return "{" + ",".join(f"{name}={each}" for name, each in sorted(present.items())) + "}"
+
+    def changed(self) -> bool:
+        return any(holder.changed() for holder in self._holders)
+
+    def pin_changes(self) -> None:
+        """Put all changes since the description down to the transform's own running."""
+        for holder in self._holders:
+            for name in holder.changed():
+                _pinned.setdefault(id(holder.thing), (holder.thing, {}))[1][name] = holder.texts.get(name)
+
+
+def _marks(variables: Mapping[str, Any], kept: list[Any]) -> dict[str, Any]:
+    return {name: value if type(value) in _VALUES else _mark(value, kept) for name, value in variables.items()}
+
+
+def _mark(value: Any, kept: list[Any], depth: int = 0) -> Any:
+    if type(value) in _VALUES:
+        return value
+    kept.append(value)
+    if isinstance(value, list | dict | set):
+        items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONG and depth < 4 else ()
+        return id(value), len(value), [_mark(item, kept, depth + 1) for item in items]
+    if isinstance(value, torch.nn.Parameter):
+        return id(value), _times_written(value)
+    return (id(value),)
+
+
+def _times_written(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

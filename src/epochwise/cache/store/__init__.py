@@ -1,0 +1,1 @@
+"""Bytes under keys, in a folder that any number of processes share."""

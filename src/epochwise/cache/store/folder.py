@@ -1,0 +1,189 @@
+"""A folder of entries that any number of processes read and write. It has no server and no owner."""
+
+import contextlib
+import os
+import re
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from epochwise.cache.store.locks import LockFile
+from epochwise.cache.store.pack import Pack, Totals
+from epochwise.cache.store.pages import map_privately, use_huge_pages
+
+SMALL = 64 * 1024  # a smaller entry goes into the pack and is copied when read
+
+# Bytes of the lock file: one for writing, a range for the processes that use the store, then one per key.
+_WRITE, _USERS, _USER_COUNT, _CLAIMS = 0, 1, 2**30, 2**31
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(entry|part)")
+_PACK, _LOCKS = "pack", "locks"
+
+
+class Store:
+    """One process's connection to the folder."""
+
+    def __init__(self, folder: str, *, in_memory: bool) -> None:
+        self.folder = folder
+        self._in_memory = in_memory  # it is removed when its last user leaves
+        self._user = _USERS + secrets.randbelow(_USER_COUNT)
+        self._writing = threading.RLock()
+        self._locks = self._join()
+        try:
+            self._pack = Pack(os.path.join(folder, _PACK))
+        except OSError:
+            self._locks.close()
+            raise
+
+    def _join(self) -> LockFile:
+        while True:  # the last user may be removing the folder at this very moment
+            os.makedirs(self.folder, mode=0o700, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                locks = LockFile(os.path.join(self.folder, _LOCKS))
+                locks.acquire(self._user)
+                if locks.is_current():
+                    return locks
+                locks.close()
+
+    def claim(self, key: bytes, *, wait: bool = True) -> AbstractContextManager[bool]:
+        """The right to compute one entry."""
+        return self._locks.holding(_CLAIMS + int.from_bytes(key[:5], "little"), wait=wait)
+
+    def read(self, key: bytes) -> tuple[np.ndarray, os.stat_result | None] | None:
+        """An entry's bytes, free to be written to, and the status of its file if it has one of its own."""
+        payload = self._pack.find(key)
+        if payload is not None:
+            return np.frombuffer(bytearray(payload), np.uint8), None
+        path = self._path(key, "entry")
+        try:
+            status = os.stat(path)
+            return map_privately(path, status.st_size), status
+        except (FileNotFoundError, RuntimeError, MemoryError):  # torch's word for a missing file is RuntimeError
+            return None
+
+    def status(self, key: bytes) -> os.stat_result | None:
+        try:
+            return os.stat(self._path(key, "entry"))
+        except FileNotFoundError:
+            return None
+
+    def write(self, key: bytes, pieces: Sequence[Any], admit: Callable[[int, int], None]) -> None:
+        """Publish an entry whose claim the caller holds. `admit(used, size)` raises if there is no room."""
+        size = sum(len(piece) for piece in pieces)
+        with self._write_lock():
+            self._remove(key, "part")  # of a writer that was killed
+            self._remove(key, "entry")  # that was found damaged
+            totals = self._totals()
+            admit(totals.bytes, size)
+            if size < SMALL:
+                self._pack.append(key, b"".join(pieces))
+                self._pack.set_totals(Totals(totals.entries + 1, totals.bytes + size))
+                return
+            file = self._reserve(key, size)
+        try:
+            with file:
+                if self._in_memory:
+                    use_huge_pages(file.fileno(), size)
+                file.writelines(pieces)
+            with self._write_lock():
+                os.replace(self._path(key, "part"), self._path(key, "entry"))
+                totals = self._totals()
+                self._pack.set_totals(Totals(totals.entries + 1, totals.bytes))
+        except BaseException:
+            with self._write_lock():
+                self._remove(key, "part")
+            raise
+
+    def mark(self, key: bytes) -> bool:
+        """Leave a mark that takes no part in the totals. False if it was there already."""
+        with self._write_lock():
+            if self.marked(key):
+                return False
+            self._pack.set_totals(self._totals())  # totals that are worked out later would count the mark
+            self._pack.append(key, b"")
+            return True
+
+    def marked(self, key: bytes) -> bool:
+        return self._pack.find(key) is not None
+
+    def totals(self) -> Totals:
+        with self._write_lock():
+            return self._totals()
+
+    def clear(self) -> None:
+        with self._write_lock():
+            for name in self._entry_files():
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self.folder, name))
+            self._pack.clear()
+
+    def close(self) -> None:
+        self._pack.close()
+        self._locks.release(self._user)
+        if self._in_memory:
+            _remove_if_unused(self._locks)
+        self._locks.close()
+
+    def forget(self) -> None:
+        """Drop what a forked child inherited. It holds none of the locks, and would share the file offset."""
+        self._pack.close()
+        self._locks.close()
+
+    def _reserve(self, key: bytes, size: int) -> BinaryIO:
+        """The file's size is its share of the totals, which whoever removes the file gives back."""
+        totals = self._totals()
+        file = open(self._path(key, "part"), "w+b", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+        try:
+            file.truncate(size)
+            self._pack.set_totals(Totals(totals.entries, totals.bytes + size))
+        except BaseException:
+            file.close()
+            os.unlink(file.name)
+            raise
+        return file
+
+    def _write_lock(self) -> AbstractContextManager[bool]:
+        return self._locks.holding(_WRITE, threads=self._writing)
+
+    def _totals(self) -> Totals:
+        if (totals := self._pack.totals()) is not None:
+            return totals
+        sizes = [os.path.getsize(os.path.join(self.folder, name)) for name in self._entry_files()]
+        return Totals(len(sizes), sum(sizes) + self._pack.payload_bytes())
+
+    def _remove(self, key: bytes, suffix: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            path = self._path(key, suffix)
+            size, totals = os.path.getsize(path), self._totals()
+            os.unlink(path)
+            self._pack.set_totals(Totals(totals.entries - (suffix == "entry"), max(totals.bytes - size, 0)))
+
+    def _entry_files(self) -> list[str]:
+        return [name for name in os.listdir(self.folder) if _ENTRY.fullmatch(name)]
+
+    def _path(self, key: bytes, suffix: str) -> str:
+        return f"{self.folder}{os.sep}{key.hex()}.{suffix}"
+
+
+def remove_if_abandoned(folder: str) -> None:
+    """Remove a store that no process uses. This process must not have it open."""
+    with contextlib.suppress(OSError):
+        locks = LockFile(os.path.join(folder, _LOCKS))
+        try:
+            _remove_if_unused(locks)
+        finally:
+            locks.close()
+
+
+def _remove_if_unused(locks: LockFile) -> None:
+    if not locks.acquire(_USERS, _USER_COUNT, wait=False) or not locks.is_current():
+        return
+    folder = os.path.dirname(locks.path)
+    with contextlib.suppress(OSError):
+        # The lock file goes last: from then on a newcomer may make the store again.
+        for name in sorted(os.listdir(folder), key=lambda name: name == _LOCKS):
+            os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)

@@ -1,0 +1,223 @@
+"""What stands behind a `SharedCache`. It can be pickled, forked and shared between threads."""
+
+import contextlib
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from epochwise.cache.keys.describe import digest
+from epochwise.cache.store import connections
+from epochwise.cache.store.budget import Budget, OverBudget
+from epochwise.cache.store.folder import Store
+from epochwise.utils.codec import Damaged, Unstorable, decode, encode
+from epochwise.utils.distributed import has_group
+from epochwise.utils.messages import Once, is_collecting, warn
+
+FORMAT = 1  # a directory keeps each format in a folder of its own
+ABSENT: Any = object()
+
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+class Counts(threading.local):
+    """This thread's hits and misses in all caches. A loader reads them before and after a batch."""
+
+    hits = 0
+    misses = 0
+
+
+counts = Counts()
+
+
+class Handle:
+    """Finds the job's store, and reads and fills it."""
+
+    def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...]) -> None:
+        self.max_bytes, self.directory, self.types = max_bytes, directory, types
+        self._name = secrets.token_hex(8)  # the same in this handle's copies in workers
+        self._token: str | None = None
+        self._provisional_in: int | None = None  # the process that chose the token before it had a group
+        self._set_up()
+        if directory is not None:
+            self._check_directory()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.join_job()
+        shared = ("max_bytes", "directory", "types", "_name", "_token", "_provisional_in")
+        return {name: getattr(self, name) for name in shared}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._set_up()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
+        return self
+
+    def clear(self) -> None:
+        self.data().clear()
+        self.full, self._once = False, Once()
+
+    def close(self) -> None:
+        connections.disconnect(self._user)
+        self._token, self.full = None, False
+
+    def fetch(self, key: bytes, compute: Callable[[], tuple[Any, bytes | None]], *, wait: bool = True) -> Any:
+        """The entry, computed by this process if no other has it or is at it.
+
+        `compute` returns the value and the key to store it under. Without `wait`, an entry that another
+        process is computing gives `ABSENT`.
+        """
+        store = self._usable_store()
+        value = ABSENT if store is None else self._read(store, key)
+        if value is ABSENT:
+            if store is None or self.full:
+                self._count(hit=False)
+                return compute()[0]
+            with store.claim(key, wait=wait) as claimed:
+                if not claimed:
+                    return ABSENT
+                if (value := self._read(store, key)) is ABSENT:
+                    self._count(hit=False)
+                    value, final_key = compute()
+                    return value if final_key is None else self._write(store, final_key, value)
+        self._count(hit=True)
+        return value
+
+    def mark(self, fact: str) -> bool:
+        """Tell the job's other processes on this machine a fact. False if it was known."""
+        try:
+            return self._job().mark(digest(fact))
+        except OSError:
+            return True
+
+    def knows(self, fact: str) -> bool:
+        try:
+            return self._job().marked(digest(fact))
+        except OSError:
+            return False
+
+    def warn_once(self, text: str) -> None:
+        """Once for this handle and its copies, as each epoch has new workers. An engine drops repeats itself."""
+        if is_collecting() or (self._once.first(text) and self.mark(self._name + text)):
+            warn(text)
+
+    def join_job(self) -> None:
+        """Settle which store is the job's, and hold it open. Workers inherit the choice."""
+        with contextlib.suppress(OSError):
+            self._job()
+
+    def _set_up(self) -> None:
+        self._user = secrets.token_hex(8)
+        self.hits = self.misses = 0
+        self.full = False
+        self._once = Once()
+        self._budget: Budget | None = None
+        weakref.finalize(self, connections.disconnect, self._user).atexit = False
+        _handles.add(self)
+        connections.before_each_fork(_join_all)
+
+    def _check_directory(self) -> None:
+        try:
+            folder = self.data().folder
+            if hasattr(os, "getuid") and os.stat(folder).st_uid != os.getuid():
+                raise PermissionError(f"{folder} belongs to another user")
+            os.chmod(folder, 0o700)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise ValueError(
+                f"directory must be a folder that you can write to, got {self.directory!r} ({error})."
+            ) from error
+        except OSError:
+            return  # a full disk is no reason to stop: the first read warns
+
+    def _job(self) -> Store:
+        if self._token is None or (self._provisional_in == os.getpid() and has_group()):
+            old = self._token
+            self._token, agreed = connections.job_token()
+            self._provisional_in = None if agreed or has_group() else os.getpid()
+            if old not in (None, self._token):
+                connections.disconnect(self._user, only=self._job_folder(old))
+        return connections.connect(self._job_folder(self._token), self._user, in_memory=True)
+
+    def _job_folder(self, token: str | None) -> str:
+        return connections.job_folder(str(token), self.max_bytes if self.directory is None else None)
+
+    def data(self) -> Store:
+        if self.directory is None:
+            return self._job()
+        return connections.connect(
+            os.path.join(self.directory, f"epochwise-format-{FORMAT}"), self._user, in_memory=False
+        )
+
+    def _usable_store(self) -> Store | None:
+        if self.directory is None and not connections.has_memory():
+            self._give_up("this system has no /dev/shm. Use SharedCache(directory=...), on a RAM disk if you wish")
+            return None
+        try:
+            return self.data()
+        except OSError as error:
+            self._give_up_on(error)
+            return None
+
+    def _read(self, store: Store, key: bytes) -> Any:
+        found = store.read(key)
+        if found is None:
+            return ABSENT
+        entry, status = found
+        verify = self.directory is not None and (status is None or not self.knows(_verified(key, status)))
+        try:
+            value = decode(entry, self._allowed_types, verify=verify)
+        except Damaged:
+            self.warn_once(f"The cache in {store.folder} holds a damaged entry. It is computed again.")
+            return ABSENT
+        if verify and status is not None:
+            self.mark(_verified(key, status))
+        return value
+
+    def _write(self, store: Store, key: bytes, value: Any) -> Any:
+        self._budget = self._budget or Budget(store.folder, self.max_bytes, in_memory=self.directory is None)
+        try:
+            store.write(key, encode(value, self._allowed_types), self._budget.admit)
+        except Unstorable as reason:
+            self.warn_once(f"A result is not cached: {reason}.")
+            return value
+        except OverBudget as reason:
+            self._give_up(str(reason))
+            return value
+        except OSError as error:
+            self._give_up_on(error)
+            return value
+        if self.directory is not None and (status := store.status(key)) is not None:
+            self.mark(_verified(key, status))
+        # A miss returns what a hit would, and frees the private copy.
+        stored = self._read(store, key)
+        return value if stored is ABSENT else stored
+
+    @property
+    def _allowed_types(self) -> tuple[type, ...] | None:
+        return None if self.directory is None else self.types
+
+    def _give_up_on(self, error: OSError) -> None:
+        self._give_up(
+            f"writing failed ({error.strerror}). Free some space, or choose another SharedCache(directory=...)"
+        )
+
+    def _give_up(self, reason: str) -> None:
+        self.full = True
+        if self._once.first("full") and self.mark(self._name + "full"):
+            warn(f"The cache is full, so further records are loaded uncached: {reason}.")
+
+    def _count(self, *, hit: bool) -> None:
+        self.hits, counts.hits = self.hits + hit, counts.hits + hit
+        self.misses, counts.misses = self.misses + (not hit), counts.misses + (not hit)
+
+
+def _verified(key: bytes, status: os.stat_result) -> str:
+    return f"verified {key.hex()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _join_all() -> None:
+    for handle in list(_handles):
+        handle.join_job()

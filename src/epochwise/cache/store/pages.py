@@ -1,0 +1,72 @@
+"""Maps entries into memory, on 2 MB pages where Linux has them.
+
+A crop from a fresh map of 4 KB pages spends more time in page faults than in copying. With huge pages, and a
+map that is aligned to them, it takes a handful of faults. Elsewhere, and where the kernel declines, an
+ordinary map does the same job more slowly.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import sys
+import weakref
+
+import numpy as np
+import torch
+
+_HUGE = 2 * 2**20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python's mmap module has neither
+_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL | None:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return None
+    libc = ctypes.CDLL(None)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype, libc.mmap.argtypes = address, [address, size, number, number, number, ctypes.c_long]
+    libc.munmap.argtypes, libc.madvise.argtypes = [address, size], [address, size, number]
+    return libc
+
+
+class _AlignedMap:
+    """It is unmapped when the last array on it is freed, and holds no descriptor meanwhile."""
+
+    def __init__(self, libc: ctypes.CDLL, descriptor: int, size: int, sharing: int) -> None:
+        area = libc.mmap(None, size + _HUGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        if area == _FAILED:
+            raise MemoryError
+        weakref.finalize(self, libc.munmap, area, size + _HUGE).atexit = False
+        self.address = -(-area // _HUGE) * _HUGE
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        if libc.mmap(self.address, size, access, sharing | _MAP_FIXED, descriptor, 0) == _FAILED:
+            raise MemoryError
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.address, False), "version": 3}
+
+
+def use_huge_pages(descriptor: int, size: int) -> None:
+    """For a file in shared memory that has its size but no contents yet. It also makes writing it quicker."""
+    if size < _HUGE or (libc := _libc()) is None:
+        return
+    whole = size // _HUGE * _HUGE
+    for offset in range(0, whole, _HUGE):
+        os.pwrite(descriptor, b"\0", offset)  # the kernel passes over a range that holds no page at all
+    with contextlib.suppress(MemoryError):
+        mapped = _AlignedMap(libc, descriptor, whole, mmap.MAP_SHARED)
+        libc.madvise(mapped.address, whole, _MADV_COLLAPSE)
+
+
+def map_privately(path: str, size: int) -> np.ndarray:
+    """The file's bytes. Pages are shared with every other reader until they are written to."""
+    if size < _HUGE or (libc := _libc()) is None:
+        return torch.from_file(path, shared=False, size=size, dtype=torch.uint8).numpy()
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        # The file may have been replaced since its size was taken, and a map past its end would be SIGBUS.
+        return np.asarray(_AlignedMap(libc, descriptor, min(size, os.fstat(descriptor).st_size), mmap.MAP_PRIVATE))
+    finally:
+        os.close(descriptor)

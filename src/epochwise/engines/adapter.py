@@ -1,0 +1,283 @@
+"""Connects an engine's events to a `DataFeed`. All handlers on one engine share one adapter."""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ignite.engine import DeterministicEngine, Engine, Events
+from monai.engines import IterationEvents
+
+from epochwise.engines import internals
+from epochwise.engines.checkpoints import Checkpoints, is_scheduler
+from epochwise.engines.counters import Counters, EpochLength
+from epochwise.engines.idist import join_waiting_rank
+from epochwise.engines.internals import Fire
+from epochwise.engines.metrics import EpochMetrics, without_metrics
+from epochwise.engines.roles import limits_of_equality, refuse_sync_batch_norm, role_of
+from epochwise.engines.stopping import set_stop, stop_of
+from epochwise.feed.feed import DataFeed
+from epochwise.feed.options import EpochOptions
+from epochwise.feed.run import pass_config
+from epochwise.order.steps import Step, StopRequest
+from epochwise.utils.messages import EpochwiseError
+
+
+def adapter_of(engine: Any) -> "Adapter":
+    if not isinstance(engine, Engine):
+        raise TypeError(f"attach takes an Ignite or MONAI engine, got {engine!r}.")
+    if isinstance(engine, DeterministicEngine):
+        raise TypeError(
+            "A DeterministicEngine seeds and replays its data by itself, so it cannot take this handler. Use a plain "
+            "Engine: with PipelineHandler its data is repeatable too."
+        )
+    if not isinstance(engine, _Adapted):
+        vars(engine)["_epochwise"] = Adapter(weakref.proxy(engine))
+        internals.extend(engine, _Adapted)
+        internals.wrap_step(engine, lambda engine, step: adapter_of(engine).run_step(step))
+    return vars(engine)["_epochwise"]
+
+
+def has_pipeline_handler(engine: Engine) -> bool:
+    return isinstance(engine, _Adapted) and adapter_of(engine).feed.options.has_pipeline
+
+
+class _Adapted(Engine):
+    """The methods that an engine with a handler has in place of its own."""
+
+    _epochwise: "Adapter"
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        length = inspect.signature(super().run).bind(*args, **kwargs).arguments.get("epoch_length")
+        if length is not None and isinstance(self.state.epoch_length, EpochLength):
+            self.state.epoch_length = length  # Ignite would refuse it for differing from our forecast
+        try:
+            result = super().run(*args, **kwargs)
+        except BaseException as error:
+            internals.forget_failed_run(self)
+            if (explained := self._epochwise.fail(error)) is not None:
+                raise explained from error
+            raise
+        if not internals.is_paused(self):
+            self._epochwise.end_run()
+        return result
+
+    def set_data(self, data: Any) -> None:
+        self.state.dataloader, self._dataloader_iter = data, self._epochwise
+        self._epochwise.feed.set_data(data)
+
+    def state_dict(self) -> Any:
+        return self._epochwise.checkpoints.save(super().state_dict())
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._epochwise.checkpoints.load(state_dict, super().load_state_dict)
+
+    def _fire_event(self, event_name: Any, *args: Any, **kwargs: Any) -> None:
+        fire = super()._fire_event
+        self._epochwise.on_event(event_name, lambda: fire(event_name, *args, **kwargs))
+
+    def _setup_dataloader_iter(self) -> None:
+        self._dataloader_iter = self._epochwise  # while `state.dataloader` stays the user's own object
+
+    def _get_data_length(self, data: Any) -> int | None:
+        return super()._get_data_length(data) or None  # one rank may well have nothing
+
+    def _is_done(self, state: Any) -> bool:  # type: ignore[override]
+        return self._epochwise.counters.is_done()
+
+
+class Adapter:
+    """Acts before and after all handlers of an event, and is the iterator that the engine takes its batches from."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.feed = engine, DataFeed()
+        self.counters = Counters(engine, self.feed)
+        self.checkpoints = Checkpoints(engine, self.feed, self.counters)
+        self.metrics: EpochMetrics | None = None
+        self._step: Step | None = None  # handed out, and not yet run
+        self._rows: tuple[int, Sequence[int]] = 0, ()  # of the latest step, with its number
+        self._stops: int | None = 0  # what the ranks asked for when the epoch closed; None while one is open
+        self._resumed_at: int | None = None  # the iteration, in an epoch that goes on from a checkpoint
+        self._announced = False  # DATALOADER_STOP_ITERATION, with no batch since: a second one would mean the end
+        self._loss_seen = False
+        vars(engine.state).update(filler=False, data_report={})
+        self.counters.read_users_length(None, getattr(engine, "data_loader", None))
+
+    def __iter__(self) -> "Adapter":
+        return self
+
+    def __next__(self) -> Any:
+        feed, state = self.feed, self._engine.state
+        feed.data = state.dataloader
+        step = self._step = feed.next_step(pause=not self._announced and state.dataloader is not None)
+        state.dataloader, self._announced = feed.data, step is None
+        if step is None:
+            self.counters.end_at_stop_iteration() if feed.epoch_is_over() else self.counters.go_on_at_stop_iteration()
+            raise StopIteration
+        self.counters.before_step(last=feed.position.steps + 1 >= feed.epoch_length if feed.epoch_length else step.last)
+        vars(state)["filler"] = step.filler
+        self._show_cache()
+        return step.data
+
+    def on_event(self, event: Any, fire: Fire) -> None:
+        route = _ROUTES.get(event) if self.feed.active is not None or event is Events.STARTED else None
+        return route(self, fire) if route else fire()
+
+    def run_step(self, step_function: Callable[[], Any]) -> Any:
+        feed, step, self._step = self.feed, self._step, None
+        if feed.active is None or step is None:  # the user's own code calls the step function
+            return step_function()
+        self.checkpoints.before_step()
+        with feed.running(step):
+            output = step_function()
+        if feed.run.in_lockstep and not self._loss_seen:
+            self._loss_seen = True
+            refuse_sync_batch_norm(feed.run.role)
+        self._rows = feed.position.steps, step.batch.rows
+        feed.commit(step)
+        return output
+
+    def fail(self, error: BaseException) -> BaseException | None:
+        explained = self.feed.fail(error)
+        self.end_run()
+        return explained
+
+    def end_run(self) -> None:
+        self._step = self.metrics = None
+        self.feed.end_run()
+        self.counters.end_run()
+        if self.feed.control is not None:
+            self.feed.control.settle()
+
+    def _show_cache(self) -> None:
+        if self.feed.cache is not None:
+            vars(self._engine.state)["runtime_cache"] = self.feed.cache
+
+    def _started(self, fire: Fire) -> None:
+        engine, feed, state = self._engine, self.feed, self._engine.state
+        self.end_run()
+        control = feed.meet(join_waiting_rank)
+        role = role_of(engine, feed.options.get(EpochOptions), control.ranks)
+        feed.cache, self._stops, self._announced = getattr(state, "runtime_cache", None), 0, False
+        feed.begin_run(state.dataloader, role, engine.logger, state.iteration)
+        feed.run.watchdog.nesting = internals.nesting
+        self.counters.begin_run()
+        self.counters.read_users_length(feed.run.epoch.epoch_length, state.dataloader)
+        config = pass_config(feed.options, feed.position, role.uneven)
+        self.counters.forecast(feed.spec(state.dataloader, config).steps(config)[0])
+        self._show_cache()
+        fire()  # a checkpoint may be loaded in here
+        feed.start(state.epoch, state.iteration)
+        if control.ranks > 1 and role.trains and control.rank == 0:
+            for limit in filter(feed.once.first, limits_of_equality(engine, role)):
+                engine.logger.warning(f"epochwise: the result will depend on the number of ranks: {limit}.")
+        self._agree()
+
+    def _epoch_started(self, fire: Fire) -> None:
+        engine, feed, run = self._engine, self.feed, self.feed.run
+        resumed = feed.begin_epoch(engine.state.epoch, engine.state.iteration)
+        self._stops, self._announced, self._resumed_at = None, False, engine.state.iteration if resumed else None
+        self.counters.read_users_length(run.epoch.epoch_length, engine.state.dataloader)
+        self.counters.begin_epoch(feed.position.steps)
+        # The checkpoint holds what a scheduler did at this epoch's first start.
+        with internals.rerouted(engine, Events.EPOCH_STARTED, _skip_scheduler) if resumed else contextlib.nullcontext():
+            fire()
+        self.counters.read_users_length(run.epoch.epoch_length, engine.state.dataloader)
+        internals.enter_epoch(engine, self, feed.position.steps)
+        if run.in_job:
+            self.metrics = EpochMetrics(engine, run.control, in_lockstep=run.in_lockstep, once=feed.once)
+        self._agree()
+
+    def _loss_completed(self, fire: Fire) -> None:
+        fire()  # first, as a handler may add a term to the loss
+        output, self._loss_seen = self._engine.state.output, True
+        self.feed.run.weigher.weigh_loss(output.get("loss") if isinstance(output, dict) else output)
+
+    def _backward_completed(self, fire: Fire) -> None:
+        self.feed.run.weigher.backward_ended()
+        fire()
+
+    def _iteration_completed(self, fire: Fire) -> None:
+        feed, state = self.feed, self._engine.state
+        if self.metrics is None:
+            return fire()
+        with self.metrics.step_completed(*self._rows, filler=vars(state)["filler"]):
+            self._hold_back_stop(fire)
+        if not feed.run.in_lockstep:
+            return feed.run.control.look_for_failure()
+        return set_stop(self._engine, feed.agree() if state.iteration == state.max_iters else feed.agree_after_step())
+
+    def _hold_back_stop(self, fire: Fire) -> None:
+        fire()
+        if self.feed.run.in_lockstep and (stop := stop_of(self._engine)):
+            self.feed.request_stop(stop)
+            set_stop(self._engine, 0)
+
+    def _agree(self) -> None:
+        if self.feed.run.control.ranks > 1:
+            self.feed.request_stop(stop_of(self._engine))
+            set_stop(self._engine, self.feed.agree())
+
+    def _epoch_terminated(self, fire: Fire) -> None:
+        self.feed.cut_epoch_short()
+        self._close_epoch()
+        fire()
+
+    def _terminated(self, fire: Fire) -> None:
+        if not self.feed.run.in_lockstep and self.feed.run.control.ranks > 1:
+            self._close_epoch()  # the other ranks will wait there
+        fire()
+
+    def _close_epoch(self) -> int:
+        if self._stops is None:
+            engine, self._step = self._engine, None
+            self.counters.end_epoch()
+            vars(engine.state)["filler"] = False
+            self._stops = self.feed.end_epoch(stop_of(engine), needs_steps=engine.state.max_iters is not None)
+            if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
+                set_stop(engine, self._stops)
+            vars(engine.state)["data_report"] = self.feed.report
+        return self._stops
+
+    def _epoch_completed(self, fire: Fire) -> None:
+        engine, several = self._engine, self.feed.run.control.ranks > 1
+        if self._close_epoch() >= StopRequest.SKIP_EPOCH_COMPLETED and several:
+            return
+        context = self.metrics.epoch_completed() if self.metrics else contextlib.nullcontext()
+        with without_metrics(engine) if self._resumed_at == engine.state.iteration else context:
+            fire()
+        if several:
+            engine.should_terminate_single_epoch = False  # this epoch is over anyway
+            self._agree()
+
+    def _exception_raised(self, fire: Fire) -> None:
+        """A user's handler may swallow the error, and Ignite then goes on with the next epoch."""
+        fire()
+        if self.feed.run.control.ranks == 1:
+            self._step = None
+            self.feed.cut_epoch_short(failed=True)
+        else:
+            self.fail(EpochwiseError("A handler on EXCEPTION_RAISED has swallowed the error. That rank's log has it."))
+            self._engine.terminate()
+
+
+_ROUTES: dict[Any, Callable[[Adapter, Fire], None]] = {
+    Events.STARTED: Adapter._started,
+    Events.EPOCH_STARTED: Adapter._epoch_started,
+    Events.GET_BATCH_STARTED: Adapter._hold_back_stop,
+    Events.GET_BATCH_COMPLETED: Adapter._hold_back_stop,
+    Events.DATALOADER_STOP_ITERATION: Adapter._hold_back_stop,
+    Events.ITERATION_STARTED: Adapter._hold_back_stop,
+    IterationEvents.LOSS_COMPLETED: Adapter._loss_completed,
+    IterationEvents.BACKWARD_COMPLETED: Adapter._backward_completed,
+    Events.ITERATION_COMPLETED: Adapter._iteration_completed,
+    Events.TERMINATE_SINGLE_EPOCH: Adapter._epoch_terminated,
+    Events.TERMINATE: Adapter._terminated,
+    Events.EPOCH_COMPLETED: Adapter._epoch_completed,
+    Events.EXCEPTION_RAISED: Adapter._exception_raised,
+}
+
+
+def _skip_scheduler(handler: Any) -> Callable[..., None] | None:
+    return internals.skip if is_scheduler(internals.owner_of(handler)) else None

@@ -1,0 +1,108 @@
+"""Keeps `state.epoch_length` true while epochs differ in length.
+
+Ignite ends an epoch when its count of steps equals `epoch_length`, or when the data stops while that is None.
+So the length is a forecast that stays ahead of the count, until the last step is handed out.
+"""
+
+from typing import Any
+
+from ignite.engine import Engine
+
+from epochwise.feed.feed import DataFeed
+from epochwise.sources.scans import length_of
+
+
+class EpochLength(int):
+    """A length that knows at which iteration its epoch began.
+
+    MONAI's gradient accumulation, its `StatsHandler` and Ignite's `ProgressBar` all find the step within the
+    epoch as `(iteration - 1) % epoch_length`. This keeps that formula right after an epoch of another length.
+    The type also marks a value as ours rather than the user's.
+    """
+
+    began_at: int
+
+    def __new__(cls, length: int, began_at: int = 0) -> "EpochLength":
+        self = super().__new__(cls, length)
+        self.began_at = began_at
+        return self
+
+    def __rmod__(self, iteration: Any) -> Any:
+        return (iteration - self.began_at) % int(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+class Counters:
+    def __init__(self, engine: Engine, feed: DataFeed) -> None:
+        self._engine, self._feed = engine, feed
+        self.expected: int | None = None
+        self._began_at = 0
+        self._hidden_max_iters: int | None = None
+        self._early = 0
+        vars(engine.state).setdefault("max_iters", None)  # older Ignite releases have none
+
+    @property
+    def fixed(self) -> int | None:
+        return self._feed.epoch_length
+
+    def read_users_length(self, option: int | None, data: Any) -> None:
+        given = self._engine.state.epoch_length
+        if option is not None:
+            self._feed.epoch_length = option
+        elif not isinstance(given, EpochLength):
+            self._feed.epoch_length = None if given is None or given == length_of(data) else given
+            self.expected = self.expected or given
+        self.show(self.fixed if self.fixed is not None else self.expected or None)
+
+    def forecast(self, steps: int | None) -> None:
+        if steps and not self.fixed:
+            self.expected = steps
+            self.show(steps)
+
+    def begin_run(self) -> None:
+        # MONAI's `evaluator.run(0)` starts from epoch -1 with `max_epochs` 1, and means a single pass.
+        self._early = max(-self._engine.state.epoch, 0)
+
+    def is_done(self) -> bool:
+        """Ignite's rule, without its shortcut `iteration >= epoch_length * max_epochs`."""
+        state = self._engine.state
+        out_of_iterations = state.max_iters is not None and state.iteration >= state.max_iters
+        return out_of_iterations or (state.max_epochs is not None and state.epoch + self._early >= state.max_epochs)
+
+    def end_run(self) -> None:
+        self._early = 0
+
+    def begin_epoch(self, steps_done: int) -> None:
+        self._began_at = self._engine.state.iteration - steps_done
+        self.show(self.fixed or self.expected or None)
+
+    def before_step(self, *, last: bool) -> None:
+        self.forecast(self._feed.forecast)
+        step = self._engine.state.iteration + 1 - self._began_at
+        if last or self.fixed:
+            self.show(step if last else self.fixed)
+        elif self.expected or self._began_at:
+            self.show(max(self.expected or 0, step + 1))
+        else:
+            self.show(None)
+
+    def end_at_stop_iteration(self) -> None:
+        """Ignite then sets the length itself, and would derive `max_epochs` from it and `max_iters`."""
+        state = self._engine.state
+        state.epoch_length, self._hidden_max_iters, state.max_iters = None, state.max_iters, None
+
+    def go_on_at_stop_iteration(self) -> None:
+        if self._engine.state.epoch_length is None:
+            self.show(self._engine.state.iteration - self._began_at + 1)
+
+    def end_epoch(self) -> None:
+        state = self._engine.state
+        if self._hidden_max_iters is not None:
+            state.max_iters, self._hidden_max_iters = self._hidden_max_iters, None
+        self.expected = state.iteration - self._began_at
+        self.show(self.fixed or self.expected or None)  # MONAI would never run again with a length of 0
+
+    def show(self, length: int | None) -> None:
+        self._engine.state.epoch_length = None if length is None else EpochLength(length, self._began_at)

@@ -1,0 +1,105 @@
+"""The private parts of Ignite's `Engine` that epochwise uses. Only instances are changed, never a class of Ignite's."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+from ignite.engine import Engine
+
+from epochwise.utils.code import closure_values, global_values
+
+Fire = Callable[[], None]
+
+
+def extend(engine: Engine, mixin: type) -> None:
+    """Put `mixin`'s methods before the engine's own. Functions set on the instance would be reference cycles."""
+    engine.__class__ = _subclass(type(engine), mixin)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _subclass(base: type, mixin: type) -> type:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "__qualname__": base.__qualname__})
+
+
+def wrap_step(engine: Engine, around: Callable[[Engine, Callable[[], Any]], Any]) -> None:
+    step: Any = engine._process_function
+    if getattr(step, "__self__", None) is engine:  # MONAI's engines hold their own method, which is a cycle
+        method = step.__func__
+        engine._process_function = lambda engine, batch: around(engine, lambda: method(engine, engine, batch))
+    else:
+        wrapper = functools.wraps(step)(lambda engine, batch: around(engine, lambda: step(engine, batch)))
+        engine._process_function = wrapper
+
+
+def step_values(engine: Engine) -> list[Any]:
+    """What the engine's step function refers to."""
+    step = getattr(engine._process_function, "__wrapped__", None)
+    if isinstance(step, FunctionType):
+        return [*closure_values(step).values(), *global_values(step).values()]
+    return list(getattr(getattr(step, "__self__", engine if step is None else None), "__dict__", {}).values())
+
+
+def nesting(thread: int) -> int:
+    """How many engines run inside each other in a thread."""
+    return sum(frame.f_code is Engine.run.__code__ for frame, _ in traceback.walk_stack(sys._current_frames()[thread]))
+
+
+def enter_epoch(engine: Engine, batches: Iterator[Any], steps_done: int) -> None:
+    engine._dataloader_iter, engine._init_iter = batches, steps_done
+
+
+def is_paused(engine: Engine) -> bool:
+    """Whether `run` has returned because of `interrupt`."""
+    return engine._internal_run_generator is not None
+
+
+def forget_failed_run(engine: Engine) -> None:
+    """Ignite keeps the dead generator of a run that raised, and the next `run` would return without running."""
+    engine._internal_run_generator = None
+
+
+def knows_event(engine: Engine, event: Any) -> bool:
+    return event in engine._allowed_events
+
+
+def handlers_on(engine: Engine, event: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each handler of an event, with the arguments that it was attached with."""
+    return [(handler, args) for handler, args, _ in engine._event_handlers.get(event, ())]
+
+
+def owner_of(handler: Any) -> Any:
+    """The object behind a handler, which may be a bound method under an event filter."""
+    handler = getattr(handler, "__wrapped__", handler) if hasattr(handler, "_parent") else handler
+    return getattr(handler, "__self__", handler)
+
+
+@contextmanager
+def rerouted(engine: Engine, event: Any, choose: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
+    """For one firing, call `choose(handler)` in place of each handler for which that gives a function."""
+    originals: dict[Any, Any] = {}
+
+    def stand_in(handler: Any) -> Any:
+        if (other := choose(handler)) is None:
+            return handler
+        proxy = functools.partial(other)
+        vars(proxy)["_parent"] = getattr(handler, "_parent", lambda: handler)  # so that it can still be removed
+        originals[proxy] = handler
+        return proxy
+
+    def swap(change: Callable[[Any], Any]) -> None:
+        entries = engine._event_handlers.get(event, [])
+        entries[:] = [(change(handler), args, kwargs) for handler, args, kwargs in entries]
+
+    swap(stand_in)
+    try:
+        yield
+    finally:
+        swap(lambda handler: originals.get(handler, handler) if isinstance(handler, functools.partial) else handler)
+
+
+def skip(*args: Any, **kwargs: Any) -> None:
+    """A stand-in for a handler that must not run."""

@@ -1,0 +1,160 @@
+"""Where MONAI's and Ignite's metrics and savers keep what they have seen, so that ranks can pool it."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from ignite.metrics import EpochMetric, Metric
+from ignite.metrics.precision import _BasePrecisionRecall
+from monai.handlers import ClassificationSaver, IgniteMetricHandler, MetricsSaver
+from monai.metrics import Cumulative
+
+from epochwise.utils.code import closure_values
+
+_REDUCE: dict[str, Callable[[Any, Any], Any]] = {
+    "SUM": lambda a, b: a + b,
+    "PRODUCT": lambda a, b: a * b,
+    "MIN": lambda a, b: torch.minimum(a, b) if isinstance(a, torch.Tensor) else min(a, b),
+    "MAX": lambda a, b: torch.maximum(a, b) if isinstance(a, torch.Tensor) else max(a, b),
+}
+
+
+@contextmanager
+def overridden(thing: Any, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: vars(thing)[name] for name in values if name in vars(thing)}
+    vars(thing).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            vars(thing).pop(name, None)
+        vars(thing).update(before)
+
+
+class Pool:
+    """The state of one metric or saver."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = self.holder = owner
+
+    def note_step(self, step: int, rows: Sequence[int]) -> None:
+        """Called after each step that this rank has run on records of its own. `rows` is as in `Batch`."""
+
+    def own(self) -> Any:
+        raise NotImplementedError
+
+    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+        """The attributes that `holder` would have in one process, from the `own()` of each rank that had records."""
+        raise NotImplementedError
+
+
+class Rows(Pool):
+    """State that is lists with a row per sample. Rows are put back in the order of the records."""
+
+    def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
+        super().__init__(owner)
+        self._names = names
+        self._places: list[tuple[int, int]] = []  # (step, record of this rank) of each row
+
+    def lists(self) -> list[list[Any]]:
+        return [getattr(self.holder, name) for name in self._names]
+
+    def count(self) -> int:
+        return len(lists[0]) if (lists := self.lists()) else 0
+
+    def note_step(self, step: int, rows: Sequence[int]) -> None:
+        new = self.count() - len(self._places)
+        self._places += [(step, rows[row * len(rows) // new]) for row in range(new)]
+
+    def own(self) -> Any:
+        self.note_step(2**62, [0])
+        return self._places, self.lists()
+
+    def merged(self, parts: list[Any]) -> list[list[Any]]:
+        order = sorted((place, rank, row) for rank, (places, _) in enumerate(parts) for row, place in enumerate(places))
+        width = max(len(lists) for _, lists in parts)
+        return [[parts[rank][1][column][row] for _, rank, row in order] for column in range(width)]
+
+    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+        return dict(zip(self._names, self.merged(parts)))
+
+
+class BatchRows(Rows):
+    """Ignite's `EpochMetric` keeps a tensor per batch, and batches differ between layouts."""
+
+    def __init__(self, owner: EpochMetric) -> None:
+        super().__init__(owner, ("_predictions", "_targets"))
+        self._batches = self._samples = 0
+
+    def lists(self) -> list[list[Any]]:
+        return [[row for batch in batches for row in batch.split(1)] for batches in super().lists()]
+
+    def count(self) -> int:
+        batches = super().lists()[0]
+        self._samples += sum(map(len, batches[self._batches :]))
+        self._batches = len(batches)
+        return self._samples
+
+
+class CumulativeRows(Rows):
+    def __init__(self, owner: IgniteMetricHandler) -> None:
+        super().__init__(owner, ())
+        self.holder = owner.metric_fn
+
+    def lists(self) -> list[list[Any]]:
+        return self.holder._buffers or []
+
+    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+        self.holder._synced = False  # `compute` leaves the pooled result synced, so later calls gather nothing
+        return {"_buffers": self.merged(parts) or None}
+
+
+class Sums(Pool):
+    """State that Ignite would all-reduce. A rank with no batch has neither its shape nor the kind of task."""
+
+    def __init__(self, owner: Metric, attributes: tuple[str, ...]) -> None:
+        super().__init__(owner)
+        pairs = (each.partition(":") for each in attributes)
+        self._operations = {name: operation or "SUM" for name, _, operation in pairs}
+        if isinstance(owner, _BasePrecisionRecall):
+            self._operations["_weight"] = "SUM"
+
+    def own(self) -> Any:
+        flags = {name: value for name, value in vars(self.owner).items() if isinstance(value, bool | str | int)}
+        return flags | {name: getattr(self.owner, name) for name in self._operations}
+
+    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+        totals = {
+            name: functools.reduce(_REDUCE[operation], (part[name] for part in parts))
+            for name, operation in self._operations.items()
+        }
+        device = self.owner._device
+        return parts[0] | {name: each.to(device) if torch.is_tensor(each) else each for name, each in totals.items()}
+
+
+def pool_of(owner: Any) -> Pool | None:
+    """None for a metric whose `compute` is not the library's own: it may keep its state anywhere."""
+    if isinstance(owner, MetricsSaver):
+        return Rows(owner, ("_filenames",))
+    if isinstance(owner, ClassificationSaver):
+        return Rows(owner, ("_filenames", "_outputs"))
+    if not isinstance(owner, Metric) or not type(owner).compute.__module__.startswith(("ignite.", "monai.")):
+        return None
+    if isinstance(owner, IgniteMetricHandler):
+        return CumulativeRows(owner) if isinstance(owner.metric_fn, Cumulative) else None
+    if isinstance(owner, EpochMetric):
+        return BatchRows(owner)
+    attributes = _reduced_attributes(owner)
+    return Sums(owner, attributes) if attributes else None
+
+
+def _reduced_attributes(metric: Metric) -> tuple[str, ...]:
+    """The arguments of the `sync_all_reduce` decorator on its `compute`."""
+    compute: Any = type(metric).compute
+    return closure_values(compute).get("attrs", ())
+
+
+def is_best_metric_check(handler: Any) -> bool:
+    return getattr(handler, "__name__", "") == "_compare_metrics"

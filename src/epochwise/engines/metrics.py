@@ -1,0 +1,155 @@
+"""Gives every rank the metrics that one process would have computed, and lets savers write each case once.
+
+The libraries' own gathers need every rank to have had a batch, and Ignite's need equal shapes. So the ranks
+pool the state on epochwise's group, and each then computes as if it were alone.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from ignite.metrics import Metric, MetricsLambda, RunningAverage
+
+from epochwise.cache.keys.describe import Fingerprinter
+from epochwise.engines.idist import alone, introduce
+from epochwise.engines.internals import handlers_on, owner_of, rerouted, skip
+from epochwise.engines.metric_state import Pool, is_best_metric_check, overridden, pool_of
+from epochwise.ranks.control import ControlGroup
+from epochwise.utils.messages import EpochwiseError, Once
+
+
+class EpochMetrics:
+    """The metrics and savers of one epoch, in a job with several ranks."""
+
+    def __init__(self, engine: Engine, control: ControlGroup, *, in_lockstep: bool, once: Once) -> None:
+        self._engine, self._control, self._once = engine, control, once
+        self._in_lockstep = in_lockstep and control.ranks > 1
+        self._pools: dict[str, Pool] = {}
+        self._unknown: dict[str, Metric] = {}
+        self._had_records = False
+        for handler, args in handlers_on(engine, Events.EPOCH_COMPLETED):
+            owner = owner_of(handler)
+            if isinstance(owner, Metric) and getattr(handler, "__name__", "") == "completed":
+                self._add(owner, str(args[-1]))
+            elif not isinstance(owner, Metric) and pool_of(owner) is not None:
+                self._add(owner, type(owner).__name__)
+        self._owners = {id(pool.owner) for pool in self._pools.values()}
+        stepwise = (owner_of(handler) for handler, _ in handlers_on(engine, Events.ITERATION_COMPLETED))
+        self._has_others = any(isinstance(each, Metric) and id(each) not in self._owners for each in stepwise)
+
+    @contextmanager
+    def step_completed(self, step: int, rows: Sequence[int], *, filler: bool) -> Iterator[None]:
+        """Fillers are kept out of pooled metrics. Without lockstep, no metric may wait for other ranks in a step."""
+
+        def choose(handler: Any) -> Callable[..., Any] | None:
+            owner = owner_of(handler)
+            if id(owner) in self._owners:
+                return skip if filler else None
+            return _as_if_alone(handler) if isinstance(owner, Metric) and not self._in_lockstep else None
+
+        needed = filler or (self._has_others and not self._in_lockstep)
+        with rerouted(self._engine, Events.ITERATION_COMPLETED, choose) if needed else nullcontext():
+            yield
+        if not filler:
+            self._had_records = True
+            for pool in self._pools.values():
+                pool.note_step(step, rows)
+
+    @contextmanager
+    def epoch_completed(self) -> Iterator[None]:
+        names = self._control.exchange(sorted([*self._pools, *self._unknown]))
+        self._require_same(names)
+        if self._pools and self._control.ranks == dist.get_world_size():
+            introduce()  # the stock metrics would have, and a later handler on one rank may rely on it
+        own = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else None
+        everyone = self._control.exchange(own) if names[0] else []
+        parts = [each for each in everyone if each is not None]
+        if self._unknown and not self._in_lockstep and 0 < len(parts) < len(everyone):
+            self._refuse_unknown([rank for rank, each in enumerate(everyone) if each is None])
+        savers: dict[int, Callable[[Any], Any]] = {}
+        with ExitStack() as stack:
+            for name, pool in self._pools.items():
+                state = pool.pooled([part[name] for part in parts]) if parts else {}
+                if isinstance(pool.owner, Metric):
+                    compute = _as_if_alone(pool.owner.compute, pool.holder, state)
+                    stack.enter_context(overridden(pool.owner, {"compute": compute}))
+                else:
+                    savers[id(pool.owner)] = functools.partial(self._saving, pool.owner, state)
+            for metric in self._unknown.values() if self._control.ranks == 1 else ():
+                stack.enter_context(overridden(metric, {"compute": _as_if_alone(metric.compute)}))
+            stack.enter_context(
+                rerouted(self._engine, Events.EPOCH_COMPLETED, lambda each: savers.get(id(owner_of(each)), _none)(each))
+            )
+            yield
+        self._compare_unknown()
+
+    def _add(self, owner: Any, name: str) -> None:
+        if any(owner is each for each in (*(pool.owner for pool in self._pools.values()), *self._unknown.values())):
+            return
+        while name in self._pools or name in self._unknown:
+            name += "'"
+        if isinstance(owner, MetricsLambda):
+            for index, inner in enumerate((*owner.args, *owner.kwargs.values())):
+                if isinstance(inner, Metric):
+                    self._add(inner, f"{name}[{index}]")
+        elif (pool := pool_of(owner)) is not None:
+            self._pools[name] = pool
+        elif not isinstance(owner, RunningAverage):
+            self._unknown[name] = owner
+
+    def _saving(self, saver: Any, state: dict[str, Any], handler: Any) -> Callable[..., Any]:
+        mine = self._control.ranks == 1 or self._control.members[self._control.rank] == saver.save_rank
+        return _as_if_alone(handler, saver, state | {"save_rank": 0}) if mine else skip
+
+    def _require_same(self, names: list[list[str]]) -> None:
+        for name in sorted({name for each in names for name in each}):
+            if lacking := [rank for rank, each in enumerate(names) if name not in each]:
+                raise EpochwiseError(
+                    f"A metric or saver needs the cases of all ranks, but {name!r} is not attached on "
+                    f"{self._control.name(lacking)}. Attach it on every rank. A saver writes on its save_rank only."
+                )
+
+    def _refuse_unknown(self, empty: list[int]) -> None:
+        name, metric = next(iter(self._unknown.items()))
+        raise EpochwiseError(
+            f"The metric {name!r} ({type(metric).__name__}) cannot be made exact, because {self._control.name(empty)} "
+            "got no record, and epochwise does not know where that metric keeps its state. Evaluate on no more ranks "
+            "than there are records, or build the metric on MONAI's CumulativeIterationMetric or Ignite's EpochMetric."
+        )
+
+    def _compare_unknown(self) -> None:
+        if not self._unknown:
+            return
+        values = {name: Fingerprinter().text(self._engine.state.metrics.get(name)) for name in self._unknown}
+        everyone = self._control.exchange(values)
+        for name in values:
+            if any(each.get(name) != values[name] for each in everyone):
+                self._once.warn(
+                    f"The metric {name!r} has another value on each rank, so it covers only this rank's records. "
+                    "Decorate its compute() with ignite.metrics.metric.sync_all_reduce."
+                )
+
+
+def without_metrics(engine: Engine) -> AbstractContextManager[None]:
+    """For an EPOCH_COMPLETED that follows a resume at once: no metric has seen a batch, and each would raise."""
+
+    def choose(handler: Any) -> Callable[..., Any] | None:
+        owner = owner_of(handler)
+        return skip if isinstance(owner, Metric) or pool_of(owner) or is_best_metric_check(handler) else None
+
+    return rerouted(engine, Events.EPOCH_COMPLETED, choose)
+
+
+def _as_if_alone(function: Callable[..., Any], holder: Any = None, state: Any = None) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with alone(), overridden(holder, state) if state else nullcontext():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _none(handler: Any) -> None:
+    return None

@@ -1,0 +1,1 @@
+"""The passes and the position of one job. It knows no engine."""

@@ -1,0 +1,99 @@
+"""Goes through a loader as one rank would, and notes which records come, without loading them where it can."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from epochwise.cache.keys.describe import Fingerprinter
+from epochwise.feed.feed import DataFeed
+from epochwise.order.position import PassPosition
+from epochwise.order.seeds import derive
+from epochwise.sources.protocol import PassConfig
+from epochwise.sources.samplers import chain_of
+from epochwise.sources.spec import LoaderSpec, spec_of
+from epochwise.utils.walk import replaced
+
+
+@dataclass
+class Epoch:
+    records: list[int] = field(default_factory=list)  # a number for each record's identity, in order
+    steps: int = 0
+    cut_short: bool = False
+    shuffled: bool = False
+    by_chance: bool = False  # its sampler draws with weights or replacement
+    error: Exception | None = None
+
+
+@dataclass
+class _Identify:
+    """Stands in for `collate_fn`."""
+
+    key: Callable[[Any], Any] | None
+    batched: bool
+    record: Callable[[Any], Any] | None = None
+
+    def __call__(self, items: Any) -> list[int]:
+        records = items if self.batched else [items]
+        records = records if self.record is None else map(self.record, records)
+        return [derive(Fingerprinter().text(each if self.key is None else self.key(each))) for each in records]
+
+
+class DryRun:
+    def __init__(
+        self, ranks: int, *, handlers: bool, presharded: bool, key: Callable[[Any], Any] | None, max_steps: int
+    ) -> None:
+        self._ranks, self._handlers, self._presharded, self._key = ranks, handlers, presharded, key
+        self._max_steps = max_steps
+        self._bare: tuple[Any, Any] = None, None  # a loader, and its copy without the transform
+
+    def read(self, loader: Any, rank: int, epoch: int) -> Epoch:
+        deal = self._handlers and not self._presharded
+        return self._epoch(loader, PassConfig(0, PassPosition(epoch), rank, self._ranks, deal), whole=False)
+
+    def read_whole(self, loader: Any, epoch: int) -> Epoch:
+        """All that the source holds: one rank, no workers, nothing dropped."""
+        return self._epoch(loader, PassConfig(0, PassPosition(epoch), deal=True), whole=True)
+
+    def _epoch(self, loader: Any, config: PassConfig, *, whole: bool) -> Epoch:
+        config = replace(config, seeded=self._handlers, set_epochs=self._handlers, key=self._key)
+        spec = spec_of(loader, config, lambda load: load)
+        if whole:
+            spec.workers, spec.drop_last = 0, False
+        epoch = _described(loader, spec)
+        limit = self._max_steps * (self._ranks if whole else 1)
+        stock_iterable = not self._handlers and isinstance(getattr(loader, "dataset", None), IterableDataset)
+        batches = self._stock(loader, spec) if stock_iterable else self._ours(spec, config)
+        try:
+            for batch in islice(batches, limit):
+                epoch.records += batch
+                epoch.steps += 1
+            epoch.cut_short = epoch.steps == limit
+        except Exception as error:
+            epoch.error = error
+        return epoch
+
+    def _ours(self, spec: LoaderSpec, config: PassConfig) -> Iterator[list[int]]:
+        source, record = spec.source.unloaded(config)
+        workers = 0 if spec.source.dealt_first else spec.workers
+        identify = _Identify(self._key, spec.batched, record)
+        spec = replace(spec, source=source, collate=identify, workers=workers, repeats=1)
+        yield from (batch.data for batch in DataFeed().read(spec, config) if batch.records)
+
+    def _stock(self, loader: DataLoader[Any], spec: LoaderSpec) -> Iterator[list[int]]:
+        if self._bare[0] is not loader:  # one copy serves all epochs, as a dataset may count them
+            dataset = replaced(loader.dataset, transform=None) if spec.source.separable else loader.dataset
+            own = {"collate_fn": _Identify(self._key, spec.batch_size is not None), "drop_last": spec.drop_last}
+            workers = 0 if spec.threads else spec.workers
+            options: dict[str, Any] = (spec.options if workers else {}) | own
+            self._bare = loader, DataLoader(dataset, spec.batch_size, num_workers=workers, **options)
+        yield from self._bare[1]
+
+
+def _described(loader: Any, spec: LoaderSpec) -> Epoch:
+    samplers = [each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(loader, name, None))]
+    draws = any(hasattr(each, "generator") or getattr(each, "shuffle", False) is True for each in samplers)
+    by_chance = any(hasattr(each, "weights") or getattr(each, "replacement", False) for each in samplers)
+    return Epoch(shuffled=draws or spec.source.shuffle > 1, by_chance=by_chance)

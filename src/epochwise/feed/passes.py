@@ -1,0 +1,136 @@
+"""One open pass over the data, and the checks that it is the same pass on all ranks and after a resume."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from epochwise.loading.reader import BatchReader
+from epochwise.loading.stall import Watchdog
+from epochwise.order.steps import Batch
+from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.lockstep import Lockstep, order_differs
+from epochwise.utils.messages import EpochwiseError, Once, warn
+
+
+@dataclass
+class TimedBatches:
+    """A reader's batches, under the eye of the current run's watchdog."""
+
+    reader: BatchReader
+    once: Once
+    watchdog: Watchdog
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._batches = self.reader.batches()
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        began = time.perf_counter()
+        with self.once.filtering(), self.watchdog.loading(self.reader):
+            batch = next(self._batches, None)
+        self.seconds += time.perf_counter() - began
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+@dataclass
+class PassSummary:
+    """What the ranks compare when the epoch ends. Unlike the pass, it holds no data."""
+
+    name: str
+    facts: dict[str, Any]
+    dealt: bool
+    sample: str | None = None
+
+
+class Pass:
+    def __init__(self, batches: TimedBatches, control: ControlGroup, *, prompt: bool) -> None:
+        self.batches, self.spec = batches, batches.reader.spec
+        cursor = self.cursor = batches.reader.cursor
+        config = self.config = cursor.config
+        self.source_facts, self.layout_facts = self.spec.source.facts(config), cursor.layout_facts()
+        facts = self.source_facts | self.layout_facts | {"batch size": cursor.layout.batch_size}
+        self.summary = PassSummary(type(self.spec.source.dataset).__name__, facts, cursor.dealt)
+        control = ControlGroup() if config.uneven == "free" else control
+        fingerprint = cursor.replayed[1] if cursor.replayed else 0
+        everyone = control.exchange((facts, fingerprint))
+        if config.deal:
+            compare_ranks([facts for facts, _ in everyone], control, dealt=cursor.dealt)
+        if config.start.begun:
+            self._check_resume(fingerprint if config.shared else sum(each for _, each in everyone))
+        elif config.start.source:
+            self._check_new_pass()
+        slots = max(facts["batch size"] for facts, _ in everyone) if cursor.has_origins else 0
+        self.lockstep = Lockstep(
+            batches, control, config.uneven, config.record_seed, cursor.dealt, slots, fingerprint, prompt
+        )
+
+    def _check_new_pass(self) -> None:
+        saved = self.config.start.source
+        if change := _change({"shuffle size": saved["shuffle size"]}, self.source_facts):
+            raise EpochwiseError(f"{change} Restore it, or load the checkpoint without the trainer.")
+        if change := _change(saved, self.source_facts):  # data may grow between epochs, and each stays whole
+            warn(f"{change} Training goes on with the new data.")
+
+    def _check_resume(self, fingerprint: int) -> None:
+        config, start, replayed = self.config, self.config.start, self.cursor.replayed
+        if config.uneven == "free" and config.ranks > 1 and not self.cursor.dealt:
+            raise EpochwiseError(
+                "With uneven='free', ranks that read data of their own have no common position, so this pass "
+                "cannot go on from its middle. Resume from a checkpoint at the end of an epoch."
+            )
+        stepwise = "This source's position is a count of steps, so resume with the same layout"
+        for saved, now, remedy in (
+            (start.source, self.source_facts, "Restore it"),
+            (start.layout, self.layout_facts, stepwise),
+        ):
+            if change := _change(saved, now):
+                raise EpochwiseError(f"{change} {remedy}, or resume from a checkpoint at the end of an epoch.")
+        if replayed is not None and (replayed[0], fingerprint) != (start.taken, start.fingerprint):
+            before, found = (
+                f"{f'{count} records with ' if config.shared else ''}the fingerprint {each:#x}"
+                for count, each in ((start.taken, start.fingerprint), (replayed[0], fingerprint))
+            )
+            raise EpochwiseError(
+                f"The source has changed since the checkpoint: the pass had begun with {before}, and now begins with "
+                f"{found}. A source must be repeatable to resume in mid-epoch. Restore it, or resume from a "
+                "checkpoint at the end of an epoch."
+            )
+
+
+def compare_ranks(facts: list[dict[str, Any]], control: ControlGroup, *, dealt: bool) -> None:
+    for name in sorted({name for each in facts for name in each}):
+        values = [each.get(name) for each in facts]
+        odd_ones = [rank for rank, value in enumerate(values) if value != values[0]]
+        if not odd_ones or (not dealt and name == "batch size"):
+            continue
+        found = f"the {name} is {values[0]} on the one and {values[odd_ones[0]]} on the other"
+        if name in ("batch size", "global batch size", "number of workers"):
+            raise EpochwiseError(
+                f"All ranks must cut their steps alike, but {control.name([0])} and {control.name(odd_ones)} do not: "
+                f"{found}. Build the same loader on every rank."
+            )
+        raise order_differs(control, odd_ones, f"({found})")
+
+
+def compare_samples(samples: list[str | None], dataset_name: str) -> None:
+    """An opaque dataset's items may be random, so a difference is not proof enough for an error."""
+    if len(set(samples) - {None}) > 1:
+        warn(
+            f"{dataset_name} began with other items on one rank than on another. If it splits itself by rank or "
+            "shuffles without a seed, this epoch has lost records: pass presharded=True, or seed it. If the items "
+            "differ only by augmentation, pass key= to say what identifies one."
+        )
+
+
+def _change(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
+    name = next((name for name in saved if saved[name] != now.get(name)), None)
+    return name and f"The {name} has changed since the checkpoint: it was {saved[name]}, and now it is {now.get(name)}."

@@ -1,0 +1,71 @@
+"""`ThreadLoader`: a `DataLoader` whose workers are threads."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from monai.data import list_data_collate
+
+from epochwise.feed.feed import DataFeed
+from epochwise.order.position import PassPosition
+from epochwise.sources.protocol import PassConfig
+from epochwise.sources.spec import ThreadedLoader
+from epochwise.sources.stream import epoch_set_on
+
+
+class ThreadLoader(ThreadedLoader):
+    """Loads on threads, which start at once and share the process's memory. It works with or without handlers.
+
+    The batches do not depend on the number of threads: each thread has its own copy of the transforms, and
+    each record its own seed. Only transforms that draw from a global generator cannot be seeded, as all
+    threads share it. An error is raised in the caller, and no thread outlives the iteration.
+
+    The arguments are `DataLoader`'s. As in MONAI's loader, `collate_fn` defaults to `list_data_collate`.
+    At most `prefetch_factor` batches per thread are loaded ahead. `persistent_workers` has no effect, as
+    threads start at once.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool = False,
+        num_workers: int = 1,
+        *,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        pin_memory: bool = False,
+        generator: torch.Generator | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+    ) -> None:
+        if collate_fn is None and (batch_size is not None or batch_sampler is not None):
+            collate_fn = list_data_collate
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+        )
+        self._passes = 0
+        self._feed = DataFeed()
+
+    def check_worker_number_rationality(self) -> None:
+        """`DataLoader` warns of more processes than cores. Threads that wait for a disk may well outnumber them."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._passes += 1
+        told = epoch_set_on(self.dataset)
+        seed = torch.initial_seed() if self.generator is None else self.generator.initial_seed()
+        config = PassConfig(seed, PassPosition(self._passes if told is None else told), set_epochs=False)
+        spec = self._feed.spec(self, config)
+        yield from (batch.data for batch in self._feed.read(spec, config) if batch.loaded)

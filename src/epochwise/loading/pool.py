@@ -1,0 +1,127 @@
+"""Chooses the workers for a pass, and keeps persistent ones for as long as their copy of the data is current."""
+
+import os
+import weakref
+from typing import Any
+
+import torch
+from monai.data import SmartCacheDataset, get_track_meta
+from monai.transforms import Orientation, Spacing, Transform
+from torch.utils.data import Dataset
+
+from epochwise.cache.pipeline import is_sequence, targets_accelerator
+from epochwise.cache.transform import CachedTransform
+from epochwise.loading.device import DeviceMemory, DeviceStage
+from epochwise.loading.job import Job
+from epochwise.loading.processes import ProcessWorkers
+from epochwise.loading.threads import ThreadWorkers
+from epochwise.loading.workers import Workers
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import PassConfig
+from epochwise.sources.spec import LoaderSpec
+from epochwise.utils.messages import warn
+from epochwise.utils.walk import reachable
+
+_pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
+_parents_workers: list[Workers] = []
+
+
+class WorkerPool:
+    """The workers of one engine or loader, across its passes."""
+
+    def __init__(self, device_bytes: int = 0) -> None:
+        self.memory = DeviceMemory(device_bytes) if device_bytes else None
+        self._workers: Workers | None = None
+        self._version: Any = None
+        _pools.add(self)
+
+    def acquire(self, spec: LoaderSpec, config: PassConfig) -> Workers:
+        _check_tracking(spec)
+        version = (spec.data, _version(spec)) if spec.options.get("persistent_workers") else None
+        if self._workers is None or not self._workers.lasting or version != self._version:
+            self.close()
+            self._workers, self._version = self._new_workers(spec, config), version
+            self._close = weakref.finalize(self, _close_in, os.getpid(), self._workers)
+        return self._workers
+
+    def release(self) -> None:
+        """A pass is over."""
+        if self._workers is not None and self._workers.lasting:
+            self._workers.end_pass()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers = None
+            self._close()
+
+    def _new_workers(self, spec: LoaderSpec, config: PassConfig) -> Workers:
+        source, count = spec.source, spec.workers
+        load, stage = source.load, None
+        opaque = not source.separable
+        if (count or self.memory) and targets_accelerator(source.dataset if opaque else load):
+            stage = DeviceStage(keep=self.memory is not None)
+            if opaque or (load := stage.cut(load)) is None:
+                if count:
+                    warn(
+                        f"{type(source.dataset).__name__} runs a transform for an accelerator where epochwise cannot "
+                        "cut it off, so it is loaded without workers. To keep them, put the transforms on a MONAI "
+                        "Dataset, a SharedCacheDataset or a Stream."
+                    )
+                load, stage, count = source.load, None, 0
+        job = Job(spec, load, source.for_workers(config), stage)
+        if count == 0:
+            return Workers(job)
+        if spec.threads:
+            # Threads cannot each have a `get_worker_info()`, by which an opaque dataset would split itself.
+            return ThreadWorkers(job, 1 if opaque else count, spec.options["prefetch_factor"] or 1)
+        options = dict(spec.options)
+        if config.seeded:  # the workers' base seed must not come out of the training process's generator
+            options["generator"] = torch.Generator().manual_seed(config.pass_seed)
+        return ProcessWorkers(job, count, options)
+
+
+def _close_in(pid: int, workers: Workers) -> None:
+    if os.getpid() == pid:
+        workers.close()
+    else:
+        _parents_workers.append(workers)  # freeing them here would try to shut them down
+
+
+def close_all_pools() -> None:
+    """Forked workers hold copies of this process's sockets, which would keep other ranks waiting."""
+    for pool in list(_pools):
+        pool.close()
+
+
+def _version(spec: LoaderSpec) -> list[Any]:
+    """Changes when the records or transforms are no longer those that the workers were started with."""
+    source = spec.source
+    version: list[Any] = [source.version()]
+    for thing in reachable(source.load):
+        if isinstance(thing, SmartCacheDataset):
+            version.append(object())  # it rotates in the training process
+        elif isinstance(thing, CachedTransform):
+            version.append(thing.configuration)
+        elif isinstance(thing, Transform) and not is_sequence(thing):
+            version.append(id(thing))
+        elif isinstance(thing, Dataset | Load):
+            for held in (vars(thing).get("data"), vars(thing).get("indices")):
+                if isinstance(held, list | tuple):
+                    version.append(hash(tuple(id(each) for each in held if not isinstance(each, Dataset | Load))))
+                elif not isinstance(held, Dataset | Load):
+                    version.append(id(held))
+    return version
+
+
+def _check_tracking(spec: LoaderSpec) -> None:
+    if get_track_meta():
+        return
+    things = reachable((spec.source.load, spec.source.dataset))
+    if needy := sorted({type(thing).__name__ for thing in things if isinstance(thing, Spacing | Orientation)}):
+        warn(
+            f"{' and '.join(needy)} need each image's affine, but set_track_meta(False) discards it, so they work on "
+            "an identity affine and give other shapes and voxels. Call set_track_meta(True), and drop the metadata "
+            "at the end of the pipeline with EnsureTyped(track_meta=False)."
+        )

@@ -1,0 +1,1 @@
+"""The way in for a loop with no engine."""

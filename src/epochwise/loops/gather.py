@@ -1,0 +1,38 @@
+"""Values of all ranks in the order of their records."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from monai.metrics import Cumulative
+
+from epochwise.ranks.control import ControlGroup
+from epochwise.utils.messages import EpochwiseError
+
+Seen = list[tuple[int, Sequence[int]]]  # for each step that a rank has run: its number, and the batch's `rows`
+
+
+def gather(values: Any, seen: Seen, control: ControlGroup) -> Any:
+    if not isinstance(values, Cumulative):
+        return _in_order(list(values), seen, control)
+    rows = _in_order(list(zip(*values._buffers or ())), seen, control)
+    # Once it counts as synced, `aggregate` gathers nothing. The rank's own rows stay as they are.
+    values._synced_tensors, values._synced = [torch.stack(column) for column in zip(*rows)] or None, True
+    return values
+
+
+def _in_order(values: list[Any], seen: Seen, control: ControlGroup) -> list[Any]:
+    samples = [(step, row) for step, rows in seen for row in rows]
+    records = list(dict.fromkeys(samples))
+    everyone = control.exchange((samples if len(values) == len(samples) else records, values))
+    for rank, (places, theirs) in enumerate(everyone):
+        if len(places) != len(theirs):
+            raise EpochwiseError(
+                f"gather takes one value for each record of this epoch, but {control.name([rank])} has had "
+                f"{len(places)} records and gives {len(theirs)} values. Leave out steps in which loader.filler is "
+                "true, and reset a metric before each epoch."
+            )
+    order = sorted(
+        (place, rank, index) for rank, (places, _) in enumerate(everyone) for index, place in enumerate(places)
+    )
+    return [everyone[rank][1][index] for _, rank, index in order]

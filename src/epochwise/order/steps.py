@@ -1,0 +1,73 @@
+"""What travels from the workers to the user's step."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntFlag
+from typing import Any
+
+from epochwise.order.seeds import derive
+from epochwise.order.shards import Origin
+
+Place = tuple[int, ...]  # where a record stands in its pass, whichever rank loads it
+
+
+class StopRequest(IntFlag):
+    """Ranks join their requests, and the highest counts."""
+
+    END_EPOCH = 1
+    SKIP_EPOCH_COMPLETED = 2
+    END_RUN = 4
+    SKIP_COMPLETED = 8
+
+
+@dataclass
+class Batch:
+    """What one rank has loaded for one step."""
+
+    data: Any = None
+    loaded: bool = False  # `data` can be run, if only as padding
+    records: int = 0  # of this rank's own
+    rows: Sequence[int] = ()  # for each sample in `data`, which of `places` it comes from
+    places: Sequence[Place] = ()
+    taken: int = 0  # this and the next two say how the step moves the position
+    fingerprint: int = 0  # of the pass up to and including this step
+    origins: list[Origin] = field(default_factory=list)
+    repeats_left: int = 0
+    hits: int = 0
+    misses: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the ranks have agreed on."""
+
+    data: Any
+    batch: Batch
+    seed: int  # of this pass's records
+    counts: tuple[int, ...]  # each rank's real samples
+    filler: bool  # this rank holds no record of its own
+    weight: float  # of this rank's gradient
+    records: int  # this and the next two are for all ranks together
+    origins: list[Origin]
+    fingerprint: int
+    last: bool  # of the pass
+    empty_after: int  # steps that follow, but in which no rank holds anything
+
+    @property
+    def count(self) -> int:
+        return 0 if self.filler else len(self.batch.rows)
+
+    @property
+    def ids(self) -> list[int]:
+        """A number for each real sample. It is the same on any layout, and new in each pass."""
+        batch, seen, ids = self.batch, Counter[int](), []
+        for row in batch.rows[: self.count]:
+            ids.append(derive(self.seed, *batch.places[row], seen[row], batch.repeats_left))
+            seen[row] += 1
+        return ids
+
+
+def fresh(data: Any) -> Any:
+    """Step functions pop from and assign to the batch, and a filler or repeat needs it as it was loaded."""
+    return data.copy() if type(data) in (dict, list) else data

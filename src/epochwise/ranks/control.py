@@ -1,0 +1,206 @@
+"""A gloo group of epochwise's own, on which the ranks of one job agree without touching the GPU."""
+
+import contextlib
+import io
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from epochwise.utils.codec import decode, encode
+from epochwise.utils.messages import EpochwiseError, name_ranks
+
+_SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and failures get through
+_GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.005
+
+# Held here and not by its owner: a forked worker that collected a group would wait for threads it does not have.
+_groups: dict[int, Any] = {}
+
+
+@dataclass
+class Round:
+    """A row of numbers from each rank, which may still be on their way."""
+
+    work: Any
+    rows: np.ndarray  # one per rank
+
+    def arrived(self) -> bool:
+        return self.work is None or self.work.is_completed()
+
+
+class ControlGroup:
+    """With one rank there is no group, and each call answers at once."""
+
+    def __init__(self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None) -> None:
+        self.members = list(members)  # ranks in the default group
+        self.rank = rank
+        self.ranks = len(members)
+        self.store = store
+        self.rounds = 0
+        self.waiting_since: float | None = None
+        self.interruption: BaseException | None = None  # another thread sets it to end a wait
+        self._next_look = 0.0
+        self._latest: list[Round] = []
+        self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
+        if self.ranks > 1:
+            timeout = max(store.timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
+            _groups[id(self)] = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, self.ranks, timeout)
+            weakref.finalize(self, _release, id(self), os.getpid(), self._latest)
+
+    def serves(self, members: Sequence[int]) -> bool:
+        """False for other members, or once the process group has been replaced."""
+        return self.members == list(members) and (self._world is None or self._world() is dist.group.WORLD)
+
+    def post(self, row: Sequence[int] | np.ndarray) -> Round:
+        """Send this rank's row without waiting for the others. All rows of a round have one size."""
+        own = row if isinstance(row, np.ndarray) else np.array(row, np.int64)
+        if self.ranks == 1:
+            return Round(None, own[None])
+        rows = np.empty((self.ranks, len(own)), own.dtype)
+        self.rounds += 1
+        work = _groups[id(self)].allgather([[*map(torch.from_numpy, rows)]], [torch.from_numpy(own)])
+        self._latest[:] = [Round(work, rows)]
+        return self._latest[0]
+
+    def collect(self, sent: Round) -> np.ndarray:
+        if sent.work is not None:
+            self._wait(sent.work)
+            sent.work = None
+        return sent.rows
+
+    def settle(self) -> None:
+        """Wait until nothing is on its way, so that the process may exit."""
+        for sent in self._latest:
+            self.collect(sent)
+
+    def numbers(self, own: int) -> list[int]:
+        """Every rank's number. It waits for all ranks."""
+        return self.collect(self.post([own]))[:, 0].tolist()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, tensors on the CPU. It waits for all ranks."""
+        if self.ranks == 1:
+            return [value]
+        data = _pack(value)
+        sizes = self.numbers(len(data))
+        rows = self.collect(self.post(np.pad(data, (0, max(sizes) - len(data)))))
+        return [_unpack(row[:size]) for row, size in zip(rows, sizes)]
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        data = _pack(value if self.rank == source else None)
+        size = self.numbers(len(data))[source]
+        data = data if self.rank == source else np.empty(size, np.uint8)
+        self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source))
+        return _unpack(data)
+
+    def name(self, ranks: Sequence[int]) -> str:
+        return name_ranks(self.members[rank] for rank in ranks)
+
+    def failure(self) -> EpochwiseError | None:
+        """The error of the first rank that has left, if any has."""
+        with contextlib.suppress(RuntimeError):  # the store has gone with its rank
+            if self.store is not None and self.store.check(["failure"]):
+                rank, _, text = self.store.get("failure").decode().partition(" ")
+                return EpochwiseError(f"Stopped because {self.name([int(rank)])} failed. {text}")
+        return None
+
+    def blame(self, rank: int, reason: str) -> None:
+        """Only the first reason is kept."""
+        with contextlib.suppress(RuntimeError):
+            self.store.compare_set("failure", "", f"{rank} {reason}")
+
+    def look_for_failure(self) -> None:
+        """For ranks that do not talk at each step. It asks the store once a second at most."""
+        if self.ranks > 1 and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 1.0
+            if (error := self.failure()) is not None:
+                raise error
+
+    def leave(self, reason: str, blocking_groups: Sequence[Any], *, patient: bool) -> None:
+        """Tell the other ranks why this one stops, and make sure that they stop too.
+
+        A rank that does not answer is taken to be inside DDP's all-reduce. Closing this rank's connections
+        in `blocking_groups` ends that call, as this process's exit would.
+        """
+        if self.ranks == 1:
+            return
+        with contextlib.suppress(RuntimeError):
+            self.blame(self.rank, reason)
+            self.store.add("left", 1)
+            grace = _GRACE_SECONDS if patient else _GRACE_SECONDS / 6
+            if not wait_until(lambda: self._count("left") >= self.ranks, grace) and blocking_groups:
+                for group in blocking_groups:
+                    disconnect(group)
+                wait_until(lambda: self._count("left") >= self.ranks, grace)
+            self.store.add("gone", 1)
+            if self.members[self.rank] == 0:  # it may serve the store that the others are still reading
+                wait_until(lambda: self._count("gone") >= self._count("left"), grace)
+        disconnect(_groups[id(self)])
+
+    def _count(self, name: str) -> int:
+        return self.store.add(name, 0)
+
+    def _wait(self, work: Any) -> None:
+        self.waiting_since = time.monotonic()
+        try:
+            while not work.is_completed():
+                with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that is raised below
+                    work.wait(_SLICE)
+                if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
+                    raise error
+        finally:
+            self.waiting_since = None
+        try:
+            work.wait()
+        except RuntimeError as error:
+            unknown = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
+            raise self.failure() or EpochwiseError(unknown) from error
+
+
+def wait_until(condition: Callable[[], bool], seconds: float, each_second: Callable[[], None] | None = None) -> bool:
+    # `Store.wait` would do, but it ignores Ctrl-C and fills the log when it times out.
+    began, whole_seconds = time.monotonic(), 0
+    while not condition():
+        waited = time.monotonic() - began
+        if waited > seconds:
+            return False
+        if each_second is not None and int(waited) > whole_seconds:
+            whole_seconds = int(waited)
+            each_second()
+        time.sleep(min(_POLL_SECONDS + waited / 20, 0.5))
+    return True
+
+
+def disconnect(group: Any) -> None:
+    """Gloo has no abort, but it closes all of a group's connections when a receive times out."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        peer = (group.rank() + 1) % group.size()
+        group.recv([torch.zeros(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))
+
+
+def _release(key: int, pid: int, latest: list[Round]) -> None:
+    if os.getpid() == pid:
+        # Freeing a group waits for its rounds, and a rank that is inside DDP would never answer them.
+        if not wait_until(lambda: all(each.arrived() for each in latest), _GRACE_SECONDS):
+            disconnect(_groups[key])
+        del _groups[key]
+
+
+def _pack(value: Any) -> np.ndarray:
+    file = io.BytesIO()
+    large: list[torch.Tensor] = []
+    torch.save((b"".join(encode(value, None, large)), large), file)  # the codec is quicker with many small tensors
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def _unpack(data: np.ndarray) -> Any:
+    entry, large = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
+    return decode(entry, None, outside=large)

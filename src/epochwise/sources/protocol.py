@@ -1,0 +1,172 @@
+"""What the rest of epochwise knows about any source. Each kind is a `Source` and a `Cursor` in one file."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol
+
+from monai.data import get_track_meta
+
+from epochwise.order.deal import Layout
+from epochwise.order.position import PassPosition
+from epochwise.order.seeds import derive
+from epochwise.order.shards import ShardProgress
+from epochwise.order.steps import Batch, Place
+from epochwise.utils.messages import EpochwiseError, summary
+
+
+@dataclass(frozen=True)
+class PassConfig:
+    """What one rank needs to know to read one pass."""
+
+    seed: int = 0
+    start: PassPosition = field(default_factory=PassPosition)  # where to go on from, and the pass's number
+    rank: int = 0
+    ranks: int = 1
+    deal: bool = False  # all ranks go through one source and split it
+    seeded: bool = False  # the order and each record's random numbers come from `seed`
+    uneven: str = "exact"
+    key: Callable[[Any], Any] | None = None
+    shard_sizes: dict[int, int] = field(default_factory=dict)
+    set_epochs: bool = True  # else calling `set_epoch` is left to the user's own loop
+    batch_size: int = 1  # this and the rest come from the loader
+    drop_last: bool = False
+    threads: bool = False
+
+    @property
+    def pass_seed(self) -> int:
+        return derive(self.seed, self.start.number)
+
+    @property
+    def record_seed(self) -> int:
+        """Ranks with data of their own number their records alike, and must not augment them alike."""
+        return derive(self.pass_seed, "records", 0 if self.deal else self.rank)
+
+    @property
+    def seeds_records(self) -> bool:
+        return self.seeded or self.threads  # copies of a transform would all draw the same numbers
+
+    @property
+    def shared(self) -> bool:
+        """Whether a position in the source means the same on every rank."""
+        return self.deal or self.ranks == 1
+
+
+@dataclass
+class Task:
+    """For a worker: either keys to load, or a request for the next batch of its own reader."""
+
+    keys: list[Any] | None = None
+    places: Sequence[Place] = ()
+    seed: int | None = None  # with a key's place, it gives that record's seed
+    reader: Callable[[Any], Iterator["Result"]] | None = None  # starts a new pass. It gets the worker's `Job`
+    held: list[bytes] = field(default_factory=list)  # newly kept on the device
+    track_meta: bool = field(default_factory=get_track_meta)
+
+
+@dataclass
+class Result:
+    batch: Batch = field(default_factory=Batch)
+    ended: bool = False  # this worker's reader has no more
+    dropped: int | None = None  # set in place of a batch that is left out: its records of this rank's own
+    sample: str | None = None  # stands for a reader's first records
+    notes: list[str] = field(default_factory=list)
+    error: BaseException | None = None
+
+
+class RecordFailed(Exception):
+    """Its argument says which of a task's keys failed. The cursor knows which record that is."""
+
+
+def load_error(what: Any, cause: BaseException) -> EpochwiseError:
+    error = EpochwiseError(f"Loading {what} failed. {summary(cause)}")
+    error.__cause__ = cause
+    return error
+
+
+class Loading(Protocol):
+    """The workers, as a cursor sees them."""
+
+    def results(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        """Task n goes to worker `n % workers`, and the results come in order."""
+
+    def finish(self, batch: Batch) -> Batch:
+        """Do what the worker has left to the training process."""
+
+
+@dataclass
+class Source:
+    """A dataset, taken apart."""
+
+    load: Any  # anything with `load[key]`
+    dataset: Any = None  # what workers see as `get_worker_info().dataset`
+    shuffle: int = 0  # the buffer size, if there is one
+    length: int | None = None  # only a forecast, unless the records are indexed
+
+    kind: ClassVar[str]  # checkpoints hold this name
+    separable: ClassVar[bool] = True  # `load` does the costly work, and not the dataset as it yields
+    dealt_first: ClassVar[bool] = False  # the order does not depend on the workers
+
+    def open(self, config: PassConfig, workers: int) -> "Cursor":
+        raise NotImplementedError
+
+    def facts(self, config: PassConfig) -> dict[str, Any]:
+        """What must be the same on all ranks that share the source, and the same after a resume."""
+        return {"kind of source": self.kind, "shuffle size": self.shuffle}
+
+    def layout(self, config: PassConfig) -> Layout:
+        if config.deal:
+            return Layout(config.rank, config.ranks, config.batch_size, config.drop_last, config.uneven)
+        return Layout(0, 1, config.batch_size, config.drop_last)
+
+    def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
+        """The steps of a pass, and whether that is more than a forecast."""
+        return (None if self.length is None else self.layout(config).steps(self.length)), True
+
+    def with_cache(self, serve: Callable[[Any], Any]) -> "Source":
+        return replace(self, load=serve(self.load))
+
+    def for_workers(self, config: PassConfig) -> Any:
+        """What its readers need besides `load`. They find it as `job.context`."""
+
+    def version(self) -> Any:
+        """Persistent workers are started again when this changes."""
+        return self.length
+
+    def unloaded(self, config: PassConfig) -> tuple["Source", Callable[[Any], Any] | None]:
+        """For a dry run: this source without its costly half, and what turns the items that it gives into records."""
+        raise NotImplementedError
+
+
+class Cursor:
+    """One rank's way through one pass, from `config.start` on. Each of its batches says how it moves the position."""
+
+    def __init__(self, source: Any, config: PassConfig, workers: int) -> None:
+        self.source, self.config, self.workers = source, config, workers
+        self.layout: Layout = source.layout(config)
+        self.dealt = config.deal  # all ranks see every record, so their fingerprints and their ends must match
+        self.has_origins = False  # the position is each record's origin, which every rank must hear of
+        self.dropped = 0  # records of this rank's own
+        self.replayed: tuple[int, int] | None = None  # (count, fingerprint) of the records passed over on resume
+        self.iterator: Iterator[Any] | None = None  # the iterator at the bottom, which may not start again
+        self.sampler_state: str | None = None
+        self.sample: str | None = None
+
+    def batches(self, loading: Loading) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    def doing(self, marks: Sequence[int]) -> str | None:
+        """For a stall report: what the worker with these marks is at. None if the training process is the slow one."""
+        raise NotImplementedError
+
+    def layout_facts(self) -> dict[str, Any]:
+        """What must be the same after a resume, if the position is only a count of steps."""
+        sizes = {"number of ranks": self.config.ranks, "batch size": self.layout.batch_size}
+        return {"sharing of the source": "one for all ranks"} if self.config.shared else sizes
+
+    def records_left(self, batches: Iterator[Batch]) -> int:
+        """Count this rank's records that have not come out yet. No batch comes after that."""
+        return sum(batch.records for batch in batches if not batch.repeats_left)
+
+    def shard_sizes(self, progress: ShardProgress) -> dict[int, int]:
+        """What a whole pass has shown about them."""
+        return {}

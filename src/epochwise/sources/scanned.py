@@ -1,0 +1,159 @@
+"""Sources whose keys are cheap: the training process goes through them and deals them, and the workers load."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+
+from epochwise.cache.keys.describe import Fingerprinter
+from epochwise.order.deal import Share, deal
+from epochwise.order.seeds import fold
+from epochwise.order.steps import Batch, Place
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Source, Task, load_error
+from epochwise.utils.messages import brief
+
+
+@dataclass
+class Scanned(Source):
+    scan: Callable[[PassConfig, int], Iterable[Any]] = lambda config, seed: ()
+    record: Callable[[Any], Any] | None = lambda key: key  # a key's record, if that is cheap and stable
+    indexed: bool = False
+    iterator: Iterator[Any] | None = None
+    generator: torch.Generator | None = None  # that the user's own sampler draws from
+    grouped: bool = False  # each key is a list of indices, from a batch sampler
+    size: Callable[[Any], int] | None = None  # if one key stands for a whole batch: its records
+    ready_made: bool = False  # each key is a finished batch, so there is nothing to load
+
+    kind = "scanned"
+    dealt_first = True
+
+    def open(self, config: PassConfig, workers: int) -> Cursor:
+        return _ScanCursor(self, config, workers)
+
+    def facts(self, config: PassConfig) -> dict[str, Any]:
+        return super().facts(config) | {"source's length": self.length if self.indexed else None}
+
+    def unloaded(self, config: PassConfig) -> tuple[Source, Callable[[Any], Any] | None]:
+        # `key` needs the record, and not just its index.
+        return replace(self, load=Load()), self.record or (config.key and self.load.record)
+
+
+class _ScanCursor(Cursor):
+    source: Scanned
+
+    def __init__(self, source: Scanned, config: PassConfig, workers: int) -> None:
+        super().__init__(source, config, workers)
+        self.iterator = source.iterator
+        self._fingerprinter = Fingerprinter()
+        self._fingerprint = 0
+        self._sent: deque[tuple[Share[Any], Task, int]] = deque()
+        self._scan_error: Exception | None = None
+        self._scanning = False
+        self._shares = self._resumed() if config.start.begun else None
+
+    def batches(self, loading: Loading) -> Iterator[Batch]:
+        for result in loading.results(self._tasks()):
+            share, task, fingerprint = self._sent.popleft()
+            try:
+                if result.error is not None:
+                    raise result.error
+                batch = loading.finish(result.batch)
+            except RecordFailed as failed:
+                cause = failed.__cause__ or failed
+                raise load_error(self._name((task.keys or [])[failed.args[0]]), cause) from cause
+            if batch.loaded and self.source.size is not None:
+                batch.records = self._count(share)
+            elif share.padding:
+                batch.records = min(batch.records, self._count(share))
+            batch.places, batch.fingerprint = task.places, fingerprint
+            batch.taken = len(share.step) if self.config.shared else 0
+            yield batch
+        if self._scan_error is not None:
+            raise self._scan_error
+
+    def records_left(self, batches: Iterator[Batch]) -> int:
+        return sum(map(self._count, [*(share for share, _, _ in self._sent), *(self._shares or ())]))
+
+    def doing(self, marks: Sequence[int]) -> str | None:
+        keys = None if self._scanning or not self._sent else self._sent[0][1].keys
+        return f"loading {self._name(keys[min(marks[0], len(keys) - 1)]).rstrip(',')}" if keys else None
+
+    def _resumed(self) -> Iterator[Share[Any]]:
+        start, keys = self.config.start, self._scan()
+        count, ranks = start.taken, self.layout.ranks
+        if not self.config.shared:
+            shares = deal(keys, self.layout)
+            for share in islice(shares, start.steps):
+                self._add_to_fingerprint(() if share.dropped else share.step, share.start)
+            self.replayed = 0, self._fingerprint
+            return shares
+        if isinstance(keys, range) and self.source.record is None:
+            self.replayed = min(count, len(keys)), 0
+            return deal(keys[count:], self.layout, count, keys[:ranks])
+        rest, passed, spares = (key for key in keys), 0, []
+        for passed, key in enumerate(islice(rest, count), 1):
+            self._add_to_fingerprint([key], passed - 1)
+            if passed <= ranks:
+                spares.append(key)
+        self.replayed = passed, self._fingerprint
+        return deal(rest if passed == count else (), self.layout, count, spares)
+
+    def _scan(self) -> Iterable[Any]:
+        generator = self.source.generator
+        if generator is not None:  # the order is the sampler's own, so its state is the only way back to it
+            if (saved := self.config.start.sampler_state) is not None:
+                generator.set_state(torch.frombuffer(bytearray.fromhex(saved), dtype=torch.uint8))
+            self.sampler_state = generator.get_state().numpy().tobytes().hex()
+        return self.source.scan(self.config, self.config.pass_seed)
+
+    def _tasks(self) -> Iterator[Task]:
+        seed = self.config.record_seed if self.config.seeds_records and not self.source.ready_made else None
+        try:
+            self._scanning = True
+            self._shares = self._shares or deal(self._scan(), self.layout)
+            for share in self._shares:
+                self._add_to_fingerprint(share.step, share.start)
+                if share.dropped:
+                    self.dropped += self._count(share)
+                    continue
+                task = Task(*self._flattened(share.own + share.padding), seed)
+                self._sent.append((share, task, self._fingerprint))
+                self._scanning = False
+                yield task
+                self._scanning = True
+        except Exception as error:  # the batches that are being loaded come first
+            self._scan_error = error
+        self._scanning = False
+
+    def _flattened(self, dealt: list[tuple[int, Any]]) -> tuple[list[Any], list[Place]]:
+        if self.source.grouped:
+            places = [(position, index) for position, group in dealt for index in range(len(group))]
+            return [key for _, group in dealt for key in group], [*places]
+        return [key for _, key in dealt], [(position,) for position, _ in dealt]
+
+    def _add_to_fingerprint(self, keys: Sequence[Any], start: int) -> None:
+        for position, key in enumerate(keys if self.source.record else (), start):
+            record = list(map(self._identity, key)) if self.source.grouped else self._identity(key)
+            self._fingerprint = fold(self._fingerprint, position, self._fingerprinter.text(record))
+
+    def _identity(self, key: Any) -> Any:
+        record = self.source.record(key) if self.source.record else key
+        bare_index = self.source.indexed and isinstance(record, int)  # the dataset shows no record to apply it to
+        return record if self.config.key is None or bare_index else self.config.key(record)
+
+    def _count(self, share: Share[Any]) -> int:
+        size = len if self.source.grouped else self.source.size
+        return len(share.own) if size is None else sum(size(key) for _, key in share.own)
+
+    def _name(self, key: Any) -> str:
+        record = key
+        with contextlib.suppress(Exception):  # the index may be the very thing that is wrong
+            record = self.source.record(key) if self.source.record else key
+        if not self.source.indexed:
+            return f"the record {brief(record)}"
+        return f"record {key}" if record is key else f"record {key}, {brief(record)},"

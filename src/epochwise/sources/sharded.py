@@ -1,0 +1,142 @@
+"""A stream of shards, of which each worker opens its own."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from epochwise.cache.keys.describe import Fingerprinter, digest
+from epochwise.order.deal import Layout, deal
+from epochwise.order.seeds import derive
+from epochwise.order.shards import Origin, ShardProgress, assign
+from epochwise.order.shuffle import buffered, permutation
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source, load_error
+from epochwise.sources.pulled import PullCursor
+from epochwise.utils.messages import EpochwiseError, brief, summary
+
+_END = object()
+
+
+@dataclass
+class Sharded(Source):
+    shards: Sequence[Any] = ()
+    read: Callable[[Any], Iterable[Any]] = iter
+    sizes: dict[int, int] = field(default_factory=dict)
+
+    kind = "sharded"
+
+    def open(self, config: PassConfig, workers: int) -> Cursor:
+        return _ShardCursor(self, config, workers)
+
+    def facts(self, config: PassConfig) -> dict[str, Any]:
+        by_name = config.key is not None  # then paths may differ by machine
+        shards = [os.path.basename(x) if by_name and isinstance(x, str | os.PathLike) else x for x in self.shards]
+        listed = f"{len(shards)} shards with the checksum {digest(Fingerprinter().text(shards)).hex()[:12]}"
+        return super().facts(config) | {"list of shards": listed}
+
+    def layout(self, config: PassConfig) -> Layout:
+        return Layout(0, 1, config.batch_size, config.drop_last)
+
+    def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
+        ranks = config.ranks if config.deal else 1
+        return self.length and self.layout(config).steps(-(-self.length // ranks)), ranks == 1 and workers <= 1
+
+    def for_workers(self, config: PassConfig) -> Any:
+        return replace(self, load=None)
+
+    def version(self) -> Any:
+        return self.length, list(map(id, self.shards))
+
+    def unloaded(self, config: PassConfig) -> tuple[Source, None]:
+        return replace(self, load=Load()), None
+
+
+class _ShardCursor(PullCursor):
+    def __init__(self, source: Sharded, config: PassConfig, workers: int) -> None:
+        super().__init__(source, config, workers)
+        self.seeks = self.has_origins = config.shared
+        self.dealt = False
+
+    def layout_facts(self) -> dict[str, Any]:
+        return super().layout_facts() | ({} if self.seeks else {"number of workers": self.workers})
+
+    def doing(self, marks: Sequence[int]) -> str:
+        return f"reading or loading records of shard {brief(self.source.shards[marks[1]])}"
+
+    def shard_sizes(self, progress: ShardProgress) -> dict[int, int]:
+        return {shard: progress.count(shard) for shard in range(len(self.source.shards))} if self.seeks else {}
+
+    def readers(self) -> list[Any]:
+        config = self.config
+        progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
+        rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
+        own = shares(self.source, config.shard_sizes, progress, config.pass_seed, ranks, self.workers)[rank]
+        record_seed = config.record_seed if config.seeds_records else None
+        return [_Reader(share, progress, self.layout, config.pass_seed, record_seed) for share in own]
+
+
+@dataclass
+class _Reader:
+    shards: list[int]
+    progress: ShardProgress
+    layout: Layout
+    seed: int
+    record_seed: int | None
+
+    def __call__(self, job: Any) -> Iterator[Result]:
+        def opening(shard: int) -> None:
+            job.marks[1] = shard
+
+        for share in deal(read_shards(job.context, self.shards, self.progress, self.seed, opening), self.layout):
+            if share.dropped:
+                yield Result(dropped=len(share.step))
+                continue
+            origins, records = [origin for origin, _ in share.step], [record for _, record in share.step]
+            places = [origin[:2] for origin in origins]
+            try:
+                batch = job.fetch(records, places, self.record_seed)
+            except RecordFailed as failed:
+                (shard, offset), record = places[failed.args[0]], records[failed.args[0]]
+                what = f"record {offset} of shard {brief(job.context.shards[shard])}, {brief(record)},"
+                raise load_error(what, failed.__cause__ or failed) from failed.__cause__
+            yield Result(replace(batch, places=places, origins=origins))
+
+
+def shares(
+    source: Sharded, learned: Mapping[int, int], progress: ShardProgress, seed: int, ranks: int, workers: int
+) -> list[list[list[int]]]:
+    """The unfinished shards of each rank's each worker. Sizes only balance the load: wrong ones lose nothing."""
+    order = [shard for shard in permutation(len(source.shards), derive(seed, "shards")) if not progress.finished(shard)]
+    sizes = {**source.sizes, **learned}
+    left = {shard: max(sizes[shard] - progress.count(shard), 0) for shard in order if shard in sizes}
+    return [assign(share, left, workers) for share in assign(order, left, ranks)]
+
+
+def read_shards(
+    source: Sharded,
+    share: Sequence[int],
+    progress: ShardProgress,
+    seed: int,
+    opening: Callable[[int], None] | None = None,
+) -> Iterator[tuple[Origin, Any]]:
+    """One reader's records that have not been consumed, through its shuffle buffer."""
+    records = (
+        pair for shard in share for pair in _read(source, shard, opening) if not progress.holds(shard, pair[0].offset)
+    )
+    return buffered(records, source.shuffle, derive(seed, "buffer", *share[:1]))
+
+
+def _read(source: Sharded, shard: int, opening: Callable[[int], None] | None) -> Iterator[tuple[Origin, Any]]:
+    if opening is not None:
+        opening(shard)
+    offset = 0
+    try:
+        records = iter(source.read(source.shards[shard]))
+        record = next(records, _END)
+        while record is not _END:
+            following = next(records, _END)
+            yield Origin(shard, offset, following is _END), record
+            record, offset = following, offset + 1
+    except Exception as error:
+        raise EpochwiseError(f"Reading shard {brief(source.shards[shard])} failed. {summary(error)}") from error

@@ -1,0 +1,58 @@
+"""How many samples a batch holds, whatever `collate_fn` has made of the items."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any
+
+
+def leading_size(batch: Any) -> int:
+    """Of a finished batch: the length of its first array."""
+    if getattr(batch, "ndim", 0):
+        return len(batch) or 1
+    items = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    arrays = [item for item in items if getattr(item, "ndim", 0)]
+    if arrays:
+        return len(arrays[0]) or 1
+    return len(batch) if isinstance(batch, list) and batch else 1
+
+
+def sample_rows(items: list[Any], batch: Any) -> Sequence[int]:
+    """For each sample of `batch`, the item that it comes from.
+
+    A collate function may leave items out, and may splice or concatenate the crops that an item holds.
+    """
+    kept = [row for row, item in enumerate(items) if item is not None]
+    if batch is None or (isinstance(batch, list | tuple | dict) and not batch):
+        return ()
+    held = {id(part) for row in kept for part in (items[row], *_parts(items[row]))}
+    shapes = list(_shapes(batch, held))
+    sizes = [shape[0] for shape in shapes]
+    spliced = [row for row in kept for _ in (items[row] if isinstance(items[row], list) else [0])]
+    for rows in (spliced, kept, range(len(items))):
+        if len(rows) in sizes or not sizes:
+            return rows if sizes else kept
+    firsts = [next(_shapes(items[row], set()), ()) for row in kept]
+    shape, first = shapes[0], firsts[0] if firsts else ()
+    if len(shape) == len(first) + 1 and shape[1:2] == (len(kept),) and shape[1:] != first:
+        return kept  # sequences, with the batch on the second axis
+    joined = [row for row, each in zip(kept, firsts) for _ in range(each[0] if each else 1)]
+    return (
+        joined if len(joined) == sizes[0] else [row * min(len(items), sizes[0]) // sizes[0] for row in range(sizes[0])]
+    )
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    return value if isinstance(value, list | tuple) else list(vars(value).values()) if is_dataclass(value) else ()
+
+
+def _shapes(value: Any, held: set[int]) -> Iterator[tuple[int, ...]]:
+    """Of its arrays, and of its lists that have an entry for each sample."""
+    if hasattr(value, "ndim") and hasattr(value, "shape"):
+        yield from [tuple(value.shape)] if value.ndim else []
+    elif isinstance(value, list | tuple) and value and all(type(each) is str or id(each) in held for each in value):
+        yield (len(value),)
+    else:
+        for part in _parts(value):
+            yield from _shapes(part, held)

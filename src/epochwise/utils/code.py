@@ -1,0 +1,69 @@
+"""What a function refers to, and whether it is the user's code or a library's."""
+
+import dis
+import functools
+import site
+import sys
+import sysconfig
+from types import CodeType, FunctionType
+from typing import Any
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module is installed code, which its version identifies."""
+    package = (module_name or "").partition(".")[0]
+    if package in ("monai", "torch", "numpy") or package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package not in ("__main__", "__mp_main__") and isinstance(file, str) and file.startswith(_library_folders())
+
+
+def nested_code(code: CodeType) -> list[CodeType]:
+    """A code object and those of the functions and comprehensions inside it."""
+    inner = (nested_code(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return [code, *(each for codes in inner for each in codes)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
+    return tuple(sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}))
+
+
+def global_names(function: FunctionType) -> list[str]:
+    """The module-level names that a user's function reads."""
+    if is_library(function.__globals__.get("__name__")):
+        return []
+    return [name for name in _global_names(function.__code__) if name in function.__globals__]
+
+
+def closure_values(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # a variable that has not been assigned yet
+            continue
+    return values
+
+
+def global_values(function: FunctionType) -> dict[str, Any]:
+    """The module-level values that a user's function reads."""
+    values = {name: function.__globals__[name] for name in global_names(function)}
+    if "__local_refs" in values:
+        # MONAI turns `@id` in a bundle expression into a look-up in a table of everything built so far.
+        table = values.pop("__local_refs")
+        constants = (constant for part in nested_code(function.__code__) for constant in part.co_consts)
+        values.update({f"@{name}": table[name] for name in constants if isinstance(name, str) and name in table})
+    return values
+
+
+def qualified(thing: Any) -> str:
+    module = getattr(thing, "__module__", None) or ""
+    name = getattr(thing, "__qualname__", None) or thing.__name__
+    return f"{'__main__' if module == '__mp_main__' else module}.{name}"  # a spawned process renames the script

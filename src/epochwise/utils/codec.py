@@ -1,0 +1,231 @@
+"""Values to bytes and back, with large arrays left in place so that reading them copies nothing.
+
+    header | tree (a pickle) | array | array | ...        arrays start on 64-byte boundaries
+
+The tree names no code of its own: tensors, arrays and MONAI's types are tagged tuples. What else it may
+name is up to the caller, so a cache directory can be read without running anything from it.
+"""
+
+import collections
+import datetime
+import io
+import pathlib
+import pickle
+import struct
+import zlib
+from collections.abc import Collection, Sequence
+from enum import Enum
+from typing import Any
+
+import monai.utils.enums
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from epochwise.utils.code import qualified
+
+_HEADER = struct.Struct("<8sQQI")  # magic, size of the tree, size of all, CRC-32 of all that follows
+_MAGIC = b"epochw\x00\x01"
+_ALIGN = 64
+_INLINE = 1024  # a smaller array is stored in the tree
+
+_BUILT_IN: tuple[type, ...] = (
+    *(complex, range, slice, collections.OrderedDict, collections.deque, torch.Size),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+)
+_PATHS = {kind.__name__: kind for kind in vars(pathlib).values() if isinstance(kind, type) and "Path" in kind.__name__}
+_ENUMS = {name: kind for name, kind in vars(monai.utils.enums).items() if isinstance(kind, type(Enum))}
+_TORCH_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_PRIMITIVES = frozenset({str, int, float, bool, type(None), bytes, bytearray, dict, list, tuple, set, frozenset})
+
+
+class Unstorable(Exception):
+    """A value cannot be put into the cache."""
+
+
+class Damaged(Exception):
+    """Stored bytes are not a whole entry."""
+
+
+class _Encoder(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, types: Collection[type] | None, outside: list[Any] | None) -> None:
+        super().__init__(file, protocol=5)
+        self._types = types
+        self._outside = outside
+        self._tags: dict[int, tuple[Any, Any]] = {}  # so that one tensor under two keys stays one tensor
+        self.arrays: list[np.ndarray] = []
+        self._size = 0
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _PRIMITIVES:
+            return None
+        if id(value) not in self._tags:
+            self._tags[id(value)] = value, self._tag(value)
+        return self._tags[id(value)][1]
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = value if isinstance(value, type) else type(value)
+        if self._types is not None and kind not in _BUILT_IN and kind not in self._types:
+            raise Unstorable(f"a cache on disk reads back no {qualified(kind)} unless it is listed in types=")
+        return NotImplemented
+
+    def _tag(self, value: Any) -> tuple[Any, ...] | None:
+        kind = type(value)
+        if kind is MetaTensor:
+            return "meta", value.as_tensor(), vars(value)
+        if kind is torch.Tensor:
+            if self._outside is not None and (value.device.type != "cpu" or _is_large(value)):
+                self._outside.append(value)
+                return "outside", len(self._outside) - 1
+            if value.device.type != "cpu":
+                raise Unstorable(f"the cache holds CPU data only, and a tensor is on {value.device}")
+            if value.layout == torch.strided and not value.is_quantized:
+                data = self._place(raw_bytes(value.detach()))
+                return "tensor", str(value.dtype), tuple(value.shape), data, value.requires_grad
+        elif kind is np.ndarray or isinstance(value, np.generic):
+            if value.dtype.hasobject:
+                return ("objects", value.shape, list(value.flat)) if value.dtype == object else None
+            data = self._place(np.frombuffer(b"", np.uint8) if not value.nbytes else _array_bytes(value))
+            return "array" if kind is np.ndarray else "scalar", _dtype_text(value.dtype), value.shape, data
+        elif isinstance(value, np.dtype):
+            return "dtype", _dtype_text(value)
+        elif kind is torch.dtype:
+            return "torch dtype", str(value)
+        elif kind is torch.device:
+            return "device", str(value)
+        elif _ENUMS.get(kind.__name__) is kind:
+            return "enum", kind.__name__, value.name
+        elif _PATHS.get(kind.__name__) is kind:
+            return "path", kind.__name__, str(value)
+        return None
+
+    def _place(self, data: np.ndarray) -> bytearray | tuple[int, int]:
+        if data.size < _INLINE:
+            return bytearray(data.data)
+        start = self._size
+        self.arrays.append(data)
+        self._size += _padded(data.size)
+        return start, start + data.size
+
+
+class _Decoder(pickle.Unpickler):
+    def __init__(self, tree: bytes, arrays: np.ndarray, types: Collection[type] | None, outside: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(tree))
+        self._outside = outside
+        self._arrays = arrays
+        self._types = types
+        self._built: dict[int, tuple[Any, Any]] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if self._types is None:
+            return super().find_class(module, name)
+        wanted = f"{'__main__' if module == '__mp_main__' else module}.{name}"
+        for kind in (*_BUILT_IN, *self._types):
+            if qualified(kind) == wanted:
+                return kind
+        raise Damaged(f"it names {wanted}, which is not listed in types=")
+
+    def persistent_load(self, tag: tuple[Any, ...]) -> Any:
+        if id(tag) not in self._built:
+            self._built[id(tag)] = tag, self._build(*tag)
+        return self._built[id(tag)][1]
+
+    def _build(self, kind: str, first: Any, second: Any = None, data: Any = None, grad: bool = False) -> Any:
+        if kind in ("array", "scalar"):
+            dtype = _dtype(first)
+            array = np.ndarray(second, dtype, self._bytes(data)) if dtype.itemsize else np.zeros(second, dtype)
+            return array if kind == "array" else array[()]
+        if kind == "enum":
+            return _ENUMS[first][second]
+        if kind == "tensor":
+            buffer, element = self._bytes(data), _TORCH_DTYPES[first]
+            flat = torch.frombuffer(buffer, dtype=element) if len(buffer) else torch.empty(0, dtype=element)
+            return flat.view(second).detach().requires_grad_(grad)
+        if kind == "meta":
+            tensor = first.as_subclass(MetaTensor)
+            vars(tensor).update(second)
+            return tensor
+        if kind == "outside":
+            return self._outside[first]
+        if kind == "objects":
+            return np.fromiter(second, dtype=object, count=len(second)).reshape(first)
+        if kind == "path":
+            return _PATHS[first](second)
+        simple: dict[str, Any] = {"dtype": _dtype, "torch dtype": _TORCH_DTYPES.__getitem__, "device": torch.device}
+        return simple[kind](first)
+
+    def _bytes(self, data: Any) -> Any:
+        return data if type(data) is bytearray else self._arrays[data[0] : data[1]]
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.numel() * tensor.element_size() >= 64 * _INLINE
+
+
+def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """A dense tensor's elements in row-major order, as bytes. Unlike `numpy()`, it takes any dtype."""
+    dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _array_bytes(array: Any) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _dtype_text(dtype: np.dtype) -> Any:
+    return np.lib.format.dtype_to_descr(dtype)
+
+
+def _dtype(text: Any) -> np.dtype:
+    dtype = np.dtype(text) if type(text) is str else np.lib.format.descr_to_dtype(text)
+    if dtype.hasobject:  # numpy would take stored bytes for pointers
+        raise Damaged("it holds raw Python objects")
+    return dtype
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGN) * _ALIGN
+
+
+def encode(value: Any, types: Collection[type] | None, outside: list[Any] | None = None) -> list[Any]:
+    """The pieces of an entry. With `types`, only those and the built-in ones pass, and there is a checksum.
+
+    With `outside`, large tensors are appended to that list, and the entry only refers to them.
+    """
+    file = io.BytesIO()
+    encoder = _Encoder(file, types, outside)
+    try:
+        encoder.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        raise Unstorable(f"it cannot be pickled ({error})") from error
+    tree = file.getvalue()
+    pieces: list[Any] = [tree]
+    size = _HEADER.size + len(tree)
+    for array in encoder.arrays:
+        pieces += [bytes(_padded(size) - size), array.data]
+        size = _padded(size) + array.size
+    checksum = 0
+    if types is not None:
+        for piece in pieces:
+            checksum = zlib.crc32(piece, checksum)
+    return [_HEADER.pack(_MAGIC, len(tree), size, checksum), *pieces]
+
+
+def decode(
+    entry: np.ndarray | bytes, types: Collection[type] | None, *, verify: bool = False, outside: Sequence[Any] = ()
+) -> Any:
+    """The value in `entry`. Its large arrays are views on `entry`."""
+    if isinstance(entry, bytes):
+        entry = np.frombuffer(bytearray(entry), np.uint8)
+    if entry.size < _HEADER.size:
+        raise Damaged("it is cut short")
+    magic, tree_size, size, checksum = _HEADER.unpack_from(entry.data)
+    if magic != _MAGIC or size != entry.size or (verify and zlib.crc32(entry[_HEADER.size :].data) != checksum):
+        raise Damaged("its size or checksum is wrong")
+    end = _HEADER.size + tree_size
+    try:
+        return _Decoder(entry[_HEADER.size : end].tobytes(), entry[_padded(end) :], types, outside).load()
+    except Damaged:
+        raise
+    except Exception as error:
+        raise Damaged(f"it cannot be decoded ({error!r})") from error
