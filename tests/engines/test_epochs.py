@@ -242,7 +242,28 @@ def test_max_iters_counts_steps_over_passes_of_any_length():
     seen = watch(engine)
     state = engine.run(restart(), max_iters=20)
     assert seen == [*expected[:2], expected[2][:8]]
-    assert state.max_epochs is None
+    assert state.max_epochs == 6, "Ignite's forecast, from the last whole epoch"
+    engine.run(iter(range(9)), max_iters=25)
+    assert engine.state.iteration == 25
+
+
+def test_what_ignite_refuses_or_derives_is_refused_or_derived():
+    def another_length(engine):
+        engine.run(range(9), max_epochs=1, epoch_length=3)
+        engine.state.max_epochs = 2
+        engine.run(range(9), epoch_length=4)
+
+    for engine in (echo(), echo(PipelineHandler())):
+        with pytest.raises(ValueError, match="epoch_length should be same as in the state"):
+            another_length(engine)
+        with pytest.raises((ValueError, ZeroDivisionError)):
+            engine.load_state_dict({"iteration": 3, "epoch_length": 0, "max_epochs": 2})
+
+
+@needs_max_iters
+def test_max_epochs_under_max_iters_is_as_in_ignite():
+    found = [echo(*each).run(Numbers(4), max_iters=10).max_epochs for each in ([], [PipelineHandler()])]
+    assert found == [3, 3]
 
 
 def test_a_set_epoch_length_numbers_the_passes():

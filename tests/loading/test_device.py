@@ -1,5 +1,6 @@
 """The cut at the first transform for an accelerator, tested by where each transform really ran."""
 
+import threading
 from os import getpid as here
 
 import pytest
@@ -10,6 +11,7 @@ from monai import transforms as T
 from epochwise import PipelineHandler, SharedCacheDataset, Stream, ThreadLoader
 from support.ranks import rank, run_ranks
 from support.toys import Log, Sample, batches_of, jitter, logged, records, trainer_for, weights
+from support.volumes import loading, write_volumes
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -52,7 +54,8 @@ def test_workers_run_the_head_and_this_process_the_tail_with_the_same_seeds(tmp_
 
     assert images(tmp_path / "cut", 2) == images(tmp_path / "whole", 0)
     assert logged(tmp_path / "cut/tail", 1) == [here()] * 10
-    assert kind == "eager CacheDataset" or here() not in logged(tmp_path / "cut/head", 1)
+    in_this_process = [pid == here() for pid in logged(tmp_path / "cut/head", 1)]
+    assert in_this_process == [kind == "eager CacheDataset"] * 5
 
 
 @pytest.mark.parametrize(
@@ -69,8 +72,11 @@ def test_each_way_to_name_a_device(tmp_path, move, loader):
     dataset = D.Dataset(records(4), [Sample(), Log(tmp_path / "head"), move, Log(tmp_path / "tail")])
     batches = batches_of(loader(dataset, batch_size=2, num_workers=2), PipelineHandler(cache=True), epochs=2)
     assert [batch["image"].device.type for batch in batches] == ["meta"] * 4
-    places = [{*zip(logged(tmp_path / name, 1), logged(tmp_path / name, 2))} for name in ("head", "tail")]
-    assert (len(places[1]), places[0] & places[1]) == (1, set())
+    head, tail = (
+        [line.split()[1:] for line in (tmp_path / name).read_text().splitlines()] for name in ("head", "tail")
+    )
+    assert tail == [[str(here()), str(threading.get_ident())]] * 8
+    assert [place == tail[0] for place in head] == [False] * 4
     assert logged(tmp_path / "head") == [0, 1, 2, 3], "the shared cache holds the CPU part"
 
 
@@ -79,7 +85,7 @@ def test_a_transform_for_the_cpu_is_no_reason_to_cut(log):
         D.DataLoader(D.Dataset(records(2), [Sample(), T.ToDeviced("image", "cpu"), Log(log)]), num_workers=1),
         PipelineHandler(),
     )
-    assert here() not in logged(log, 1)
+    assert [pid == here() for pid in logged(log, 1)] == [False, False]
 
 
 class Where(T.Transform):
@@ -132,6 +138,34 @@ def test_a_bounded_copy_on_the_device_works_with_the_shared_cache_and_ddp(tmp_pa
     assert found == run_ranks(2, train_with_a_device_cache, tmp_path / "none", 0, workers, PretendToDevice())
     assert logged(tmp_path / "cpu") == list(range(8))
     assert [logged(tmp_path / f"device{each}") for each in range(2)] == [[0, 2, 4, 6, 6, 6], [1, 3, 5, 7, 7, 7]]
+
+
+@pytest.mark.filterwarnings("error:epochwise")
+@pytest.mark.parametrize("runtime_cache", [False, "threads"])
+def test_monais_gpu_recipe_keeps_its_thread_and_its_cache_on_the_device(tmp_path, runtime_cache):
+    moves, reads = tmp_path / "moves", tmp_path / "reads"
+    steps = [Sample(), PretendToDevice(), Log(moves), T.RandFlipd("image"), Log(reads)]
+    dataset = D.CacheDataset(records(4), steps, runtime_cache=runtime_cache, progress=False)
+    batches_of(D.ThreadDataLoader(dataset, num_workers=0), PipelineHandler(), epochs=3)
+    assert logged(moves) == [0, 1, 2, 3]
+    assert [thread == threading.get_ident() for thread in logged(reads, 2)] == [False] * 12
+
+
+@pytest.mark.filterwarnings("error:epochwise")
+def test_track_meta_may_be_turned_off_once_a_cache_is_filled(tmp_path):
+    dataset = D.CacheDataset(write_volumes(tmp_path, 1), [*loading(), T.RandFlipd("image")], progress=False)
+    D.set_track_meta(False)
+    assert batches_of(D.DataLoader(dataset), PipelineHandler())[0]["image"].shape == (1, 1, 37, 30, 18)
+
+
+def borrow_a_filler():
+    loader = D.DataLoader(D.Dataset(records(1), [Sample(), T.ToDeviced("image", "meta")]))
+    (batch,) = batches_of(loader, PipelineHandler(network=torch.nn.Identity()))
+    return batch["image"].device.type, batch["label"].device.type
+
+
+def test_a_borrowed_filler_is_on_the_device_of_the_other_batches():
+    assert run_ranks(2, borrow_a_filler) == [("meta", "cpu")] * 2
 
 
 class NoteCuda(T.Transform):

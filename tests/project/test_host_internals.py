@@ -1,44 +1,56 @@
 """Each private name of another library that epochwise uses. If one of these fails, that library has changed."""
 
-import inspect
 import subprocess
 import sys
 
 import ignite.distributed as idist
-import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 from ignite.metrics import Accuracy, EpochMetric, Precision
 from monai import data as D
 from monai import handlers as H
-from monai.bundle import ReferenceResolver
+from monai.bundle import ConfigParser
 from monai.engines import SupervisedEvaluator
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise import PipelineHandler
 from epochwise.bundle.resume import _best_so_far
+from epochwise.bundle.workflow import _WatchingResolver
 from epochwise.cache.keys.drift import _times_written
 from epochwise.engines import internals as host
 from epochwise.engines import metric_state
 from epochwise.engines.idist import alone
-from epochwise.loading.processes import _disown, _shut_down
+from epochwise.loading.processes import _disown, _forget_pass, _shut_down
 from epochwise.step.weights import batch_norms
 from epochwise.utils.distributed import job_store
 from support.ranks import rank, run_ranks
 from support.toys import echo, model
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("_fire_event", "_process_function", "_setup_dataloader_iter", "_get_data_length", "_dataloader_iter"),
-        *("_init_iter", "_is_done", "_internal_run_generator", "_allowed_events", "_event_handlers"),
-    ],
-)
-def test_the_engine_goes_through_what_we_replace_on_the_instance(name):
-    assert hasattr(echo(), name)
-    assert f"self.{name}" in inspect.getsource(Engine)
+class Spy(Engine):
+    """Notes each private name that Ignite's own code reads."""
+
+    def __getattribute__(self, name):
+        if name.startswith("_") and sys._getframe(1).f_globals["__name__"] == Engine.__module__:
+            super().__getattribute__("__dict__").setdefault("read", []).append(name)
+        return super().__getattribute__(name)
+
+
+def test_the_engine_goes_through_what_we_replace_or_set():
+    engine = Spy(lambda engine, batch: batch)
+    engine.add_event_handler(Events.STARTED, lambda: None)
+    engine.run([1, 2])
+    ours = {"_fire_event", "_process_function", "_setup_dataloader_iter", "_get_data_length", "_dataloader_iter"}
+    ours |= {"_init_iter", "_is_done", "_internal_run_generator", "_allowed_events", "_event_handlers"}
+    assert ours - set(engine.read) == set()
+
+
+def test_a_resolver_builds_each_item_through_the_method_that_we_extend():
+    parser, built = ConfigParser({"inner": "$1 + 1", "outer": "$@inner * 2"}), {}
+    parser.ref_resolver = _WatchingResolver(built.__setitem__)
+    assert parser.get_parsed_content("outer") == 4
+    assert built == {"inner": 2, "outer": 4}
 
 
 def test_a_filtered_handler_can_be_found_rerouted_and_removed():
@@ -90,17 +102,17 @@ def test_the_default_store_ignites_model_and_ddps_buffer_switch():
 def test_torchs_loader_modules_and_tensors():
     iterator = iter(torch.utils.data.DataLoader(range(9), num_workers=2))
     processes = _disown(iterator)
+    _forget_pass(iterator)
     _shut_down(iterator)
     assert [process.is_alive() for process in processes] == [False, False]
     assert len(batch_norms([torch.nn.Sequential(torch.nn.BatchNorm3d(1), torch.nn.SyncBatchNorm(1))])) == 2
     assert _times_written(torch.zeros(1).add_(1)) == 1
 
 
-def test_monais_datasets_and_resolver_have_the_methods_that_we_check_or_extend():
+def test_monais_datasets_have_the_methods_that_we_check_or_extend():
     assert all("_transform" in vars(kind) for kind in (D.Dataset, D.CacheDataset, D.ZipDataset))
     assert "_load_cache_item" in vars(D.CacheDataset)
     assert "_flattened" in vars(D.CSVIterableDataset)
-    assert "self._resolve_one_item(id=" in inspect.getsource(ReferenceResolver)
 
 
 SIDE_EFFECTS = """

@@ -1,8 +1,6 @@
 """Users' loaders as they are. Ranks run on real processes, and each rank reports the batches that it got."""
 
-import io
 import random
-import tarfile
 import warnings
 
 import numpy as np
@@ -29,6 +27,7 @@ from support.toys import (
     records,
     reports,
     watch,
+    write_tars,
 )
 
 N = 11
@@ -299,7 +298,7 @@ def test_an_opaque_dataset_is_dealt_after_it_yields_and_told_its_epoch():
 def test_an_opaque_dataset_that_is_split_wrongly_is_named():
     assert ["All 2 workers of Unsplit yield the same records" in text for text in read_opaque(Unsplit)[1]] == [True]
     assert read_opaque(epochal)[1] == []
-    assert all("presharded=True, or seed it" in said[1] for _, said in run_ranks(2, read_opaque, split_by_rank, 0))
+    assert all("presharded=True" in each.message for each in run_ranks(2, read_opaque, split_by_rank, 0, may_fail=True))
 
 
 def narrow(worker):
@@ -388,14 +387,7 @@ def read_webdataset(paths):
 
 
 def test_webdataset(tmp_path):
-    paths = []
-    for shard, numbers in enumerate((range(5), range(5, 6), range(6, N))):
-        paths.append(str(tmp_path / f"{shard}.tar"))
-        with tarfile.open(paths[-1], "w") as archive:
-            for number in numbers:
-                member = tarfile.TarInfo(f"{number}.cls")
-                member.size = len(str(number))
-                archive.addfile(member, io.BytesIO(str(number).encode()))
+    paths = write_tars(tmp_path, (range(5), range(5, 6), range(6, N)))
     (first, steps), (second, same_steps) = run_ranks(2, read_webdataset, paths)
     assert [sorted(flat(one + other)) for one, other in zip(first, second)] == [list(range(N))] * 2
     assert steps == same_steps

@@ -1,8 +1,10 @@
 """Real gloo ranks on loopback, forked from a process that has imported the slow libraries already."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
@@ -10,6 +12,7 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
@@ -17,7 +20,14 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["epochwise", "torch._dynamo", "monai.bundle", "pytest", "sklearn.metrics", "psutil"])
+PRELOAD = ["epochwise", "torch._dynamo", "monai.bundle", "pytest", "sklearn.metrics", "psutil"]
+CONTEXT.set_forkserver_preload(PRELOAD)
+# Under mp.spawn there is none, which is the harder case. `make oldest` sets this, as torchrun would.
+WITH_LOCAL_RANK = bool(os.environ.get("WITH_LOCAL_RANK"))
+
+# Odd ranks come from a server of their own, so that they have another hash seed, as ranks of a real job do.
+_ODD_SERVER = forkserver.ForkServer()
+_ODD_SERVER.set_forkserver_preload(PRELOAD)
 
 
 @dataclass
@@ -52,7 +62,11 @@ def _main(index, count, port, folder, group, function, args, kwargs):
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    warnings.filterwarnings("ignore", "Local rank information")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.update(RANK=str(index), WORLD_SIZE=str(count))
+    if WITH_LOCAL_RANK:
+        os.environ.update(LOCAL_RANK=str(index), LOCAL_WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     try:
         if group:
@@ -67,13 +81,24 @@ def _main(index, count, port, folder, group, function, args, kwargs):
     Path(folder, str(index)).write_bytes(pickle.dumps(result))
 
 
+def start_ranks(count, folder, function, *args, group=True, **kwargs):
+    """Each rank leaves its result in a file in `folder` that has the rank's number for a name."""
+    shared = (count, free_port(), folder, group, function, args, kwargs)
+    processes = [CONTEXT.Process(target=_main, args=(index, *shared)) for index in range(count)]
+    for index, process in enumerate(processes):
+        usual = forkserver.connect_to_new_process
+        forkserver.connect_to_new_process = _ODD_SERVER.connect_to_new_process if index % 2 else usual
+        try:
+            process.start()
+        finally:
+            forkserver.connect_to_new_process = usual
+    return processes
+
+
 def run_ranks(count, function, *args, group=True, may_fail=False, seconds=60, **kwargs):
     """Each rank's return value. With `may_fail`, a `Failure` for one that raised and None for one that died."""
     with tempfile.TemporaryDirectory() as folder:
-        shared = (count, free_port(), folder, group, function, args, kwargs)
-        processes = [CONTEXT.Process(target=_main, args=(index, *shared)) for index in range(count)]
-        for process in processes:
-            process.start()
+        processes = start_ranks(count, folder, function, *args, group=group, **kwargs)
         deadline = time.monotonic() + seconds
         for process in processes:
             process.join(max(deadline - time.monotonic(), 0))
@@ -93,6 +118,38 @@ def run_ranks(count, function, *args, group=True, may_fail=False, seconds=60, **
 def run_alone(function, *args, **kwargs):
     """In a fresh process with no group."""
     return run_ranks(1, function, *args, group=False, **kwargs)[0]
+
+
+def family_of(processes):
+    """These processes and all that they have started."""
+    family = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    return family
+
+
+def survivors(family, seconds):
+    """Waits for the processes to end, and kills and returns those that do not."""
+
+    def is_running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(is_running, family))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for process in left:
+        kill_tree(process.pid)
+    return left
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.005)
 
 
 def kill_tree(pid):

@@ -3,7 +3,9 @@
 import io
 import os
 import random
+import tarfile
 import threading
+import warnings
 from inspect import signature
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from monai.engines import SupervisedTrainer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 
+from epochwise import EpochwiseError
 from support.ranks import world
 
 needs_max_iters = pytest.mark.skipif("max_iters" not in signature(Engine.run).parameters, reason="too old an Ignite")
@@ -212,3 +215,27 @@ class Unsplit(IterableDataset):
 
     def __iter__(self):
         return iter(range(self.start, self.start + 4))
+
+
+def outcome(function, *args, **kwargs):
+    """What a call returns, or else the text of its `EpochwiseError`, and epochwise's warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = function(*args, **kwargs)
+        except EpochwiseError as error:
+            result = str(error)
+    return result, [str(each.message) for each in caught if "epochwise:" in str(each.message)]
+
+
+def write_tars(folder, shards):
+    """A file `N.cls` that holds N, for each number of each shard."""
+    paths = []
+    for shard, numbers in enumerate(shards):
+        paths.append(str(folder / f"{shard}.tar"))
+        with tarfile.open(paths[-1], "w") as archive:
+            for number in numbers:
+                member = tarfile.TarInfo(f"{number}.cls")
+                member.size = len(str(number))
+                archive.addfile(member, io.BytesIO(str(number).encode()))
+    return paths

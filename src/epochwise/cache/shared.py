@@ -19,6 +19,8 @@ class SharedCache:
             are the same store.
         types: Your own classes that a cache on disk may hold. Reading it builds nothing but these,
             tensors, arrays and plain data.
+        version: Part of every key. Change it after a change that keys cannot see, such as to an environment
+            variable or a file that a transform reads by itself.
     """
 
     def __init__(
@@ -27,6 +29,7 @@ class SharedCache:
         directory: str | os.PathLike[str] | None = None,
         *,
         types: Iterable[type] = (),
+        version: str | int | None = None,
     ) -> None:
         if isinstance(max_bytes, float) and max_bytes.is_integer():
             max_bytes = int(max_bytes)  # as in 8e9
@@ -34,8 +37,10 @@ class SharedCache:
         types = tuple(types)
         if not all(isinstance(each, type) for each in types):
             raise TypeError(f"types must hold classes, got {types!r}.")
+        if not isinstance(version, str | int | float | None):
+            raise TypeError(f"version must be a string, a number or None, got {version!r}.")
         folder = None if directory is None else os.path.abspath(os.path.expanduser(directory))
-        self._handle = Handle(max_bytes, folder, types)
+        self._handle = Handle(max_bytes, folder, types, version)
 
     def stats(self) -> dict[str, int]:
         """`entries` and `bytes` of the whole store, and the `hits` and `misses` of this object in this process."""

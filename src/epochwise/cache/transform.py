@@ -115,7 +115,7 @@ class CachedTransform:
         return self._tails[done](value)
 
     def _key(self, cut: int, described_record: str) -> bytes:
-        return digest(f"{self._prefix(cut)}{get_track_meta()}{described_record}")
+        return digest(f"{self._prefix(cut)}{get_track_meta()}{described_record}{self._handle.version}")
 
     def _prefix(self, cut: int) -> str:
         return "".join(self._texts[:cut])

@@ -11,15 +11,16 @@ from monai.engines import IterationEvents
 
 from epochwise.engines import internals
 from epochwise.engines.checkpoints import Checkpoints, is_scheduler
-from epochwise.engines.counters import Counters, EpochLength
-from epochwise.engines.idist import join_waiting_rank
+from epochwise.engines.counters import Counters
+from epochwise.engines.idist import Introduction
 from epochwise.engines.internals import Fire
 from epochwise.engines.metrics import EpochMetrics, without_metrics
-from epochwise.engines.roles import limits_of_equality, refuse_sync_batch_norm, role_of
+from epochwise.engines.notices import limits_of_equality, sized_by_length
+from epochwise.engines.roles import refuse_sync_batch_norm, role_of
 from epochwise.engines.stopping import set_stop, stop_of
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.options import EpochOptions
-from epochwise.feed.run import pass_config
+from epochwise.feed.run import pass_config, ranks_of
 from epochwise.order.steps import Step, StopRequest
 from epochwise.utils.messages import EpochwiseError
 
@@ -49,9 +50,8 @@ class _Adapted(Engine):
     _epochwise: "Adapter"
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        length = inspect.signature(super().run).bind(*args, **kwargs).arguments.get("epoch_length")
-        if length is not None and isinstance(self.state.epoch_length, EpochLength):
-            self.state.epoch_length = length  # Ignite would refuse it for differing from our forecast
+        arguments = inspect.signature(super().run).bind(*args, **kwargs).arguments
+        self._epochwise.counters.before_run(arguments.get("epoch_length"), arguments.get("data"))
         try:
             result = super().run(*args, **kwargs)
         except BaseException as error:
@@ -157,7 +157,9 @@ class Adapter:
     def _started(self, fire: Fire) -> None:
         engine, feed, state = self._engine, self.feed, self._engine.state
         self.end_run()
-        control = feed.meet(join_waiting_rank)
+        introduction = Introduction(ranks_of(feed.options))
+        control = feed.meet(introduction.while_waiting)
+        introduction.finish(control)
         role = role_of(engine, feed.options.get(EpochOptions), control.ranks)
         feed.cache, self._stops, self._announced = getattr(state, "runtime_cache", None), 0, False
         feed.begin_run(state.dataloader, role, engine.logger, state.iteration)
@@ -165,11 +167,14 @@ class Adapter:
         self.counters.begin_run()
         self.counters.read_users_length(feed.run.epoch.epoch_length, state.dataloader)
         config = pass_config(feed.options, feed.position, role.uneven)
-        self.counters.forecast(feed.spec(state.dataloader, config).steps(config)[0])
+        feed.forecast = feed.spec(state.dataloader, config).steps(config)[0]
+        self.counters.forecast(feed.forecast)
         self._show_cache()
         fire()  # a checkpoint may be loaded in here
         feed.start(state.epoch, state.iteration)
         if control.ranks > 1 and role.trains and control.rank == 0:
+            if not feed.epoch_length and (scheduler := sized_by_length(engine, feed.forecast)) is not None:
+                feed.check_length(f"{scheduler} seems to be sized by the loader")
             for limit in filter(feed.once.first, limits_of_equality(engine, role)):
                 engine.logger.warning(f"epochwise: the result will depend on the number of ranks: {limit}.")
         self._agree()

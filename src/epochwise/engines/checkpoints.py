@@ -50,7 +50,7 @@ class Checkpoints:
         state, saved = self._engine.state, dict(state_dict)
         position = Position.from_plain(saved.pop(KEY)) if KEY in saved else None
         length, iteration = saved.get("epoch_length"), saved.get("iteration")
-        if iteration and not length:  # from inside a first pass of unknown length, which Ignite refuses
+        if iteration and length is None:  # from inside a first pass of unknown length, which Ignite refuses
             saved["epoch_length"] = iteration + 1
         stock_load(saved)
         if position is not None:

@@ -41,11 +41,20 @@ class Counters:
         self._began_at = 0
         self._hidden_max_iters: int | None = None
         self._early = 0
+        self._derived_epochs = False
         vars(engine.state).setdefault("max_iters", None)  # older Ignite releases have none
 
     @property
     def fixed(self) -> int | None:
         return self._feed.epoch_length
+
+    def before_run(self, length: int | None, data: Any) -> None:
+        state = self._engine.state
+        if self._derived_epochs:
+            state.max_epochs, self._derived_epochs = None, False
+        if length is not None and isinstance(state.epoch_length, EpochLength):
+            guessed = not self.fixed and length_of(data) is None  # Ignite would refuse it for differing from a guess
+            state.epoch_length = length if guessed or length == state.epoch_length else state.epoch_length
 
     def read_users_length(self, option: int | None, data: Any) -> None:
         given = self._engine.state.epoch_length
@@ -68,8 +77,9 @@ class Counters:
     def is_done(self) -> bool:
         """Ignite's rule, without its shortcut `iteration >= epoch_length * max_epochs`."""
         state = self._engine.state
-        out_of_iterations = state.max_iters is not None and state.iteration >= state.max_iters
-        return out_of_iterations or (state.max_epochs is not None and state.epoch + self._early >= state.max_epochs)
+        if state.max_iters is not None:
+            return state.iteration >= state.max_iters
+        return state.max_epochs is not None and state.epoch + self._early >= state.max_epochs
 
     def end_run(self) -> None:
         self._early = 0
@@ -102,6 +112,10 @@ class Counters:
         if self._hidden_max_iters is not None:
             state.max_iters, self._hidden_max_iters = self._hidden_max_iters, None
         self.expected = state.iteration - self._began_at
+        if state.max_iters is not None and self.expected and not self.fixed and length_of(state.dataloader) is None:
+            # As Ignite does once it knows a length. Here it is only a forecast, and ends nothing.
+            state.max_epochs = state.epoch - (state.iteration - state.max_iters) // self.expected
+            self._derived_epochs = True
         self.show(self.fixed or self.expected or None)  # MONAI would never run again with a length of 0
 
     def show(self, length: int | None) -> None:

@@ -1,14 +1,21 @@
 """`ignite.distributed`, which Ignite's and MONAI's metrics and savers use to find their rank and to gather."""
 
+import functools
 import sys
-from collections.abc import Iterator
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import ignite.distributed.utils as utils
+import torch
 import torch.distributed as dist
 from ignite.distributed.comp_models import _SerialModel
 
-from epochwise.utils.distributed import default_store, has_group
+from epochwise.ranks.control import ControlGroup
+from epochwise.utils.distributed import has_group, in_background
 
 
 @contextmanager
@@ -31,12 +38,13 @@ def pretending(rank: int, ranks: int) -> Iterator[None]:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
 
     before = utils._model, utils._need_to_sync, sys.excepthook
-    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-        utils._model, utils._need_to_sync, sys.excepthook = before
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows has no store in memory
+        dist.init_process_group("fake", store=dist.FileStore(f"{folder}/store", 1), rank=rank, world_size=ranks)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+            utils._model, utils._need_to_sync, sys.excepthook = before
 
 
 def introduce() -> None:
@@ -44,9 +52,31 @@ def introduce() -> None:
     utils.get_rank()
 
 
-def join_waiting_rank() -> None:
-    """A handler that is built on rank 0 alone, such as `EarlyStopHandler`, waits in that first use for the rest."""
-    if isinstance(utils._model, _SerialModel) and hasattr(store := default_store(), "list_keys"):
-        next_group = f"{dist.get_pg_count()}/"
-        if any(key.startswith(next_group) for key in store.list_keys()):
-            introduce()
+class Introduction:
+    """A handler that is built on rank 0 alone, such as `EarlyStopHandler`, waits in that first use for the rest.
+
+    That cannot be seen from another rank. So one that has waited at the roll call joins in from a thread, just in case.
+    """
+
+    def __init__(self, members: Sequence[int]) -> None:
+        self._needed = has_group() and len(members) == dist.get_world_size() and isinstance(utils._model, _SerialModel)
+        self._begun: Future[Any] | None = None
+
+    def while_waiting(self, seconds: float) -> None:
+        if self._needed and self._begun is None and seconds >= 2:
+            self._begun = in_background(
+                functools.partial(_quietly, torch.cuda.is_initialized() and torch.cuda.current_device())
+            )
+
+    def finish(self, control: ControlGroup) -> None:
+        """If any rank has begun it, all must go through with it."""
+        if any(control.numbers(self._begun is not None)):
+            self._begun.result() if self._begun else _quietly(False)
+
+
+def _quietly(device: int) -> None:
+    if device:  # a new thread starts on the first GPU
+        torch.cuda.set_device(device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Local rank information")
+        introduce()

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from epochwise.engines.internals import knows_event, step_values
 from epochwise.feed.options import EpochOptions
 from epochwise.feed.run import Role
-from epochwise.step.weights import batch_norms, modules_of
+from epochwise.step.weights import modules_of
 from epochwise.utils.messages import EpochwiseError
 
 
@@ -52,20 +52,6 @@ def refuse_sync_batch_norm(role: Role) -> None:
             "IterationEvents.LOSS_COMPLETED. Fire it with the loss in state.output['loss'] before the backward "
             "pass, or use uneven='drop' or 'pad'."
         )
-
-
-def limits_of_equality(engine: Engine, role: Role) -> list[str]:
-    """Why this training on several ranks will not equal that of one process."""
-    limits = []
-    loss = getattr(engine, "loss_function", None)
-    parts = loss.modules() if isinstance(loss, torch.nn.Module) else ()
-    if any(getattr(part, "batch", None) is True for part in parts):
-        limits.append(f"{type(loss).__name__}(batch=True) is not a mean over samples; use batch=False")
-    if any(not isinstance(norm, torch.nn.SyncBatchNorm) for norm in batch_norms(role.networks)):
-        limits.append(
-            "BatchNorm takes its statistics from each rank's part of the batch; use SyncBatchNorm or InstanceNorm"
-        )
-    return limits
 
 
 def _is_networks(value: Any) -> bool:

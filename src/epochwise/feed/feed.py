@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import operator
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,12 +21,16 @@ from epochwise.order.position import PassPosition, Position
 from epochwise.order.steps import Batch, Step, StopRequest
 from epochwise.ranks.control import ControlGroup, Round
 from epochwise.ranks.roll_call import roll_call
+from epochwise.sources.epochs import EpochTeller
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.rewire import Caching
-from epochwise.sources.scans import continues
-from epochwise.sources.spec import LoaderSpec, spec_of
+from epochwise.sources.samplers import is_distributed
+from epochwise.sources.scans import continues, length_of
+from epochwise.sources.spec import LoaderSpec, spec_of, uses_processes
+from epochwise.step.replicas import compare_replicas
 from epochwise.step.weights import gloo_groups
-from epochwise.utils.messages import EpochwiseError, Once, brief, summary
+from epochwise.utils.distributed import has_group
+from epochwise.utils.messages import EpochwiseError, Once, brief, summary, warn
 
 
 class DataFeed:
@@ -52,6 +57,7 @@ class DataFeed:
         self._pass: Pass | None = None
         self._summary: PassSummary | None = None  # of this epoch's latest pass
         self._counts = EpochCounts()
+        self._teller = EpochTeller()
         self._began = 0.0
         self._resumed = False
         self._saved_source: dict[str, Any] = {}
@@ -64,8 +70,13 @@ class DataFeed:
         assert self.active is not None
         return self.active
 
-    def meet(self, meanwhile: Callable[[], None] | None = None) -> ControlGroup:
+    def meet(self, meanwhile: Callable[[float], None] | None = None) -> ControlGroup:
         members = ranks_of(self.options)
+        if not has_group() and not self.options.local and (size := os.environ.get("WORLD_SIZE", "1")) != "1":
+            self.once.warn(
+                f"WORLD_SIZE is {size}, but there is no process group, so each process runs on all the records. Call "
+                "torch.distributed.init_process_group first, or pass local=True."
+            )
         if self.control is None or not self.control.serves(members):
             seconds = (self.options.get(EpochOptions) or EpochOptions()).roll_call_timeout
             self.control = roll_call(members, seconds, meanwhile)
@@ -74,6 +85,7 @@ class DataFeed:
     def spec(self, data: Any, config: PassConfig) -> LoaderSpec:
         asked = self.options.get(CacheOptions)
         caching = Caching((asked.cache or default_cache()) if asked else self.cache, everything=asked is not None)
+        caching.spares_devices = not uses_processes(data) and not (asked and asked.device_bytes)
         with self.once.filtering():
             spec = spec_of(data, config, caching)
         self.cache = caching.cache
@@ -102,6 +114,7 @@ class DataFeed:
         self.role, self.stop, self._restarting = role, 0, False
         self.active = Run(self.options, role, self.meet(), logger)
         self._pool = self._pool or WorkerPool((self.options.get(CacheOptions) or CacheOptions()).device_bytes)
+        self._teller.look(data)
         if data is not self.data:
             self.data, self._unused = data, True
             self._close_pass()
@@ -216,9 +229,9 @@ class DataFeed:
         counts = self.hear_counts(self._send_counts(stop))
         with self.once.filtering():
             if run.control.ranks > 1 and not any(each.left for each in counts):
-                own = self._summary if run.shard and not run.shard.presharded else None
-                whole = all(each.whole for each in counts)
-                compare_passes(own, position.current.fingerprint, run.control, free=not run.in_lockstep, whole=whole)
+                compare_passes(self._summary, position.current, run.control, whole=all(each.whole for each in counts))
+                if run.in_lockstep and run.role.trains:
+                    compare_replicas(run.role.networks, run.control)
             needs_steps |= run.role.trains and bool(self.epoch_length)
             check_not_empty(counts, run.role, position.epoch, needs_steps=needs_steps)
         if run.control.rank == 0 and (run.control.members == [0] or run.control.ranks > 1 or self.options.local):
@@ -239,6 +252,15 @@ class DataFeed:
         counts = [EpochCounts(*row) for row in self.meet().collect(sent).tolist()]
         self.report = report_of(counts, self.role)
         return counts
+
+    def check_length(self, reason: str) -> None:
+        """`reason` says why `len(loader)` is taken to matter."""
+        length = length_of(self.data)
+        if self.forecast and length not in (None, self.forecast) and self.once.first("len(loader)"):
+            warn(
+                f"{reason}, but len(loader) is {length} while an epoch has {self.forecast} steps on these ranks. Size "
+                "schedules by epochwise.steps_per_epoch(loader), and not by len(loader)."
+            )
 
     def cut_epoch_short(self, *, failed: bool = False) -> None:
         self._close_pass() if failed else self._abandon_pass()
@@ -300,13 +322,17 @@ class DataFeed:
             self.data = data
         self._unused = self._restarting = False
         config = pass_config(self.options, position, run.role.uneven)
-        spec = self.spec(self.data, config)
+        told = self._teller.tell(self.data, position.current.number)
+        spec = replace(self.spec(self.data, config), epoch=told)
         self.forecast = spec.steps(config)[0]
+        if run.role.trains and config.deal and config.rank == 0 and not self.epoch_length and is_distributed(self.data):
+            self.check_length("The loader has a DistributedSampler")
         with self.once.filtering():
             batches = TimedBatches(BatchReader(spec, config, self._pool), self.once, run.watchdog)
             self._pass = Pass(batches, run.control, prompt=self.prompt)
         position.current.source, position.current.layout = self._pass.source_facts, self._pass.layout_facts
         self._summary, self._saved_source = self._pass.summary, {}
+        self._pass.prime()
 
     def _draw(self) -> Step | None:
         assert self._pass is not None
@@ -354,7 +380,7 @@ class DataFeed:
             self._counts.dropped += source.cursor.dropped
             self._counts.wait_microseconds += int(source.batches.seconds * 1e6)
             source.cursor.dropped, source.batches.seconds = 0, 0.0
-            source.summary.sample = source.cursor.sample if source.config.key is None else None
+            source.summary.survey = source.cursor.survey
 
     def _send_counts(self, stop: int) -> Round:
         self._take_counts()

@@ -10,7 +10,6 @@ from epochwise.cache.shared import SharedCache
 from epochwise.utils.messages import brief, require_count
 
 POLICIES = ("auto", "exact", "drop", "pad", "free")
-ROLL_CALL_SECONDS = 45.0
 WARN_AFTER = 120.0
 
 
@@ -20,7 +19,7 @@ class EpochOptions:
     uneven: str = "auto"
     network: Any = None
     epoch_length: int | None = None
-    roll_call_timeout: float = ROLL_CALL_SECONDS
+    roll_call_timeout: float | None = None
 
     def __post_init__(self) -> None:
         if self.restart is not None and not callable(self.restart):
@@ -30,7 +29,8 @@ class EpochOptions:
         if not all(isinstance(each, torch.nn.Module) for each in self.networks):
             raise TypeError(f"network must be a torch.nn.Module or a list of them, got {brief(self.network)}.")
         require_count("epoch_length", self.epoch_length, 1, optional=True)
-        _require_seconds("roll_call_timeout", self.roll_call_timeout)
+        if self.roll_call_timeout is not None:
+            _require_seconds("roll_call_timeout", self.roll_call_timeout)
 
     @property
     def networks(self) -> list[torch.nn.Module]:

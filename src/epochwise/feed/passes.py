@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from epochwise.feed.sameness import Sameness
 from epochwise.loading.reader import BatchReader
 from epochwise.loading.stall import Watchdog
 from epochwise.order.steps import Batch
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import Lockstep, order_differs
+from epochwise.sources.survey import Survey
 from epochwise.utils.messages import EpochwiseError, Once, warn
 
 
@@ -45,10 +47,10 @@ class TimedBatches:
 class PassSummary:
     """What the ranks compare when the epoch ends. Unlike the pass, it holds no data."""
 
-    name: str
     facts: dict[str, Any]
     dealt: bool
-    sample: str | None = None
+    sameness: Sameness | None  # if ranks share the source
+    survey: Survey | None = None
 
 
 class Pass:
@@ -58,12 +60,16 @@ class Pass:
         config = self.config = cursor.config
         self.source_facts, self.layout_facts = self.spec.source.facts(config), cursor.layout_facts()
         facts = self.source_facts | self.layout_facts | {"batch size": cursor.layout.batch_size}
-        self.summary = PassSummary(type(self.spec.source.dataset).__name__, facts, cursor.dealt)
+        facts |= self.spec.source.settings() | {"drop_last": config.drop_last, "repeats": self.spec.repeats}
+        sameness = Sameness(self.spec, config, control, batches.once) if config.deal and control.ranks > 1 else None
+        self.summary = PassSummary(facts, cursor.dealt, sameness)
         control = ControlGroup() if config.uneven == "free" else control
         fingerprint = cursor.replayed[1] if cursor.replayed else 0
         everyone = control.exchange((facts, fingerprint))
         if config.deal:
             compare_ranks([facts for facts, _ in everyone], control, dealt=cursor.dealt)
+        if sameness is not None:
+            sameness.before_loading()
         if config.start.begun:
             self._check_resume(fingerprint if config.shared else sum(each for _, each in everyone))
         elif config.start.source:
@@ -72,6 +78,12 @@ class Pass:
         self.lockstep = Lockstep(
             batches, control, config.uneven, config.record_seed, cursor.dealt, slots, fingerprint, prompt
         )
+
+    def prime(self) -> None:
+        """Load the first batches, and see whether the ranks' items are alike before a step runs."""
+        self.lockstep.prime()
+        if self.summary.sameness is not None and self.lockstep.control.ranks > 1:
+            self.lockstep.compares = not self.summary.sameness.at_first_step(self.cursor.survey)
 
     def _check_new_pass(self) -> None:
         saved = self.config.start.source
@@ -113,22 +125,12 @@ def compare_ranks(facts: list[dict[str, Any]], control: ControlGroup, *, dealt: 
         if not odd_ones or (not dealt and name == "batch size"):
             continue
         found = f"the {name} is {values[0]} on the one and {values[odd_ones[0]]} on the other"
-        if name in ("batch size", "global batch size", "number of workers"):
+        if name in ("batch size", "global batch size", "number of workers", "drop_last", "repeats"):
             raise EpochwiseError(
                 f"All ranks must cut their steps alike, but {control.name([0])} and {control.name(odd_ones)} do not: "
                 f"{found}. Build the same loader on every rank."
             )
         raise order_differs(control, odd_ones, f"({found})")
-
-
-def compare_samples(samples: list[str | None], dataset_name: str) -> None:
-    """An opaque dataset's items may be random, so a difference is not proof enough for an error."""
-    if len(set(samples) - {None}) > 1:
-        warn(
-            f"{dataset_name} began with other items on one rank than on another. If it splits itself by rank or "
-            "shuffles without a seed, this epoch has lost records: pass presharded=True, or seed it. If the items "
-            "differ only by augmentation, pass key= to say what identifies one."
-        )
 
 
 def _change(saved: dict[str, Any], now: dict[str, Any]) -> str | None:

@@ -4,8 +4,9 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from epochwise.feed.passes import PassSummary, compare_ranks, compare_samples
+from epochwise.feed.passes import PassSummary, compare_ranks
 from epochwise.feed.run import Role
+from epochwise.order.position import PassPosition
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
 from epochwise.utils.messages import EpochwiseError, Once, warn
@@ -30,18 +31,16 @@ class EpochCounts:
     left: int = False  # this rank has gone on without waiting for the others
 
 
-def compare_passes(
-    own: PassSummary | None, fingerprint: int, control: ControlGroup, *, free: bool, whole: bool
-) -> None:
+def compare_passes(own: PassSummary | None, position: PassPosition, control: ControlGroup, *, whole: bool) -> None:
     """For ranks that share a source. In lockstep, each step has been checked before it ran."""
-    everyone = control.exchange((own, fingerprint))
-    if own is None or any(each is None for each, _ in everyone):
+    everyone = control.exchange(own and own.sameness and (own.facts, position.fingerprint, position.done))
+    if own is None or own.sameness is None or None in everyone:
         return
-    if free:
-        compare_ranks([each.facts for each, _ in everyone], control, dealt=own.dealt)
-        if whole and (odd_ones := [rank for rank, each in enumerate(everyone) if each[1] != everyone[0][1]]):
-            raise order_differs(control, odd_ones, "in this pass")
-    compare_samples([each.sample for each, _ in everyone], own.name)
+    compare_ranks([facts for facts, _, _ in everyone], control, dealt=own.dealt)
+    augmented = own.sameness.at_end(own.survey, closed=all(done for _, _, done in everyone))
+    odd_ones = [rank for rank, each in enumerate(everyone) if each[1] != everyone[0][1]]
+    if whole and odd_ones and not augmented:
+        raise order_differs(control, odd_ones, "in this pass")
 
 
 def report_of(counts: list[EpochCounts], role: Role) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ def pass_config(options: Options, position: Position, uneven: str) -> PassConfig
         uneven=uneven,
         key=shard.key if shard else None,
         shard_sizes=position.shard_sizes,
+        rank_seeds=position.rank_seeds,
     )
 
 
@@ -59,6 +61,9 @@ class Run:
         self.epoch, self.shard = options.get(EpochOptions) or EpochOptions(), options.get(ShardOptions)
         self.in_lockstep = control.ranks > 1 and role.uneven != "free"
         self.in_job = bool(options.get(EpochOptions) or self.shard) and has_group() and dist.get_world_size() > 1
+        control.devices = {
+            each.device.type: each.device for net in role.networks for each in islice(net.parameters(), 1)
+        }
         self.weigher = Weigher(role.networks)
         stall = options.get(StallOptions) or StallOptions(None, None)
         self.watchdog = Watchdog(stall.warn_after, stall.abort_after, control, logger)

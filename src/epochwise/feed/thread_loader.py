@@ -10,7 +10,7 @@ from epochwise.feed.feed import DataFeed
 from epochwise.order.position import PassPosition
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import ThreadedLoader
-from epochwise.sources.stream import epoch_set_on
+from epochwise.sources.stream import epoch_set_on, warn_if_undealt
 
 
 class ThreadLoader(ThreadedLoader):
@@ -64,6 +64,7 @@ class ThreadLoader(ThreadedLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._passes += 1
+        warn_if_undealt(self.dataset)
         told = epoch_set_on(self.dataset)
         seed = torch.initial_seed() if self.generator is None else self.generator.initial_seed()
         config = PassConfig(seed, PassPosition(self._passes if told is None else told), set_epochs=False)

@@ -7,7 +7,6 @@ import torch
 
 from epochwise.cache.shared import SharedCache
 from epochwise.feed.options import (
-    ROLL_CALL_SECONDS,
     WARN_AFTER,
     CacheOptions,
     EpochOptions,
@@ -28,7 +27,8 @@ class EpochHandler(Handler):
             evaluator.
         network: The module or modules that are trained, if the engine has no `.network`.
         epoch_length: Steps per epoch. A pass then runs on across epochs, and restarts inside one.
-        roll_call_timeout: Seconds to wait for the other ranks when the engine first runs.
+        roll_call_timeout: Seconds to wait for the other ranks when the engine first runs. By default as long
+            as the process group would, with a warning after 45 s.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class EpochHandler(Handler):
         uneven: str = "auto",
         network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
         epoch_length: int | None = None,
-        roll_call_timeout: float = ROLL_CALL_SECONDS,
+        roll_call_timeout: float | None = None,
     ) -> None:
         super().__init__(EpochOptions(restart, uneven, network, epoch_length, roll_call_timeout))
 

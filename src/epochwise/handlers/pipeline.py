@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from epochwise.cache.shared import SharedCache
-from epochwise.feed.options import ROLL_CALL_SECONDS, WARN_AFTER, pipeline_parts
+from epochwise.feed.options import WARN_AFTER, pipeline_parts
 from epochwise.handlers.base import Handler
 
 
@@ -32,7 +32,7 @@ class PipelineHandler(Handler):
         uneven: str = "auto",
         network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
         epoch_length: int | None = None,
-        roll_call_timeout: float = ROLL_CALL_SECONDS,
+        roll_call_timeout: float | None = None,
         seed: int | None = None,
         presharded: bool = False,
         key: Callable[[Any], Any] | None = None,

@@ -17,7 +17,7 @@ from epochwise.sources.indexed import is_plain, load_of
 from epochwise.sources.load import Load
 from epochwise.sources.rewire import rewire
 from epochwise.sources.seeding import RecordSeeder
-from epochwise.utils.generators import GlobalState
+from epochwise.utils.generators import GlobalState, device_states
 from epochwise.utils.walk import leaves_of, replaced
 
 
@@ -84,9 +84,9 @@ class DeviceStage:
             return tail.whole(item.value)
         if item.key in memory.values:
             return tail.rest(_duplicate(memory.values[item.key]))
-        generators, on_device = GlobalState.capture(), _cuda_generator()
+        generators, on_device = GlobalState.capture(), device_states()
         value = tail.fixed(item.value)
-        if not generators.moved() and _cuda_generator() == on_device:
+        if not generators.moved() and device_states() == on_device:
             memory.offer(item.key, value)
         return tail.rest(value)
 
@@ -165,10 +165,6 @@ def _deterministic_start(flat: list[Leaf]) -> tuple[int, str]:
             break
     end = safe_cut(flat, len(texts))
     return end, "".join(texts[:end])
-
-
-def _cuda_generator() -> list[int] | None:
-    return torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
 
 
 def _duplicate(value: Any) -> Any:

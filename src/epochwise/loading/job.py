@@ -1,10 +1,11 @@
 """The work of one worker, be it a process, a thread or the training process itself."""
 
 import contextlib
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import Any
 
-from monai.data import set_track_meta
+import numpy as np
+from monai.data import get_track_meta, set_track_meta
 from torch.utils.data import Subset
 
 from epochwise.cache.store.handle import counts
@@ -12,12 +13,18 @@ from epochwise.cache.traces import release_traces
 from epochwise.loading.device import DeviceStage
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
+from epochwise.sources.epochs import datasets_with_epochs
 from epochwise.sources.protocol import RecordFailed, Result, Task
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
-from epochwise.utils.batches import leading_size, sample_rows
-from epochwise.utils.messages import EpochwiseError, brief, collecting, summary
-from epochwise.utils.walk import replaced
+from epochwise.utils.batches import STACKING_COLLATES, got_no_items, leading_size, sample_rows
+from epochwise.utils.messages import EpochwiseError, collecting, summary, warn
+from epochwise.utils.walk import leaves_of, replaced
+
+TRACK_META_RACE = (
+    "set_track_meta is one flag for all threads, and it is changed while loader threads run, so a volume may miss its "
+    "affine and its resampling. Do not call it in a transform: end the pipeline with EnsureTyped(track_meta=False)."
+)
 
 
 class Job:
@@ -33,6 +40,8 @@ class Job:
         self.reader: Iterator[Result] = iter(())
         self._collate, self._batched = spec.collate, spec.batched
         self._seeder: RecordSeeder | None = None
+        self._epoch, self._track_meta = spec.epoch, get_track_meta()
+        self._at_once, self._draws = spec.batched and _fetches_batches(load), False
 
     @property
     def seeder(self) -> RecordSeeder:
@@ -48,6 +57,7 @@ class Job:
             set_track_meta(task.track_meta)  # a spawned worker starts with it on, whatever the user chose
         if self.stage is not None:
             self.stage.held_keys.update(task.held)
+        self._track_meta = task.track_meta
         notes: list[str] = []
         hits, misses = counts.hits, counts.misses
         try:
@@ -65,6 +75,10 @@ class Job:
         with contextlib.nullcontext() if seed is None else self.seeder.active():
             return self.assemble(self._items(keys, places, seed) if keys else [])
 
+    def items(self, keys: list[Any], places: Sequence[Place], seed: int) -> list[Any]:
+        with self.seeder.active():
+            return [self._item(key, index, derive(seed, *places[index])) for index, key in enumerate(keys)]
+
     def assemble(self, items: list[Any]) -> Batch:
         if self.copied:
             release_traces(items)
@@ -79,12 +93,21 @@ class Job:
         try:
             batch.data = items if self._collate is None else self._collate(items)
         except Exception as error:
-            raise EpochwiseError(f"collate_fn failed on {brief(items)}. {summary(error)}") from error
+            if self._batched and (all(item is None for item in items) or got_no_items(error)):
+                batch.data, batch.loaded, batch.records = None, False, 0
+                return batch
+            cause = EpochwiseError(f"They could not be collated by collate_fn. {summary(error)}")
+            cause.__cause__ = error
+            raise RecordFailed(*range(len(batch.data))) from cause
         batch.rows = sample_rows(items, batch.data) if self._batched else [0] * leading_size(batch.data)
         batch.records, batch.loaded = len(set(batch.rows)), bool(batch.rows)
         return batch
 
     def _result(self, task: Task) -> Result:
+        if task.epoch not in (None, self._epoch):  # a persistent worker's copy has not heard of it
+            self._epoch = task.epoch
+            for dataset in datasets_with_epochs(self.load):
+                dataset.set_epoch(task.epoch)
         if task.keys is not None:
             return Result(self.fetch(task.keys, task.places, task.seed))
         if task.reader is not None:
@@ -92,21 +115,39 @@ class Job:
         return next(self.reader, None) or Result(ended=True)
 
     def _items(self, keys: list[Any], places: Sequence[Place], seed: int | None) -> list[Any]:
-        at_once = self._batched and _fetches_batches(self.load)
-        items = []
-        for index, key in enumerate(keys):
-            if self.stopping:
-                raise EpochwiseError("The loader was closed.")
-            self.marks[0] = index
-            if seed is not None:
-                self.seeder.seed(derive(seed, *places[index]))
-            try:
-                if at_once:
-                    return self.load.__getitems__(keys)
-                items.append(self.load[key])
-            except Exception as error:
-                raise RecordFailed(index) from error
-        return items
+        seeds: list[int | None] = [None if seed is None else derive(seed, *place) for place in places]
+        if not self._at_once:
+            return [self._item(key, index, seeds[index]) for index, key in enumerate(keys)]
+        # `__getitems__` may do more than save time, such as pad a batch. So it is split only if it draws or fails.
+        with contextlib.suppress(RecordFailed):
+            if not self._draws:
+                whole = self._item(keys, 0, seeds[0], self.load.__getitems__)
+                self._draws = seeds[0] is not None and self.seeder.has_drawn(seeds[0])
+                if not self._draws:
+                    return whole
+        parts = [self._item([key], index, seeds[index], self.load.__getitems__) for index, key in enumerate(keys)]
+        items = [part[0] for part in parts if isinstance(part, list) and len(part) == 1]
+        if len(items) == len(keys) and (_fit_together(items) or self._collate not in STACKING_COLLATES):
+            return items
+        return self._item(keys, 0, seeds[0], self.load.__getitems__)
+
+    def _item(self, key: Any, index: int, seed: int | None, fetch: Callable[[Any], Any] | None = None) -> Any:
+        if self.stopping:
+            raise EpochwiseError("The loader was closed.")
+        self.marks[0] = index
+        if seed is not None:
+            self.seeder.seed(seed)
+        try:
+            item = self.load[key] if fetch is None else fetch(key)
+        except Exception as error:
+            raise RecordFailed(index) from error
+        if self.in_thread and get_track_meta() != self._track_meta:
+            warn(TRACK_META_RACE)
+        return item
+
+
+def _fit_together(items: Any) -> bool:
+    return len({tuple(np.shape(leaf) for leaf in leaves_of(item)) for item in items}) == 1
 
 
 def _fetches_batches(data: Any) -> bool:

@@ -1,21 +1,25 @@
 """Chooses the workers for a pass, and keeps persistent ones for as long as their copy of the data is current."""
 
+import itertools
+import multiprocessing.util
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from monai.data import SmartCacheDataset, get_track_meta
+from monai.data import CacheDataset, SmartCacheDataset, get_track_meta
 from monai.transforms import Orientation, Spacing, Transform
 from torch.utils.data import Dataset
 
-from epochwise.cache.pipeline import is_sequence, targets_accelerator
-from epochwise.cache.transform import CachedTransform
+from epochwise.cache.pipeline import is_sequence, leaves, targets_accelerator
+from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.loading.device import DeviceMemory, DeviceStage
 from epochwise.loading.job import Job
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.loading.threads import ThreadWorkers
 from epochwise.loading.workers import Workers
+from epochwise.sources.epochs import datasets_with_epochs
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
@@ -24,6 +28,7 @@ from epochwise.utils.walk import reachable
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 _parents_workers: list[Workers] = []
+_exit_hooks: dict[int, Any] = {}
 
 
 class WorkerPool:
@@ -34,6 +39,8 @@ class WorkerPool:
         self._workers: Workers | None = None
         self._version: Any = None
         _pools.add(self)
+        if os.getpid() not in _exit_hooks:  # else multiprocessing would end the workers, which torch takes for a crash
+            _exit_hooks[os.getpid()] = multiprocessing.util.Finalize(None, close_all_pools, exitpriority=10)
 
     def acquire(self, spec: LoaderSpec, config: PassConfig) -> Workers:
         _check_tracking(spec)
@@ -63,13 +70,14 @@ class WorkerPool:
         if (count or self.memory) and targets_accelerator(source.dataset if opaque else load):
             stage = DeviceStage(keep=self.memory is not None)
             if opaque or (load := stage.cut(load)) is None:
-                if count:
+                count = min(count, 1) if spec.threads else 0  # a thread may use the device
+                if spec.workers > count:
                     warn(
                         f"{type(source.dataset).__name__} runs a transform for an accelerator where epochwise cannot "
-                        "cut it off, so it is loaded without workers. To keep them, put the transforms on a MONAI "
-                        "Dataset, a SharedCacheDataset or a Stream."
+                        f"cut it off, so it is loaded without {'more ' * count}workers. To keep them, put the "
+                        "transforms on a MONAI Dataset, a SharedCacheDataset or a Stream."
                     )
-                load, stage, count = source.load, None, 0
+                load, stage = source.load, None
         job = Job(spec, load, source.for_workers(config), stage)
         if count == 0:
             return Workers(job)
@@ -78,7 +86,7 @@ class WorkerPool:
             return ThreadWorkers(job, 1 if opaque else count, spec.options["prefetch_factor"] or 1)
         options = dict(spec.options)
         if config.seeded:  # the workers' base seed must not come out of the training process's generator
-            options["generator"] = torch.Generator().manual_seed(config.pass_seed)
+            options["generator"] = torch.Generator().manual_seed(config.order_seed)
         return ProcessWorkers(job, count, options)
 
 
@@ -99,6 +107,8 @@ def _version(spec: LoaderSpec) -> list[Any]:
     """Changes when the records or transforms are no longer those that the workers were started with."""
     source = spec.source
     version: list[Any] = [source.version()]
+    if spec.epoch is None and datasets_with_epochs(source.load):
+        version.append(object())  # the user calls its `set_epoch`, which the workers' copies do not hear
     for thing in reachable(source.load):
         if isinstance(thing, SmartCacheDataset):
             version.append(object())  # it rotates in the training process
@@ -109,19 +119,34 @@ def _version(spec: LoaderSpec) -> list[Any]:
         elif isinstance(thing, Dataset | Load):
             for held in (vars(thing).get("data"), vars(thing).get("indices")):
                 if isinstance(held, list | tuple):
-                    version.append(hash(tuple(id(each) for each in held if not isinstance(each, Dataset | Load))))
+                    version.append(None if held and isinstance(held[0], Dataset | Load) else _identities(held))
                 elif not isinstance(held, Dataset | Load):
                     version.append(id(held))
     return version
 
 
+def _identities(records: Sequence[Any]) -> list[int]:
+    return [hash(tuple(map(id, records[start : start + 4096]))) for start in range(0, len(records), 4096)]
+
+
 def _check_tracking(spec: LoaderSpec) -> None:
     if get_track_meta():
         return
-    things = reachable((spec.source.load, spec.source.dataset))
+    things = list(reachable((spec.source.load, spec.source.dataset)))
+    filled = (each for each in things if isinstance(each, CacheDataset) and _is_filled(each))
+    starts = [
+        leaf.transform for each in filled for leaf in itertools.takewhile(is_deterministic, leaves(each.transform))
+    ]
+    done = {id(thing) for start in starts for thing in reachable(start)}
+    things = [thing for thing in things if id(thing) not in done]
     if needy := sorted({type(thing).__name__ for thing in things if isinstance(thing, Spacing | Orientation)}):
         warn(
             f"{' and '.join(needy)} need each image's affine, but set_track_meta(False) discards it, so they work on "
             "an identity affine and give other shapes and voxels. Call set_track_meta(True), and drop the metadata "
             "at the end of the pipeline with EnsureTyped(track_meta=False)."
         )
+
+
+def _is_filled(dataset: CacheDataset) -> bool:
+    whole = dataset.cache_num >= len(dataset) and type(dataset._cache) is list
+    return whole and all(each is not None for each in dataset._cache)

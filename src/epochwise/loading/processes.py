@@ -6,8 +6,9 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import select
 import signal
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,12 +17,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from epochwise.loading.job import Job
+from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.workers import Workers, process_state
 from epochwise.sources.protocol import Result, Task
 from epochwise.utils.codec import Unstorable, decode, encode
 from epochwise.utils.messages import EpochwiseError, causes
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
+_GRACE_SECONDS = 1.0
 _SLOTS = 3  # per worker: its pid, then the job's marks
 
 Parcel = tuple[bytes, list[torch.Tensor]]
@@ -37,6 +40,7 @@ class ProcessWorkers(Workers):
         self._stacks: Any
         self._stacks, stack_writer = context.Pipe(duplex=False)
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
+        self._lifeline = remote.lifeline = Lifeline(context)
         remote.copied = context.get_start_method() != "fork"
         self._tasks = _Tasks()
         own: dict[str, Any] = {
@@ -50,8 +54,10 @@ class ProcessWorkers(Workers):
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
         self._tasks.error, self._tasks.current = None, tasks
-        self._iterator = iter(self._loader)
+        with self._lifeline.starting():
+            self._iterator = iter(self._loader)
         for parcel in self._iterator:
+            self._lifeline.pass_on_ctrl_c()
             result, chain = _unpack(parcel)
             result.error = _rebuilt(chain) if chain else None
             yield result
@@ -90,7 +96,7 @@ class ProcessWorkers(Workers):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, _STACK_SIGNAL)
         text, patience = b"", 1.0
-        while select.select([self._stacks], [], [], patience)[0] and (more := os.read(self._stacks.fileno(), 2**16)):
+        while self._stacks.poll(patience) and (more := os.read(self._stacks.fileno(), 2**16)):
             text, patience = text + more, 0.1
         return text.decode(errors="replace") or "It did not answer a signal: it is stopped, or waits for a disk.\n"
 
@@ -120,6 +126,7 @@ class _Remote(Dataset):
     def __init__(self, job: Job, slots: Any, stacks: Any, users_init: Callable[[int], None] | None) -> None:
         self.job, self.slots, self.stacks, self.users_init = job, slots, stacks, users_init
         self.copied = False
+        self.lifeline: Lifeline
 
     def __getitem__(self, packed: bytes) -> Parcel:
         result = self.job.run(_unpack((packed, [])))
@@ -135,6 +142,7 @@ def _start_worker(worker: int) -> None:
     info = get_worker_info()
     assert info is not None and isinstance(info.dataset, _Remote)
     remote = info.dataset
+    remote.lifeline.hold()
     if _STACK_SIGNAL is not None:
         faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
     slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
@@ -166,6 +174,19 @@ def _forget_pass(iterator: Any) -> None:
 
 
 def _shut_down(iterator: Any) -> None:
+    """torch would give each worker five seconds in turn, and not kill one that is stuck."""
+    processes, deadline = _disown(iterator), time.monotonic() + _GRACE_SECONDS
+    if not iterator._shutdown:
+        with contextlib.suppress(ValueError):  # at exit, the queues may be closed
+            if all(process.is_alive() for process in processes):  # a dead one may hold the event's lock
+                iterator._workers_done_event.set()
+                for inbox in iterator._index_queues:
+                    inbox.put(None)
+                for process in processes:
+                    process.join(max(deadline - time.monotonic(), 0))
+        for process in processes:
+            process.kill()
+        iterator._workers_done_event = threading.Event()
     iterator._shutdown_workers()
 
 

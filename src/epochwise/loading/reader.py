@@ -39,7 +39,7 @@ class BatchReader:
             done = 0
 
     def results(self, tasks: Iterable[Task]) -> Iterator[Result]:
-        for result in self.workers.run(self._with_held_keys(tasks)):
+        for result in self.workers.run(self._with_news(tasks)):
             self._received += 1
             self.last_result_at = time.monotonic()
             for note in result.notes:
@@ -68,8 +68,9 @@ class BatchReader:
         who, stack = self.workers.describe(worker)
         return f"{who} is {doing}.\n{stack}"
 
-    def _with_held_keys(self, tasks: Iterable[Task]) -> Iterator[Task]:
+    def _with_news(self, tasks: Iterable[Task]) -> Iterator[Task]:
         for number, task in enumerate(tasks):
+            task.epoch = self.spec.epoch
             if self._memory is not None:
                 worker = number % self.workers.count
                 task.held, self._told[worker] = self._memory.keys[self._told[worker] :], len(self._memory.keys)

@@ -3,6 +3,7 @@
 import copy
 import logging
 import queue
+import re
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,15 +15,17 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
-from epochwise.loading.job import Job
+from epochwise.loading.job import TRACK_META_RACE, Job
 from epochwise.loading.workers import Workers, stack_of
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import Result, Task
+from epochwise.utils.code import mentions
 from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import reachable
 
 _SHARED_MODULES = ("threading", "_thread", "queue", "_queue", "multiprocessing", "_io")
+_FLAG = re.compile("^set_track_meta$")
 
 
 class ThreadWorkers(Workers):
@@ -84,6 +87,9 @@ def _work(job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.Simp
 
 def _private_jobs(job: Job, count: int) -> list[Job]:
     jobs = [job.for_thread()]
+    if any(mentions(thing, _FLAG) for thing in reachable(job.load)):
+        warn(TRACK_META_RACE)
+        count = 1
     if count > 1 or job.stage is not None:  # with a stage, the training process runs transforms too
         try:
             copies = [_private_job(job) for _ in range(count)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from epochwise.order.shards import ShardProgress
 
-FORMAT = 1
+FORMAT = 2
 KEY = "epochwise"  # under which a state dict holds the position
 
 
@@ -43,17 +43,20 @@ class Position:
     steps: int = 0  # this and the next two count within the epoch
     records: int = 0
     fillers: int = 0
+    skipped: list[str] = field(default_factory=list)  # this epoch's records that failed to load
+    rank_seeds: bool = True  # in format 1, ranks with data of their own all had one seed for their order
     shard_sizes: dict[int, int] = field(default_factory=dict)  # learned from the last whole pass
     current: PassPosition = field(default_factory=PassPosition)
 
     def begin_epoch(self, epoch: int, iteration: int) -> None:
         self.epoch, self.epoch_done, self.iteration = epoch, False, iteration
-        self.steps = self.records = self.fillers = 0
+        self.steps, self.records, self.fillers, self.skipped = 0, 0, 0, []
 
     def to_plain(self) -> dict[str, Any]:
         """A copy made of the types that `torch.load(weights_only=True)` accepts."""
         current = vars(self.current) | {"shards": self.current.shards.to_plain()}
-        return {"format": FORMAT, **vars(self), "shard_sizes": dict(self.shard_sizes), "current": current}
+        copies = {"shard_sizes": dict(self.shard_sizes), "skipped": list(self.skipped), "current": current}
+        return {"format": FORMAT, **vars(self), **copies}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Position":
@@ -68,7 +71,8 @@ class Position:
             current = dict(fields["current"])
             current["shards"] = ShardProgress.from_plain(current["shards"])
             fields["current"] = PassPosition(**current)
-            return cls(**fields)
+            fields["skipped"] = list(fields.get("skipped", ()))
+            return cls(**{"rank_seeds": version > 1} | fields)
         except (KeyError, TypeError) as error:
             raise ValueError(
                 f"This checkpoint's 'epochwise' entry is damaged ({error!r}). Load another checkpoint, or delete "

@@ -39,11 +39,12 @@ class Round:
 class ControlGroup:
     """With one rank there is no group, and each call answers at once."""
 
-    def __init__(self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None) -> None:
+    def __init__(self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None, group: Any = None) -> None:
         self.members = list(members)  # ranks in the default group
         self.rank = rank
         self.ranks = len(members)
         self.store = store
+        self.devices: dict[str, torch.device] = {}  # this rank's own, by type
         self.rounds = 0
         self.waiting_since: float | None = None
         self.interruption: BaseException | None = None  # another thread sets it to end a wait
@@ -51,8 +52,7 @@ class ControlGroup:
         self._latest: list[Round] = []
         self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
         if self.ranks > 1:
-            timeout = max(store.timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
-            _groups[id(self)] = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, self.ranks, timeout)
+            _groups[id(self)] = group
             weakref.finalize(self, _release, id(self), os.getpid(), self._latest)
 
     def serves(self, members: Sequence[int]) -> bool:
@@ -95,11 +95,12 @@ class ControlGroup:
         return [_unpack(row[:size]) for row, size in zip(rows, sizes)]
 
     def broadcast(self, value: Any, source: int) -> Any:
+        """Tensors arrive on this rank's device of the type that they were on."""
         data = _pack(value if self.rank == source else None)
         size = self.numbers(len(data))[source]
         data = data if self.rank == source else np.empty(size, np.uint8)
         self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source))
-        return _unpack(data)
+        return _unpack(data, lambda kind: self.devices.get(kind, kind))
 
     def name(self, ranks: Sequence[int]) -> str:
         return name_ranks(self.members[rank] for rank in ranks)
@@ -165,7 +166,9 @@ class ControlGroup:
             raise self.failure() or EpochwiseError(unknown) from error
 
 
-def wait_until(condition: Callable[[], bool], seconds: float, each_second: Callable[[], None] | None = None) -> bool:
+def wait_until(
+    condition: Callable[[], bool], seconds: float, each_second: Callable[[float], None] | None = None
+) -> bool:
     # `Store.wait` would do, but it ignores Ctrl-C and fills the log when it times out.
     began, whole_seconds = time.monotonic(), 0
     while not condition():
@@ -174,7 +177,7 @@ def wait_until(condition: Callable[[], bool], seconds: float, each_second: Calla
             return False
         if each_second is not None and int(waited) > whole_seconds:
             whole_seconds = int(waited)
-            each_second()
+            each_second(waited)
         time.sleep(min(_POLL_SECONDS + waited / 20, 0.5))
     return True
 
@@ -197,10 +200,15 @@ def _release(key: int, pid: int, latest: list[Round]) -> None:
 def _pack(value: Any) -> np.ndarray:
     file = io.BytesIO()
     large: list[torch.Tensor] = []
-    torch.save((b"".join(encode(value, None, large)), large), file)  # the codec is quicker with many small tensors
+    entry = b"".join(encode(value, None, large))  # the codec is quicker with many small tensors
+    if not large:
+        return np.frombuffer(bytearray(entry), np.uint8)
+    torch.save((entry, large, [each.device.type for each in large]), file)
     return np.frombuffer(file.getbuffer(), np.uint8)
 
 
-def _unpack(data: np.ndarray) -> Any:
-    entry, large = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
-    return decode(entry, None, outside=large)
+def _unpack(data: np.ndarray, place: Callable[[str], Any] | None = None) -> Any:
+    if data[:2].tobytes() != b"PK":  # which starts what torch saves
+        return decode(data.tobytes(), None)
+    entry, large, kinds = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
+    return decode(entry, None, outside=[each.to(place(kind)) for each, kind in zip(large, kinds)] if place else large)

@@ -68,6 +68,7 @@ class Lockstep:
     origin_slots: int
     fingerprint: int  # a rank that has run out repeats its last
     prompt: bool
+    compares: bool = True  # false if only the ends must match, as the records hold random augmentation
 
     def __post_init__(self) -> None:
         self._ahead: deque[_Slot] = deque()
@@ -79,12 +80,15 @@ class Lockstep:
         self._held: list[Any] = []  # the last batch, for fillers
         self._lacking = set(range(self.control.ranks))  # ranks that hold none yet
 
+    def prime(self) -> None:
+        while len(self._ahead) < (2 if self.prompt or self.control.ranks == 1 else 3):
+            self._send(0)
+
     def next(self, stop: int = 0) -> Step | None:
         """The next step, or None at the end of the pass. `stop` asks the other ranks to stop."""
         if self._owed:
             self.send_stop(stop)
-        while len(self._ahead) < (2 if self.prompt or self.control.ranks == 1 else 3):
-            self._send(0)
+        self.prime()
         slot = self._ahead[0]
         statuses = self._statuses(slot)
         self._raise_if_wrong(slot, statuses)
@@ -164,8 +168,8 @@ class Lockstep:
             raise order_differs(self.control, odd_ones, f"in step {self._number + 1} of the pass")
 
     def _odd_ones(self, statuses: list[_Status]) -> list[int]:
-        views = [(each.state == _State.ENDED, each.fingerprint) for each in statuses] if self.dealt else []
-        return [rank for rank, view in enumerate(views) if view != views[0]]
+        views = [(each.state == _State.ENDED, self.compares and each.fingerprint) for each in statuses]
+        return [rank for rank, view in enumerate(views) if view != views[0]] if self.dealt else []
 
     def _is_wrong(self, statuses: list[_Status]) -> bool:
         return any(each.state == _State.FAILED for each in statuses) or bool(self._odd_ones(statuses))

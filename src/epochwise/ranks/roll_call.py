@@ -3,15 +3,17 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup, wait_until
-from epochwise.utils.distributed import has_group, job_store
-from epochwise.utils.messages import EpochwiseError, name_ranks
+from epochwise.utils.distributed import default_store, has_exited, has_group, in_background, job_store
+from epochwise.utils.messages import EpochwiseError, name_ranks, warn
 
+_PATIENCE = 45.0
 _roll_calls: Counter[tuple[int, ...]] = Counter()
 
 
@@ -29,8 +31,8 @@ def members_of(group: Any) -> list[int]:
     return members
 
 
-def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], None] | None) -> ControlGroup:
-    """Meet the other ranks, or name those that do not come. Engines are matched by the order in which they first run.
+def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable[[float], None] | None) -> ControlGroup:
+    """Meet the other ranks, or name those that do not come. Loops are matched by the order in which they first run.
 
     torchrun keeps its store when it restarts a job, so an entry may be a dead process's. Each rank therefore
     posts a random word, and has answered only once it has posted the checksum of all current words.
@@ -38,7 +40,7 @@ def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], No
     if len(members) == 1:
         return ControlGroup(members)
     try:
-        return _meet(members, seconds, meanwhile)
+        return _RollCall(tuple(members), seconds, meanwhile).meet()
     except dist.DistNetworkError as error:
         raise EpochwiseError(
             "The roll call needs the process group's store, but the process that served it, usually rank 0, has "
@@ -46,28 +48,70 @@ def roll_call(members: Sequence[int], seconds: float, meanwhile: Callable[[], No
         ) from error
 
 
-def _meet(members: Sequence[int], seconds: float, meanwhile: Callable[[], None] | None) -> ControlGroup:
-    group, rank = tuple(members), members.index(dist.get_rank())
-    store = dist.PrefixStore(f"engine {_roll_calls[group]} of {derive(*group)}", job_store())
-    words, checksums = ([f"{kind} {each}" for each in range(len(group))] for kind in ("word", "checksum"))
-    store.set(checksums[rank], "")
-    store.set(words[rank], secrets.token_hex(8))
+class _RollCall:
+    def __init__(
+        self, members: tuple[int, ...], seconds: float | None, meanwhile: Callable[[float], None] | None
+    ) -> None:
+        self._members, self._rank, self._meanwhile = members, members.index(dist.get_rank()), meanwhile
+        self._prefix = f"engine {_roll_calls[members]} of {derive(*members)}"
+        self._store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
+        self._seconds = seconds or default_store().timeout.total_seconds()
+        self._words, self._sums = ([f"{kind} {each}" for each in members] for kind in ("word", "checksum"))
+        self._warned = False
 
-    def all_answered() -> bool:
-        if not store.check(words):
-            return False
-        own = str(derive(*(word.decode() for word in store.multi_get(words))))
-        store.set(checksums[rank], own)
-        return set(store.multi_get(checksums)) == {own.encode()}
+    def meet(self) -> ControlGroup:
+        self._store.set(self._sums[self._rank], "")
+        self._store.set(self._words[self._rank], secrets.token_hex(8))
+        if not wait_until(self._all_answered, self._seconds, self._while_waiting):
+            raise EpochwiseError(
+                f"{self._absence(self._seconds)} If it is just slow to start, raise roll_call_timeout=."
+            )
+        _roll_calls[self._members] += 1
+        prefix = f"{self._prefix}/{self._store.get(self._sums[self._rank]).decode()}"
+        store = dist.PrefixStore(prefix, job_store(own_connection=True))
+        return ControlGroup(self._members, self._rank, store, self._connect(prefix))
 
-    if not wait_until(all_answered, seconds, meanwhile):
-        absent = [member for member, word in zip(group, words) if not store.check([word])]
-        stale = (member for member, each in zip(group, checksums) if store.get(each) != store.get(checksums[rank]))
+    def _connect(self, prefix: str) -> Any:
+        """In a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died since it answered."""
+        store = dist.PrefixStore(f"{prefix}/gloo", job_store(own_connection=True))
+        timeout = max(default_store().timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
+        made = in_background(lambda: dist.ProcessGroupGloo(store, self._rank, len(self._members), timeout))
+        if (
+            wait_until(made.done, min(self._seconds, _PATIENCE), lambda _: self._require_alive())
+            and not made.exception()
+        ):
+            return made.result()
         raise EpochwiseError(
-            f"Every rank must run this engine with the epochwise handler, but {name_ranks(absent or stale)} did not "
-            f"answer the roll call within {seconds:g} s. Keep the handler on every rank (multi-GPU configs often "
-            "cut the handler lists above rank 0). If only this rank runs the engine, pass "
-            "PipelineHandler(local=True). If the others are just slow to start, raise roll_call_timeout=."
+            "All ranks answered the roll call, but could not connect over gloo, which epochwise needs also beside "
+            "NCCL. Either a rank has died, or gloo has picked a network interface that the other machines cannot "
+            "reach: name the right one in GLOO_SOCKET_IFNAME."
+        ) from (made.exception() if made.done() else None)
+
+    def _all_answered(self) -> bool:
+        if not self._store.check(self._words):
+            return False
+        own = str(derive(*(word.decode() for word in self._store.multi_get(self._words))))
+        self._store.set(self._sums[self._rank], own)
+        return set(self._store.multi_get(self._sums)) == {own.encode()}
+
+    def _while_waiting(self, waited: float) -> None:
+        self._require_alive()
+        if self._meanwhile is not None:
+            self._meanwhile(waited)
+        if waited >= _PATIENCE and not self._warned:
+            self._warned = True
+            warn(f"{self._absence(_PATIENCE)} This rank waits for up to {self._seconds:g} s.")
+
+    def _require_alive(self) -> None:
+        if gone := [member for member in self._members if has_exited(member)]:
+            raise EpochwiseError(f"The roll call has failed, as {name_ranks(gone)} has exited. Its log has the cause.")
+
+    def _absence(self, seconds: float) -> str:
+        store, own = self._store, self._sums[self._rank]
+        absent = [member for member, word in zip(self._members, self._words) if not store.check([word])]
+        stale = (member for member, each in zip(self._members, self._sums) if store.get(each) != store.get(own))
+        return (
+            f"Every rank must run this loop with epochwise, but {name_ranks(absent or stale)} did not answer the roll "
+            f"call within {seconds:g} s. Keep the handler on every rank (multi-GPU configs often cut the handler "
+            "lists above rank 0). If only this rank runs the loop, pass local=True."
         )
-    _roll_calls[group] += 1
-    return ControlGroup(group, rank, dist.PrefixStore(store.get(checksums[rank]).decode(), store))

@@ -2,18 +2,20 @@
 
 import bisect
 import numbers
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import ArrayDataset, CacheDataset, Dataset, ImageDataset, SmartCacheDataset, ZipDataset
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.sources.load import Load
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
+_rewritten: dict[int, dict[tuple[str, str], str]] = {}
 
 
 def inherits(thing: Any, base: type, *methods: str) -> bool:
@@ -76,3 +78,34 @@ def _concatenated(dataset: ConcatDataset) -> Callable[[Any], Any]:
         return finders[part](index % starts[-1] - starts[part])
 
     return find
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets at the bottom of the wrappers that are known here."""
+    if isinstance(dataset, Subset | ArrayDataset):
+        return parts_of(dataset.dataset)
+    if isinstance(dataset, ConcatDataset | StackDataset | ZipDataset):
+        parts = dataset.data if isinstance(dataset, ZipDataset) else dataset.datasets
+        return [each for part in (parts.values() if isinstance(parts, dict) else parts) for each in parts_of(part)]
+    return parts_of(dataset.data) if is_plain(dataset) else [dataset]
+
+
+def hides_records(dataset: Any) -> bool:
+    """Whether two such datasets may differ although `record_finder` shows the same."""
+    finders = (_finder(dataset), *map(_finder, parts_of(dataset)))
+    return None in finders or any(_is_foreign(part) for part in parts_of(dataset))
+
+
+def rewritten_records(dataset: Any) -> dict[tuple[str, str], str] | None:
+    """For a dataset whose own code may write into the records that it shows. The notes last as long as it does."""
+    if not any(_is_foreign(part) and _finder(part) for part in parts_of(dataset)):
+        return None
+    if id(dataset) not in _rewritten:
+        weakref.finalize(dataset, _rewritten.pop, id(dataset))
+    return _rewritten.setdefault(id(dataset), {})
+
+
+def _is_foreign(dataset: Any) -> bool:
+    return not isinstance(dataset, _IN_MEMORY) and not type(dataset).__module__.startswith(
+        ("monai.", "torch.", "epochwise.")
+    )

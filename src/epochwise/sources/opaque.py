@@ -1,17 +1,19 @@
 """An `IterableDataset` that loads as it yields. Each worker iterates it, and its items are dealt afterwards."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from epochwise.cache.keys.describe import Describer, Fingerprinter, Undescribable, digest
+from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.deal import Layout, deal
 from epochwise.order.seeds import derive, fold
-from epochwise.sources.protocol import Cursor, PassConfig, Result, Source, load_error
+from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source, load_error
 from epochwise.sources.pulled import PullCursor
 from epochwise.sources.scans import set_epoch
 from epochwise.sources.seeding import seed_transforms
+from epochwise.sources.survey import FIRST, Survey
 from epochwise.utils.generators import isolated
 from epochwise.utils.messages import warn
 
@@ -35,6 +37,9 @@ class Opaque(Source):
     def for_workers(self, config: PassConfig) -> Any:
         return config.key
 
+    def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]]:
+        return _Reader(0, replace(config, key=None), Layout(), 0).probe
+
     def unloaded(self, config: PassConfig) -> tuple[Source, None]:
         return self, None
 
@@ -44,7 +49,7 @@ class _OpaqueCursor(PullCursor):
         super().__init__(source, config, workers)
         self.seeks = config.shared and workers == 1
         self._name = type(source.dataset).__name__
-        self._samples: list[str] = []
+        self._surveys: dict[int, Survey] = {}
 
     def layout_facts(self) -> dict[str, Any]:
         facts = super().layout_facts() | {"number of workers": self.workers}
@@ -55,9 +60,8 @@ class _OpaqueCursor(PullCursor):
 
     def readers(self) -> list[Any]:
         config = self.config
-        number = config.start.number if config.set_epochs else None
-        if number is not None:
-            set_epoch(self.source.dataset, number)
+        if config.set_epochs:
+            set_epoch(self.source.dataset, config.start.number)
         if config.deal and config.ranks > 1:
             warn(
                 f"{self._name} loads as it yields, so its loading is repeated on every rank, and most of it is thrown "
@@ -65,19 +69,19 @@ class _OpaqueCursor(PullCursor):
                 "dataset splits itself by rank, pass presharded=True."
             )
         skip = config.start.taken if self.seeks else 0
-        seeds = [derive(config.pass_seed, "worker", worker) for worker in range(self.workers)]
-        return [
-            _Reader(worker, number, self.layout, seed if config.seeds_records else None, skip)
-            for worker, seed in enumerate(seeds)
-        ]
+        return [_Reader(worker, replace(config, key=None), self.layout, skip) for worker in range(self.workers)]
 
-    def receive(self, result: Result) -> None:
-        super().receive(result)
-        if result.sample is None:
+    def receive(self, result: Result, worker: int) -> None:
+        super().receive(result, worker)
+        if not result.surveys:
             return
-        self.sample = self.sample or result.sample
-        self._samples.append(result.sample)
-        if self.workers > 1 and self._samples == [result.sample] * self.workers:
+        self._surveys[worker] = result.surveys[0]
+        if self.config.deal and self.config.key is None:
+            self.survey = Survey(complete=sum(each.complete for each in self._surveys.values()) == self.workers)
+            for _, each in sorted(self._surveys.items()):
+                self.survey.absorb(each)
+        starts = [each.start(_SAMPLED) for each in self._surveys.values() if each.count]
+        if self.workers > 1 and starts == starts[:1] * self.workers != []:
             warn(
                 f"All {self.workers} workers of {self._name} yield the same records, so an epoch holds each "
                 f"{self.workers} times. Split them by get_worker_info() in its __iter__, or use epochwise.Stream, "
@@ -90,44 +94,52 @@ class _Reader:
     """Every rank's worker number k yields the same items, and each rank keeps its share of them."""
 
     worker: int
-    number: int | None  # for `set_epoch`
+    config: PassConfig
     layout: Layout
-    seed: int | None
     skip: int
 
     def __call__(self, job: Any) -> Iterator[Result]:
-        fingerprint = 0
-        samples: list[str] = []
-        items = self._items(job)
+        fingerprint, survey, items = 0, Survey(), self._items(job)
         spares = [("", item) for index, item in enumerate(islice(items, self.skip)) if index < self.layout.ranks]
-        for share in deal(self._entries(job.context, items, samples), self.layout, self.skip, spares):
+        for share in deal(self._entries(job.context, items, survey), self.layout, self.skip, spares):
             for position, (identity, _) in enumerate(share.step, share.start):
                 fingerprint = fold(fingerprint, position, identity)
             if share.dropped:
                 yield Result(dropped=len(share.own))
                 continue
-            batch = job.assemble([item for _, (_, item) in share.own + share.padding])
-            batch.places = [(self.worker, position) for position, _ in share.own + share.padding]
+            dealt = share.own + share.padding
+            try:
+                batch = job.assemble([item for _, (_, item) in dealt])
+            except RecordFailed as failed:
+                names = [f"item {position} of {type(job.dataset).__name__}" for position, _ in dealt]
+                raise failed.named(names.__getitem__) from failed.__cause__
+            batch.places = [(self.worker, position) for position, _ in dealt]
             batch.records = min(batch.records, len(share.own))
             batch.taken, batch.fingerprint = len(share.step), fingerprint
-            yield Result(batch, sample=digest("".join(samples)).hex() if share.start == self.skip else None)
+            yield Result(batch, surveys=[copy.deepcopy(survey)] if share.start - self.skip < FIRST else [])
+        yield Result(ended=True, surveys=[replace(survey, complete=True)])
 
-    def _entries(self, key: Any, items: Iterator[Any], samples: list[str]) -> Iterator[tuple[str, Any]]:
+    def probe(self, job: Any) -> Iterator[Result]:
+        yield Result(surveys=[Survey.of(self._items(job)) for _ in range(2)])
+
+    def _entries(self, key: Any, items: Iterator[Any], survey: Survey) -> Iterator[tuple[str, Any]]:
         """(identity, item), without the items of other ranks, so that a step does not hold them all in memory."""
         rank, ranks = self.layout.rank, self.layout.ranks
         for index, item in enumerate(items):
-            if index < _SAMPLED:
-                samples.append(_full_description(item))
+            if index < _SAMPLED or (ranks > 1 and key is None):
+                survey.add(item)
             identity = "" if key is None else Fingerprinter().text(key(item))
             yield identity, item if index % ranks == rank or index < ranks else None
 
     def _items(self, job: Any) -> Iterator[Any]:
         dataset = items = job.dataset
-        if self.number is not None:
-            set_epoch(dataset, self.number)
-        if self.seed is not None:
-            seed_transforms(dataset, self.seed)
-            items = dataset if job.in_thread else isolated(dataset, self.seed)
+        config = self.config
+        if config.set_epochs:
+            set_epoch(dataset, config.start.number)
+        if config.seeds_records:
+            seed = derive(config.order_seed, "worker", self.worker)
+            seed_transforms(dataset, seed)
+            items = dataset if job.in_thread else isolated(dataset, seed)
         job.marks[1] = 0
         try:
             for item in items:
@@ -135,10 +147,3 @@ class _Reader:
                 job.marks[1] += 1
         except Exception as error:
             raise load_error(f"item {job.marks[1]} of {type(dataset).__name__}", error) from error
-
-
-def _full_description(item: Any) -> str:
-    try:
-        return Describer().text(item)
-    except (Undescribable, RecursionError):
-        return Fingerprinter().text(item)

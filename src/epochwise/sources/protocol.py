@@ -11,6 +11,8 @@ from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
 from epochwise.order.steps import Batch, Place
+from epochwise.sources.holdings import Holdings
+from epochwise.sources.survey import Survey
 from epochwise.utils.messages import EpochwiseError, summary
 
 
@@ -28,6 +30,7 @@ class PassConfig:
     key: Callable[[Any], Any] | None = None
     shard_sizes: dict[int, int] = field(default_factory=dict)
     set_epochs: bool = True  # else calling `set_epoch` is left to the user's own loop
+    rank_seeds: bool = True  # ranks with data of their own each get their own order
     batch_size: int = 1  # this and the rest come from the loader
     drop_last: bool = False
     threads: bool = False
@@ -35,6 +38,15 @@ class PassConfig:
     @property
     def pass_seed(self) -> int:
         return derive(self.seed, self.start.number)
+
+    @property
+    def has_own_order(self) -> bool:
+        return self.seeded and self.rank_seeds and not self.deal and self.rank > 0
+
+    @property
+    def order_seed(self) -> int:
+        """Where nothing is dealt, ranks must not draw the same cases."""
+        return derive(self.pass_seed, "rank", self.rank) if self.has_own_order else self.pass_seed
 
     @property
     def record_seed(self) -> int:
@@ -60,6 +72,7 @@ class Task:
     seed: int | None = None  # with a key's place, it gives that record's seed
     reader: Callable[[Any], Iterator["Result"]] | None = None  # starts a new pass. It gets the worker's `Job`
     held: list[bytes] = field(default_factory=list)  # newly kept on the device
+    epoch: int | None = None  # for the `set_epoch` of a persistent worker's datasets
     track_meta: bool = field(default_factory=get_track_meta)
 
 
@@ -68,13 +81,17 @@ class Result:
     batch: Batch = field(default_factory=Batch)
     ended: bool = False  # this worker's reader has no more
     dropped: int | None = None  # set in place of a batch that is left out: its records of this rank's own
-    sample: str | None = None  # stands for a reader's first records
+    surveys: list[Survey] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: BaseException | None = None
 
 
 class RecordFailed(Exception):
-    """Its argument says which of a task's keys failed. The cursor knows which record that is."""
+    """Its arguments say which of a task's keys failed. The cursor knows which records those are."""
+
+    def named(self, name: Callable[[int], str]) -> EpochwiseError:
+        more = f" and {len(self.args) - 8} more" if len(self.args) > 8 else ""
+        return load_error(" and ".join(map(name, self.args[:8])) + more, self.__cause__ or self)
 
 
 def load_error(what: Any, cause: BaseException) -> EpochwiseError:
@@ -113,6 +130,10 @@ class Source:
         """What must be the same on all ranks that share the source, and the same after a resume."""
         return {"kind of source": self.kind, "shuffle size": self.shuffle}
 
+    def settings(self) -> dict[str, Any]:
+        """What else decides the order. It must be the same on all ranks, but may change at a resume."""
+        return {}
+
     def layout(self, config: PassConfig) -> Layout:
         if config.deal:
             return Layout(config.rank, config.ranks, config.batch_size, config.drop_last, config.uneven)
@@ -132,6 +153,12 @@ class Source:
         """Persistent workers are started again when this changes."""
         return self.length
 
+    def holdings(self) -> Holdings | None:
+        """For a map-style dataset that does not show its records."""
+
+    def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]] | None:
+        """A reader that surveys the same few items twice, if they can be had again."""
+
     def unloaded(self, config: PassConfig) -> tuple["Source", Callable[[Any], Any] | None]:
         """For a dry run: this source without its costly half, and what turns the items that it gives into records."""
         raise NotImplementedError
@@ -149,7 +176,7 @@ class Cursor:
         self.replayed: tuple[int, int] | None = None  # (count, fingerprint) of the records passed over on resume
         self.iterator: Iterator[Any] | None = None  # the iterator at the bottom, which may not start again
         self.sampler_state: str | None = None
-        self.sample: str | None = None
+        self.survey: Survey | None = None  # of items that the fingerprint cannot vouch for
 
     def batches(self, loading: Loading) -> Iterator[Batch]:
         raise NotImplementedError

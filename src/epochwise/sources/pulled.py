@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from epochwise.order.steps import Batch
-from epochwise.sources.protocol import Cursor, Loading, RecordFailed, Result, Task, load_error
+from epochwise.sources.protocol import Cursor, Loading, RecordFailed, Result, Task
 
 
 class PullCursor(Cursor):
@@ -15,7 +15,7 @@ class PullCursor(Cursor):
         """One for each worker."""
         raise NotImplementedError
 
-    def receive(self, result: Result) -> None:
+    def receive(self, result: Result, worker: int) -> None:
         self.dropped += result.dropped or 0
         if not self.config.shared:
             result.batch.origins, result.batch.taken = [], 0
@@ -25,8 +25,8 @@ class PullCursor(Cursor):
             try:
                 yield loading.finish(batch)
             except RecordFailed as failed:
-                cause = failed.__cause__ or failed
-                raise load_error(f"the record at {batch.places[failed.args[0]]}", cause) from cause
+                names = [f"the record at {place}" for place in batch.places]
+                raise failed.named(names.__getitem__) from failed.__cause__
 
     def _pull(self, loading: Loading) -> Iterator[Batch]:
         ended: set[int] = set()
@@ -39,7 +39,7 @@ class PullCursor(Cursor):
         for number, result in enumerate(loading.results(tasks())):
             if result.error is not None:
                 raise result.error
-            self.receive(result)
+            self.receive(result, number % self.workers)
             if result.ended:
                 ended.add(number % self.workers)
             elif result.dropped is None:

@@ -1,5 +1,6 @@
 """Copies of a dataset in which the loads at the bottom are exchanged. The user's dataset stays as it is."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,9 @@ from monai.data import ArrayDataset, CacheDataset, Dataset, PersistentDataset, S
 from torch.utils.data import ConcatDataset, Subset
 
 from epochwise.cache.dataset import SharedCacheDataset
-from epochwise.cache.pipeline import leaves
+from epochwise.cache.pipeline import leaves, targets_accelerator
 from epochwise.cache.shared import SharedCache, default_cache
-from epochwise.cache.transform import CachedTransform
+from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.sources.indexed import inherits, is_plain, is_runtime_cached, load_of
 from epochwise.sources.load import Load
 from epochwise.utils.messages import warn
@@ -43,12 +44,17 @@ class Caching:
     def __init__(self, cache: SharedCache | None, *, everything: bool) -> None:
         self.cache = cache
         self._everything = everything  # False: only datasets that ask for a runtime cache
+        self.spares_devices = False  # leave alone a runtime cache that holds its results on a device
 
     def __call__(self, dataset: Any) -> Any:
         return rewire(dataset, self._serve)
 
     def _serve(self, dataset: Any) -> Any:
         if is_runtime_cached(dataset):
+            start = itertools.takewhile(is_deterministic, leaves(dataset.transform))
+            on_device = any(targets_accelerator(leaf.transform) for leaf in start)
+            if on_device and self.spares_devices and isinstance(dataset, CacheDataset):
+                return dataset
             own = isinstance(dataset, SharedCacheDataset) and (dataset.has_own_cache or self.cache is None)
             cache = dataset.cache if own else self.cache or default_cache()
             self.cache = self.cache or cache

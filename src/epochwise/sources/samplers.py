@@ -73,3 +73,14 @@ def _with_generator(sampler: Any, seed: int) -> Any:
     if isinstance(getattr(sampler, "generator", False), torch.Generator | None):
         return replaced(sampler, generator=torch.Generator().manual_seed(seed))
     return sampler
+
+
+def kept_by(sampler: Any) -> int | None:
+    """How many records a `DistributedSampler` with `drop_last` keeps."""
+    drops = isinstance(sampler, DistributedSampler) and sampler.drop_last and sampler.dataset is not _inner(sampler)
+    return len(undistributed(sampler)) // sampler.num_replicas * sampler.num_replicas if drops else None
+
+
+def is_distributed(loader: Any) -> bool:
+    samplers = (each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(loader, name, None)))
+    return any(isinstance(each, DistributedSampler) for each in samplers)

@@ -13,9 +13,12 @@ from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.deal import Share, deal
 from epochwise.order.seeds import fold
 from epochwise.order.steps import Batch, Place
+from epochwise.sources.holdings import Holdings, hands_out_in_turn, holdings_of
+from epochwise.sources.indexed import parts_of
 from epochwise.sources.load import Load
-from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Source, Task, load_error
-from epochwise.utils.messages import brief
+from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Source, Task
+from epochwise.sources.survey import FIRST, Survey
+from epochwise.utils.messages import EpochwiseError, brief
 
 
 @dataclass
@@ -28,6 +31,9 @@ class Scanned(Source):
     grouped: bool = False  # each key is a list of indices, from a batch sampler
     size: Callable[[Any], int] | None = None  # if one key stands for a whole batch: its records
     ready_made: bool = False  # each key is a finished batch, so there is nothing to load
+    kept: int | None = None  # the keys that a `DistributedSampler` with `drop_last` keeps
+    unknown: Any = None  # the map-style dataset, if `record` does not show all that it holds
+    rewritten: dict[tuple[str, str], str] | None = None  # if loading may write to records: what each was before
 
     kind = "scanned"
     dealt_first = True
@@ -38,9 +44,38 @@ class Scanned(Source):
     def facts(self, config: PassConfig) -> dict[str, Any]:
         return super().facts(config) | {"source's length": self.length if self.indexed else None}
 
+    def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
+        return super().steps(config, workers) if self.kept is None else (self.layout(config).steps(self.kept), True)
+
+    def holdings(self) -> Holdings | None:
+        if self.unknown is None:
+            return None
+        if queue := next((type(each).__name__ for each in parts_of(self.unknown) if hands_out_in_turn(each)), None):
+            raise EpochwiseError(
+                f"Records are dealt by index, but {queue} ignores the index and hands out the next item of a queue, so "
+                "ranks would repeat some and miss others. Give each rank its own part, and pass presharded=True."
+            )
+        return holdings_of(self.unknown)
+
+    def for_workers(self, config: PassConfig) -> Any:
+        return config.key if self.unknown is not None and config.ranks > 1 else None
+
+    def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]] | None:
+        if self.unknown is not None:
+            return _probe_records
+        if not self.ready_made or self.iterator is not None:
+            return None
+        return lambda job: iter([Result(surveys=[Survey.of(self.scan(config, config.order_seed)) for _ in range(2)])])
+
     def unloaded(self, config: PassConfig) -> tuple[Source, Callable[[Any], Any] | None]:
         # `key` needs the record, and not just its index.
         return replace(self, load=Load()), self.record or (config.key and self.load.record)
+
+
+def _probe_records(job: Any) -> Iterator[Result]:
+    indices = sorted({step * (len(job.load) - 1) // 5 for step in range(6)})
+    places, identity = [(index,) for index in indices], job.context or (lambda item: item)
+    yield Result(surveys=[Survey.of(map(identity, job.items(indices, places, 0))) for _ in range(2)])
 
 
 class _ScanCursor(Cursor):
@@ -51,21 +86,21 @@ class _ScanCursor(Cursor):
         self.iterator = source.iterator
         self._fingerprinter = Fingerprinter()
         self._fingerprint = 0
-        self._sent: deque[tuple[Share[Any], Task, int]] = deque()
+        self._sent: deque[tuple[Share[Any], Task, int, list[str]]] = deque()
         self._scan_error: Exception | None = None
         self._scanning = False
         self._shares = self._resumed() if config.start.begun else None
 
     def batches(self, loading: Loading) -> Iterator[Batch]:
         for result in loading.results(self._tasks()):
-            share, task, fingerprint = self._sent.popleft()
+            share, task, fingerprint, texts = self._sent.popleft()
             try:
                 if result.error is not None:
                     raise result.error
                 batch = loading.finish(result.batch)
             except RecordFailed as failed:
-                cause = failed.__cause__ or failed
-                raise load_error(self._name((task.keys or [])[failed.args[0]]), cause) from cause
+                raise failed.named(self._namer(task)) from failed.__cause__
+            self._note_rewritten(share, texts)
             if batch.loaded and self.source.size is not None:
                 batch.records = self._count(share)
             elif share.padding:
@@ -77,7 +112,7 @@ class _ScanCursor(Cursor):
             raise self._scan_error
 
     def records_left(self, batches: Iterator[Batch]) -> int:
-        return sum(map(self._count, [*(share for share, _, _ in self._sent), *(self._shares or ())]))
+        return sum(map(self._count, [*(share for share, *_ in self._sent), *(self._shares or ())]))
 
     def doing(self, marks: Sequence[int]) -> str | None:
         keys = None if self._scanning or not self._sent else self._sent[0][1].keys
@@ -109,7 +144,8 @@ class _ScanCursor(Cursor):
             if (saved := self.config.start.sampler_state) is not None:
                 generator.set_state(torch.frombuffer(bytearray.fromhex(saved), dtype=torch.uint8))
             self.sampler_state = generator.get_state().numpy().tobytes().hex()
-        return self.source.scan(self.config, self.config.pass_seed)
+        keys, kept = self.source.scan(self.config, self.config.order_seed), self.source.kept
+        return keys if kept is None else islice(keys, kept)
 
     def _tasks(self) -> Iterator[Task]:
         seed = self.config.record_seed if self.config.seeds_records and not self.source.ready_made else None
@@ -117,15 +153,17 @@ class _ScanCursor(Cursor):
             self._scanning = True
             self._shares = self._shares or deal(self._scan(), self.layout)
             for share in self._shares:
-                self._add_to_fingerprint(share.step, share.start)
+                texts = self._add_to_fingerprint(share.step, share.start)
                 if share.dropped:
                     self.dropped += self._count(share)
                     continue
                 task = Task(*self._flattened(share.own + share.padding), seed)
-                self._sent.append((share, task, self._fingerprint))
+                self._sent.append((share, task, self._fingerprint, texts))
                 self._scanning = False
                 yield task
                 self._scanning = True
+            if self.source.kept is not None and self.config.rank == 0:
+                self.dropped += (self.source.length or 0) - self.source.kept
         except Exception as error:  # the batches that are being loaded come first
             self._scan_error = error
         self._scanning = False
@@ -136,10 +174,28 @@ class _ScanCursor(Cursor):
             return [key for _, group in dealt for key in group], [*places]
         return [key for _, key in dealt], [(position,) for position, _ in dealt]
 
-    def _add_to_fingerprint(self, keys: Sequence[Any], start: int) -> None:
-        for position, key in enumerate(keys if self.source.record else (), start):
-            record = list(map(self._identity, key)) if self.source.grouped else self._identity(key)
-            self._fingerprint = fold(self._fingerprint, position, self._fingerprinter.text(record))
+    def _add_to_fingerprint(self, keys: Sequence[Any], start: int) -> list[str]:
+        """Returns the text that stands for each key's record."""
+        texts = [self._text(key) for key in keys] if self.source.record else []
+        if self.source.rewritten:
+            texts = [self.source.rewritten.get((repr(key), text), text) for key, text in zip(keys, texts)]
+        for position, text in enumerate(texts, start):
+            self._fingerprint = fold(self._fingerprint, position, text)
+        if (self._fingerprinter.blind or self.source.ready_made) and self.config.deal and self.config.ranks > 1:
+            self.survey = self.survey or Survey()
+            for key in keys[: max(FIRST - self.survey.count, 0)]:
+                self.survey.add(self._identity(key))
+        return texts
+
+    def _note_rewritten(self, share: Share[Any], texts: list[str]) -> None:
+        """Only the rank that has loaded a record sees what a dataset writes into it."""
+        if self.source.rewritten is not None:
+            for position, key in share.own:
+                if (now := self._text(key)) != texts[position - share.start]:
+                    self.source.rewritten[repr(key), now] = texts[position - share.start]
+
+    def _text(self, key: Any) -> str:
+        return self._fingerprinter.text(list(map(self._identity, key)) if self.source.grouped else self._identity(key))
 
     def _identity(self, key: Any) -> Any:
         record = self.source.record(key) if self.source.record else key
@@ -149,6 +205,9 @@ class _ScanCursor(Cursor):
     def _count(self, share: Share[Any]) -> int:
         size = len if self.source.grouped else self.source.size
         return len(share.own) if size is None else sum(size(key) for _, key in share.own)
+
+    def _namer(self, task: Task) -> Callable[[int], str]:
+        return lambda index: self._name((task.keys or [])[index])
 
     def _name(self, key: Any) -> str:
         record = key

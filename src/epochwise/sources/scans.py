@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 
 from epochwise.order.seeds import derive
 from epochwise.order.shuffle import buffered
-from epochwise.sources.indexed import load_of, record_finder
+from epochwise.sources.indexed import hides_records, load_of, record_finder, rewritten_records
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.scanned import Scanned
@@ -33,16 +33,23 @@ def set_epoch(thing: Any, number: int) -> None:
         thing.set_epoch(number)
 
 
+def with_dataset_checks(source: Scanned, dataset: Any) -> Scanned:
+    """For a source that takes its records from a map-style dataset."""
+    unknown = dataset if hasattr(dataset, "__len__") and hides_records(dataset) else None
+    return replace(source, unknown=unknown, rewritten=rewritten_records(dataset))
+
+
 def scan_of(data: Any) -> Scanned:
     """What can be indexed is scanned by index, so a rank fetches only the records that it is dealt."""
     if is_indexable(data):
         length = len(data)
         record = record_finder(data)
-        return Scanned(load_of(data), None, 0, length, lambda config, seed: range(length), record, indexed=True)
+        source = Scanned(load_of(data), None, 0, length, lambda config, seed: range(length), record, indexed=True)
+        return with_dataset_checks(source, data)
 
     def scan(config: PassConfig, seed: int) -> Iterable[Any]:
         set_epoch(data, config.start.number)
-        return isolated(data, seed) if isinstance(data, IterableDataset) else data
+        return isolated(data, seed) if isinstance(data, IterableDataset) or config.has_own_order else data
 
     return Scanned(Load(), length=length_of(data), scan=scan, iterator=data if isinstance(data, Iterator) else None)
 

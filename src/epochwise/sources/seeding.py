@@ -1,13 +1,15 @@
 """Gives each record its own random numbers, whichever rank, worker or thread loads it."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from monai.data import SmartCacheDataset
+from monai.data import SmartCacheDataset, ZipDataset
 from monai.transforms import Randomizable, Transform
+from torch.utils.data import StackDataset
 
 from epochwise.cache.pipeline import is_sequence
 from epochwise.order.seeds import derive
@@ -27,6 +29,7 @@ class RecordSeeder:
         self._randomizables = [thing for thing in things if _draws(thing)]
         theirs = {id(vars(thing).get("R")) for thing in things if isinstance(thing, Randomizable)}
         self._generators = [each for each in things if isinstance(each, GENERATOR_TYPES) and id(each) not in theirs]
+        self._numbers = _numbers(things, self._randomizables)
         self._states = [np.random.RandomState() for _ in self._randomizables]
         # A user's own `set_random_state` may seed something that cannot be seen from outside.
         self._custom = [
@@ -52,7 +55,7 @@ class RecordSeeder:
         for index, generator in enumerate(self._generators):
             seed_generator(generator, derive(seed, "generator", index))
         for index, (thing, state) in enumerate(zip(self._randomizables, self._states)):
-            own = derive(seed, index) % 2**32
+            own = derive(seed, self._numbers[index]) % 2**32
             state.seed(own)
             thing.R = state
             if self._custom[index]:
@@ -62,6 +65,12 @@ class RecordSeeder:
         """The state of all generators, to go on with a record in another process."""
         own = (*(thing.R for thing in self._randomizables), *self._generators)
         return [GlobalState.capture() if self._use_globals else None, *map(_get_state, own)]
+
+    def has_drawn(self, seed: int) -> bool:
+        """Whether anything has drawn since `seed(seed)`. The generators are seeded again."""
+        after = self.capture()
+        self.seed(seed)
+        return pickle.dumps(after) != pickle.dumps(self.capture())
 
     def resume(self, captured: list[Any]) -> None:
         shared, *own = captured
@@ -78,6 +87,22 @@ def seed_transforms(dataset: Any, seed: int) -> None:
     transforms = (thing for thing in reachable(dataset) if isinstance(thing, Transform) and _draws(thing))
     for index, transform in enumerate(transforms):
         vars(transform)["R"] = np.random.RandomState(derive(seed, index) % 2**32)
+
+
+def _numbers(things: list[Any], randomizables: list[Any]) -> list[int]:
+    """Each one's number in a record's seeds. As under MONAI's loader, pipelines that are zipped get the same."""
+    numbers = {id(thing): number for number, thing in enumerate(randomizables)}
+    for zipped in (thing for thing in things if isinstance(thing, ZipDataset | StackDataset)):
+        parts = zipped.data if isinstance(zipped, ZipDataset) else zipped.datasets
+        firsts: dict[tuple[int, int], int] = {}  # by the place in the pipeline, and the place within that transform
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            left, place = [thing for thing in reachable(part) if _draws(thing)], 0
+            while left:
+                inner = [id(thing) for thing in reachable(left[0]) if _draws(thing)]
+                for depth, key in enumerate(inner):
+                    numbers[key] = firsts.setdefault((place, depth), numbers[key])
+                left, place = [thing for thing in left if id(thing) not in inner], place + 1
+    return [numbers[id(thing)] for thing in randomizables]
 
 
 def _draws(thing: Any) -> bool:

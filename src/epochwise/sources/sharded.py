@@ -11,7 +11,7 @@ from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress, assign
 from epochwise.order.shuffle import buffered, permutation
 from epochwise.sources.load import Load
-from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source, load_error
+from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source
 from epochwise.sources.pulled import PullCursor
 from epochwise.utils.messages import EpochwiseError, brief, summary
 
@@ -34,6 +34,10 @@ class Sharded(Source):
         shards = [os.path.basename(x) if by_name and isinstance(x, str | os.PathLike) else x for x in self.shards]
         listed = f"{len(shards)} shards with the checksum {digest(Fingerprinter().text(shards)).hex()[:12]}"
         return super().facts(config) | {"list of shards": listed}
+
+    def settings(self) -> dict[str, Any]:
+        sizes = f"given, with the checksum {digest(repr(self.sizes)).hex()[:12]}" if self.sizes else "not given"
+        return {"list of sizes": sizes}
 
     def layout(self, config: PassConfig) -> Layout:
         return Layout(0, 1, config.batch_size, config.drop_last)
@@ -71,9 +75,9 @@ class _ShardCursor(PullCursor):
         config = self.config
         progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
         rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
-        own = shares(self.source, config.shard_sizes, progress, config.pass_seed, ranks, self.workers)[rank]
+        own = shares(self.source, config.shard_sizes, progress, config.order_seed, ranks, self.workers)[rank]
         record_seed = config.record_seed if config.seeds_records else None
-        return [_Reader(share, progress, self.layout, config.pass_seed, record_seed) for share in own]
+        return [_Reader(share, progress, self.layout, config.order_seed, record_seed) for share in own]
 
 
 @dataclass
@@ -97,10 +101,13 @@ class _Reader:
             try:
                 batch = job.fetch(records, places, self.record_seed)
             except RecordFailed as failed:
-                (shard, offset), record = places[failed.args[0]], records[failed.args[0]]
-                what = f"record {offset} of shard {brief(job.context.shards[shard])}, {brief(record)},"
-                raise load_error(what, failed.__cause__ or failed) from failed.__cause__
+                names = [_name(job.context, *pair) for pair in share.step]
+                raise failed.named(names.__getitem__) from failed.__cause__
             yield Result(replace(batch, places=places, origins=origins))
+
+
+def _name(source: Sharded, origin: Origin, record: Any) -> str:
+    return f"record {origin.offset} of shard {brief(source.shards[origin.shard])}, {brief(record)},"
 
 
 def shares(

@@ -8,13 +8,14 @@ from typing import Any
 from monai.data import ThreadDataLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from epochwise.sources.holdings import splits_by_rank
 from epochwise.sources.indexed import inherits, record_finder
 from epochwise.sources.iterables import source_of_iterable
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig, Source
-from epochwise.sources.samplers import announce_epoch, generator_of, seeded_order, undistributed
+from epochwise.sources.samplers import announce_epoch, generator_of, kept_by, seeded_order, undistributed
 from epochwise.sources.scanned import Scanned
-from epochwise.sources.scans import length_of, set_epoch
+from epochwise.sources.scans import length_of, set_epoch, with_dataset_checks
 from epochwise.utils.batches import leading_size
 from epochwise.utils.generators import isolated
 from epochwise.utils.messages import warn
@@ -43,8 +44,12 @@ class LoaderSpec:
     threads: bool = False
     repeats: int = 1
     options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader that runs the workers
+    epoch: int | None = None  # that the datasets have been told
 
     def configure(self, config: PassConfig) -> PassConfig:
+        if config.has_own_order:
+            parts = [getattr(self.data, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+            config = replace(config, rank_seeds=not splits_by_rank(self.data, *parts))
         return replace(config, batch_size=self.batch_size or 1, drop_last=self.drop_last, threads=self.threads)
 
     def steps(self, config: PassConfig) -> tuple[int | None, bool]:
@@ -73,7 +78,10 @@ def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Any]) -> Loade
     elif data.batch_sampler is not None:
         sampler, grouped = data.batch_sampler, True
     source = _sampled(data.dataset, undistributed(sampler) if config.deal else sampler, config)
-    spec.source = replace(source, grouped=grouped, size=None if spec.batched else _indices_in).with_cache(serve)
+    kept = kept_by(sampler) if config.deal and not grouped else None
+    spec.source = replace(source, grouped=grouped, kept=kept, size=None if spec.batched else _indices_in).with_cache(
+        serve
+    )
     return spec
 
 
@@ -87,7 +95,8 @@ def _sampled(dataset: Any, sampler: Any, config: PassConfig) -> Scanned:
 
     find = record_finder(dataset) or (lambda index: index)
     generator = None if config.seeded else generator_of(sampler)
-    return Scanned(dataset, dataset, 0, length_of(sampler), scan, find, indexed=True, generator=generator)
+    source = Scanned(dataset, dataset, 0, length_of(sampler), scan, find, indexed=True, generator=generator)
+    return with_dataset_checks(source, dataset)
 
 
 def _ready_made(data: Any, serve: Callable[[Any], Any]) -> Scanned:
@@ -95,6 +104,8 @@ def _ready_made(data: Any, serve: Callable[[Any], Any]) -> Scanned:
         if data is None:  # an engine may run without data
             return itertools.repeat(None)
         set_epoch(data, config.start.number)
+        if isinstance(data, DataLoader):  # a subclass that iterates in its own way
+            announce_epoch(data.sampler if data.batch_sampler is None else data.batch_sampler, config.start.number)
         return isolated(data, seed) if config.seeded and not isinstance(data, list | tuple | range) else data
 
     if data is not None:
@@ -108,6 +119,12 @@ def _indices_in(key: Any) -> int:
     return len(key) if isinstance(key, list) or getattr(key, "ndim", 0) > 0 else 1
 
 
+def uses_processes(loader: Any) -> bool:
+    context = getattr(loader, "multiprocessing_context", None)
+    threads = isinstance(loader, ThreadedLoader) or (context and context.get_start_method() == "processthread")
+    return bool(getattr(loader, "num_workers", 0)) and not threads
+
+
 def _read_thread_options(loader: Any, spec: LoaderSpec) -> None:
     spec.threads = isinstance(loader, ThreadedLoader)
     if not isinstance(loader, ThreadDataLoader):
@@ -119,7 +136,6 @@ def _read_thread_options(loader: Any, spec: LoaderSpec) -> None:
             f"epoch holds every record, so it has {loader.repeats} times len(loader) steps. A stock engine stops at "
             "len(loader) steps, in the middle of the data."
         )
-    context = loader.multiprocessing_context
-    if loader.num_workers == 0 or (context is not None and context.get_start_method() == "processthread"):
+    if not uses_processes(loader):
         spec.threads, spec.workers = True, max(loader.num_workers, 1)
         spec.options["prefetch_factor"] = max(loader.buffer_size, loader.prefetch_factor or 1)

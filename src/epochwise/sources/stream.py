@@ -1,24 +1,32 @@
 """`Stream`: cheap records plus the costly transform, kept apart so that records are dealt before they load."""
 
+import contextlib
+import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from monai.transforms import Compose
 from torch.utils.data import IterableDataset, get_worker_info
 
 from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
+from epochwise.sources.holdings import splits_by_rank
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.scanned import Scanned
 from epochwise.sources.scans import scan_of, shuffled
 from epochwise.sources.sharded import Sharded, read_shards, shares
-from epochwise.utils.messages import EpochwiseError, brief, require_count
+from epochwise.utils.distributed import has_group
+from epochwise.utils.generators import isolated
+from epochwise.utils.messages import EpochwiseError, brief, require_count, warn
 
 
 class Stream(IterableDataset):
@@ -58,7 +66,9 @@ class Stream(IterableDataset):
         self.shuffle = int(shuffle or 0)
         self._read: Callable[[Any], Iterable[Any]] | None = None
         self._sizes: dict[int, int] = {}
-        self._epoch: int | None = None
+        self._told = torch.tensor([-1, 0], device="cpu")  # the epoch, and whether it has warned
+        with contextlib.suppress(RuntimeError):  # so that persistent workers hear of both
+            self._told.share_memory_()
         self._passes = 0
 
     @classmethod
@@ -103,13 +113,15 @@ class Stream(IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """For loops without the handlers: the epoch that `f(epoch)` gets, and that the shuffle is seeded with."""
-        self._epoch = epoch
+        self._told[0] = epoch
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._passes += 1
-        number = self._passes if self._epoch is None else self._epoch
+        number = self._passes if (told := epoch_set_on(self)) is None else told
+        if index == 0:
+            warn_if_undealt(self)
         # A loader gives its workers consecutive seeds, and a new base in each epoch.
         seed = derive(worker.seed - worker.id if worker else torch.initial_seed(), number)
         source = source_of_stream(self, scan_of)
@@ -117,7 +129,7 @@ class Stream(IterableDataset):
             share = shares(source, {}, ShardProgress(), seed, 1, workers)[0][index]
             keys: Iterable[Any] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
         else:
-            keys = islice(source.scan(PassConfig(start=PassPosition(number)), seed), index, None, workers)
+            keys = islice(_unsplit(source.scan(PassConfig(start=PassPosition(number)), seed)), index, None, workers)
         empty = True
         for key in keys:
             empty = False
@@ -130,7 +142,31 @@ class Stream(IterableDataset):
 
 
 def epoch_set_on(dataset: Any) -> int | None:
-    return dataset._epoch if isinstance(dataset, Stream) else None
+    return int(dataset._told[0]) if isinstance(dataset, Stream) and dataset._told[0] >= 0 else None
+
+
+def warn_if_undealt(dataset: Any) -> None:
+    ranks = dist.get_world_size() if has_group() else 1
+    if isinstance(dataset, Stream) and ranks > 1 and not dataset._told[1] and not splits_by_rank(dataset.source):
+        dataset._told[1] = 1
+        warn(
+            f"This Stream is read without a handler or prepare, so each of the {ranks} ranks gets all of its records. "
+            "To deal them, attach a PipelineHandler, or wrap the loader in epochwise.prepare."
+        )
+
+
+def _unsplit(keys: Iterable[Any]) -> Iterator[Any]:
+    """Hide the worker from a source that would split itself, as the stream does that."""
+    iterator, worker = itertools.chain.from_iterable([keys]), torch.utils.data._utils.worker
+    while True:
+        info, worker._worker_info = worker._worker_info, None
+        try:
+            key = next(iterator)
+        except StopIteration:
+            return
+        finally:
+            worker._worker_info = info
+        yield key
 
 
 def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned | Sharded:
@@ -142,16 +178,22 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
     if isinstance(data, Iterable) or not callable(data):
         source = adapt(data)
     else:
-        source = Scanned(Load(), scan=lambda config, seed: _call(data, config.start.number))
+        source = Scanned(Load(), scan=functools.partial(_call, data))
     source.load = source.load.then(stream.transform)
     return shuffled(source, stream.shuffle)
 
 
-def _call(function: Callable[..., Any], epoch: int) -> Iterable[Any]:
-    records = function(epoch) if _takes_epoch(function) else function()
+def _call(function: Callable[..., Any], config: PassConfig, seed: int) -> Iterable[Any]:
+    if config.has_own_order:  # it may draw from global generators that are alike on all ranks
+        return isolated(_lazily(function, config), seed)
+    records = function(config.start.number) if _takes_epoch(function) else function()
     if not isinstance(records, Iterable) and not hasattr(records, "__getitem__"):
         raise TypeError(f"A Stream's source function must return an iterable of records, got {brief(records)}.")
     return records
+
+
+def _lazily(function: Callable[..., Any], config: PassConfig) -> Iterator[Any]:
+    yield from _call(function, replace(config, rank_seeds=False), 0)
 
 
 def _takes_epoch(function: Callable[..., Any]) -> bool:

@@ -59,7 +59,9 @@ class Weigher:
         self._loss_scaled = True
         return gradient * self._weight
 
-    def _parameter_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+    def _parameter_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:  # under `find_unused_parameters`
+            return None
         if self._weight != 0:
             return gradient if self._loss_scaled else gradient * self._weight
         if self._loss_scaled and not gradient.is_sparse:

@@ -1,8 +1,22 @@
 """How many samples a batch holds, whatever `collate_fn` has made of the items."""
 
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
+
+from monai.data import list_data_collate
+from torch.utils.data import default_collate
+
+STACKING_COLLATES = (default_collate, list_data_collate)
+
+
+def got_no_items(error: BaseException) -> bool:
+    """Whether a collate function has left out every item, and failed on what was left."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inner = [frame.f_locals.get("batch") for frame in frames if "collate" in frame.f_code.co_name]
+    empty = any(isinstance(batch, list | tuple) and not batch for batch in inner)
+    return empty or "non-empty" in str(error)  # torch.stack and torch.cat
 
 
 def leading_size(batch: Any) -> int:

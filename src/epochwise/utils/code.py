@@ -2,10 +2,12 @@
 
 import dis
 import functools
+import re
 import site
 import sys
 import sysconfig
-from types import CodeType, FunctionType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 
@@ -20,7 +22,11 @@ def is_library(module_name: str | None) -> bool:
     if package in ("monai", "torch", "numpy") or package in sys.stdlib_module_names:
         return True
     file = getattr(sys.modules.get(package), "__file__", None)
-    return package not in ("__main__", "__mp_main__") and isinstance(file, str) and file.startswith(_library_folders())
+    return package not in ("__main__", "__mp_main__") and isinstance(file, str) and is_library_file(file)
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith(_library_folders())
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
@@ -33,6 +39,25 @@ def nested_code(code: CodeType) -> list[CodeType]:
 def _global_names(code: CodeType) -> tuple[str, ...]:
     instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
     return tuple(sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}))
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: CodeType) -> tuple[str, ...]:
+    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
+    return tuple(sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}))
+
+
+def inner_imports(function: FunctionType) -> list[str]:
+    """The modules that a user's function imports as it runs."""
+    module, package = function.__globals__.get("__name__"), function.__globals__.get("__package__")
+    if is_library(module):
+        return []
+    # An import is taken to be relative if the function's package holds such a module.
+    folder = Path(function.__code__.co_filename).parent
+    near = {each.stem for each in folder.iterdir()} if package and folder.is_dir() else set()
+    return [
+        package if package and name.partition(".")[0] in {"", *near} else name for name in _imports(function.__code__)
+    ]
 
 
 def global_names(function: FunctionType) -> list[str]:
@@ -67,3 +92,18 @@ def qualified(thing: Any) -> str:
     module = getattr(thing, "__module__", None) or ""
     name = getattr(thing, "__qualname__", None) or thing.__name__
     return f"{'__main__' if module == '__mp_main__' else module}.{name}"  # a spawned process renames the script
+
+
+def functions_of(thing: Any) -> list[FunctionType]:
+    """A function of the user's, or the methods that the user has written for an object."""
+    own = (base for base in type(thing).__mro__ if not is_library(base.__module__))
+    members = [thing, *(member for base in own for member in vars(base).values())]
+    return [each for each in members if isinstance(each, FunctionType) and not is_library(each.__module__)]
+
+
+def mentions(thing: Any, pattern: "re.Pattern[str]") -> bool:
+    """Whether an attribute of `thing`, or a name or string in the user's code for it, matches."""
+    codes = [code for function in functions_of(thing) for code in nested_code(function.__code__)]
+    names = [name for code in codes for name in (*code.co_names, *code.co_freevars, *code.co_consts)]
+    names += [] if isinstance(thing, type | ModuleType) else list(getattr(thing, "__dict__", ()))
+    return any(isinstance(name, str) and name.isidentifier() and pattern.search(name) for name in names)

@@ -1,7 +1,11 @@
 """The key-value store behind the job's process group: a way for ranks to meet that is no collective."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 
@@ -13,6 +17,31 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def job_store() -> Any:
-    """Epochwise's corner of the default group's store."""
-    return dist.PrefixStore("epochwise", default_store())
+def job_store(*, own_connection: bool = False) -> Any:
+    """Epochwise's corner of the default group's store. A connection serves one call at a time, even a long one."""
+    return dist.PrefixStore("epochwise", default_store().clone() if own_connection else default_store())
+
+
+def has_exited(rank: int) -> bool:
+    """Only gloo can tell: it refuses to listen on a connection that the other side has closed."""
+    if rank == dist.get_rank() or dist.get_backend() != "gloo":
+        return False
+    try:
+        dist.distributed_c10d._get_default_group().recv([torch.zeros(1, device="cpu")], rank, 2**30 - 1)
+    except RuntimeError:
+        return True
+    return False
+
+
+def in_background(work: Callable[[], Any]) -> "Future[Any]":
+    """Unlike an executor's thread, this one does not keep the process alive."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="epochwise-meeting", daemon=True).start()
+    return future

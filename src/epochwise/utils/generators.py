@@ -35,6 +35,12 @@ class GlobalState(NamedTuple):
         return not (same_numpy and self.python == now.python and np.array_equal(self.torch, now.torch))
 
 
+def device_states() -> list[bytes]:
+    """The state of each CUDA device's generator."""
+    generators: Iterable[torch.Generator] = torch.cuda.default_generators  # none until CUDA is in use
+    return [each.get_state().numpy().tobytes() for each in generators]
+
+
 def seed_globals(seed: int) -> None:
     # Python and torch would draw the same bits as numpy from one and the same 32-bit seed.
     random.seed(seed)

@@ -1,14 +1,10 @@
 """Cache keys for transforms and records."""
 
 import functools
-import glob
 import inspect
 import logging
-import os
-import sys
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,15 +14,15 @@ from monai.transforms import RandomizableTrait
 
 from epochwise.cache.keys.describe import Describer, Undescribable, digest
 from epochwise.cache.keys.drift import Watch
+from epochwise.cache.keys.files import file_stamps
+from epochwise.cache.keys.modules import stamp_of, version_of
 from epochwise.cache.pipeline import is_sequence
-from epochwise.utils.code import closure_values, global_values, is_library, nested_code, qualified
+from epochwise.utils.code import closure_values, global_values, inner_imports, is_library, nested_code, qualified
 from epochwise.utils.generators import GENERATOR_TYPES
-from epochwise.utils.walk import leaves_of
 
 # These coordinate or report. They do not decide what a transform returns.
 _INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event, logging.Logger)
-_CLASS_BOOKKEEPING = frozenset({"_abc_impl"})
-_PAIRED_SUFFIXES = (".mhd", ".hdr", ".img", ".nhdr")
+_CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__annotate__", "__annotate_func__"})
 
 
 class HoldsRandomness(Undescribable):
@@ -49,7 +45,9 @@ class _CodeDescriber(Describer):
         if isinstance(value, CodeType):
             return f"code:{value.co_code.hex()}{self.text((value.co_consts, value.co_names, value.co_varnames))}"
         if isinstance(value, ModuleType):
-            return self._versioned(value.__name__, value.__name__)
+            return self._versioned(value.__name__, value.__name__) + self._whole(value)
+        if isinstance(value, _Followed):
+            return self._versioned(value, value)
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, FunctionType):
@@ -69,7 +67,11 @@ class _CodeDescriber(Describer):
         if isinstance(value, Mapping) and not isinstance(value, dict):
             return self.text(type(value)) + self.mapping(value)
         if _is_plain_object(value):
-            return self.text(type(value)) + self._slots(value, lambda: _attributes(value))
+            try:
+                return self.text(type(value)) + self._slots(value, lambda: _attributes(value))
+            except Undescribable as reason:  # a pandas row or a PIL image knows better what its state is
+                if isinstance(reason, HoldsRandomness) or not _has_own_state(value):
+                    raise
         self.foreign = True
         return super().other(value)
 
@@ -77,8 +79,13 @@ class _CodeDescriber(Describer):
         return self._watch.describe(holder, read, self.text)
 
     def _versioned(self, module: str | None, name: str) -> str:
-        package = (module or "").partition(".")[0]
-        return f"{name}=={getattr(sys.modules.get(package), '__version__', '')}"
+        return f"{name}=={version_of(module)}"
+
+    def _whole(self, module: ModuleType) -> str:
+        """For a module of the user's of which any part may be used."""
+        if is_library(module.__name__):
+            return ""
+        return stamp_of(module.__name__) + self._slots(module, lambda: _settings(module))
 
     def _class(self, kind: type) -> str:
         if is_library(kind.__module__):
@@ -94,7 +101,8 @@ class _CodeDescriber(Describer):
             return self._versioned(module, qualified(function))
         fixed = self.text((function.__code__, function.__defaults__, function.__kwdefaults__))
         closure = self._slots(function, lambda: closure_values(function))
-        return fixed + closure + self._slots(function.__globals__, lambda: _globals(function))
+        imported = "".join(map(stamp_of, inner_imports(function)))
+        return fixed + closure + self._slots(function.__globals__, lambda: _globals(function)) + imported
 
 
 def _globals(function: FunctionType) -> dict[str, Any]:
@@ -102,8 +110,23 @@ def _globals(function: FunctionType) -> dict[str, Any]:
     for name, module in list(values.items()):
         if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `settings.SCALE`
             used = {each for code in nested_code(function.__code__) for each in code.co_names}
-            values.update({f"{name}.{each}": vars(module)[each] for each in used if each in vars(module)})
+            parts = {f"{name}.{each}": vars(module)[each] for each in used if each in vars(module)}
+            if parts and used.isdisjoint({"getattr", "vars", "__dict__"}):
+                values[name] = _followed(module.__name__)
+            values.update(parts)
     return values
+
+
+class _Followed(str):
+    """The name of a module of which all that is used is described one by one."""
+
+
+_followed = functools.cache(_Followed)
+
+
+def _settings(module: ModuleType) -> dict[str, Any]:
+    plain = (str, int, float, bool)
+    return {name: value for name, value in vars(module).items() if type(value) in plain and not name.startswith("_")}
 
 
 def _members(kind: type) -> dict[str, Any]:
@@ -122,6 +145,11 @@ def _is_plain_object(value: Any) -> bool:
     in_python = all(hasattr(base, "__module__") and "__module__" in vars(base) for base in bases)
     simple = not any(vars(base).get("__slots__") or "__reduce__" in vars(base) for base in bases)
     return hasattr(value, "__dict__") and in_python and simple
+
+
+def _has_own_state(value: Any) -> bool:
+    own = getattr(type(value), "__getstate__", None) is not getattr(object, "__getstate__", None)
+    return own and not callable(value)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -146,25 +174,4 @@ def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:
 
 def describe_record(record: Any, *, files: bool) -> str:
     """With `files`, the size and time of each file that the record names count too."""
-    text = _CodeDescriber(Watch()).text(record)
-    if not files:
-        return text
-    fields = vars(record) if hasattr(record, "__dict__") and not isinstance(record, torch.Tensor | dict) else record
-    paths = (
-        leaf
-        for leaf in leaves_of(record if isinstance(record, PurePath) else fields)
-        if isinstance(leaf, str | PurePath)
-    )
-    return text + repr([stamp for path in paths for stamp in _file_stamps(os.path.expanduser(path))])
-
-
-def _file_stamps(path: str) -> list[tuple[str, int, int]]:
-    try:
-        paths = [path]
-        if os.path.isdir(path):  # a DICOM series
-            paths = sorted(entry.path for entry in os.scandir(path))
-        elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file
-            paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
-        return [(os.path.abspath(each), (status := os.stat(each)).st_size, status.st_mtime_ns) for each in paths]
-    except (OSError, ValueError):  # most strings are not paths
-        return []
+    return _CodeDescriber(Watch()).text(record) + (repr(file_stamps(record)) if files else "")

@@ -71,10 +71,13 @@ class Describer:
         return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
 
     def tensor(self, value: torch.Tensor) -> str:
+        if value.layout != torch.strided:
+            sparse = value.to_sparse_coo().coalesce()
+            return f"{value.layout}:{tuple(value.shape)}:{self.text((sparse.indices(), sparse.values()))}"
         meta = self.text(value.meta) if isinstance(value, MetaTensor) else ""
         plain = value.as_subclass(torch.Tensor).detach()
-        if (elements := self.elements(plain)).layout != torch.strided or elements.is_quantized or elements.is_meta:
-            raise Undescribable("a tensor that is sparse, quantized or without data")
+        if (elements := self.elements(plain)).is_quantized or elements.is_meta:
+            raise Undescribable("a tensor that is quantized or without data")
         return f"tensor:{plain.dtype}:{tuple(plain.shape)}:{self.contents(raw_bytes(elements))}{meta}"
 
     def elements(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -101,6 +104,8 @@ class Describer:
 class Fingerprinter(Describer):
     """Describes cheaply and never fails. It is for telling whether two ranks see the same record."""
 
+    blind = False  # it has met a tensor that it did not look into
+
     def text(self, value: Any) -> str:
         # The usual record, a flat dict of names, is on the path of every step. This gives the same text sooner.
         if type(value) is dict and _LITERALS.issuperset(map(type, (*value, *value.values()))):
@@ -116,10 +121,11 @@ class Fingerprinter(Describer):
         return super().contents(array)
 
     def tensor(self, value: torch.Tensor) -> str:
-        return super().tensor(value.as_subclass(torch.Tensor))
+        return super().tensor(value.as_tensor() if isinstance(value, MetaTensor) else value)
 
     def elements(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout != torch.strided or tensor.device.type != "cpu":
+        if tensor.is_quantized or tensor.device.type != "cpu":
+            self.blind = True
             return torch.empty(0)  # reading a GPU's memory would make the host wait for it
         if tensor.numel() <= _SAMPLE:
             return tensor

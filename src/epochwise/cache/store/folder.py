@@ -31,22 +31,29 @@ class Store:
         self._in_memory = in_memory  # it is removed when its last user leaves
         self._user = _USERS + secrets.randbelow(_USER_COUNT)
         self._writing = threading.RLock()
-        self._locks = self._join()
+        self.refusal: OSError | None = None  # why it can only be read
+        self._locks: Any = None
         try:
+            self._locks = self._join()
             self._pack = Pack(os.path.join(folder, _PACK))
-        except OSError:
-            self._locks.close()
-            raise
+        except OSError as error:
+            if self._locks is not None:
+                self._locks.close()
+            if in_memory or not os.access(os.path.join(folder, _PACK), os.R_OK):
+                raise
+            self.refusal, self._locks = error.with_traceback(None), None
+            self._pack = Pack(os.path.join(folder, _PACK), writable=False)
 
     def _join(self) -> LockFile:
         while True:  # the last user may be removing the folder at this very moment
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_joined:
                 locks = LockFile(os.path.join(self.folder, _LOCKS))
+                unless_joined.callback(locks.close)
                 locks.acquire(self._user)
                 if locks.is_current():
+                    unless_joined.pop_all()
                     return locks
-                locks.close()
 
     def claim(self, key: bytes, *, wait: bool = True) -> AbstractContextManager[bool]:
         """The right to compute one entry."""
@@ -110,7 +117,7 @@ class Store:
         return self._pack.find(key) is not None
 
     def totals(self) -> Totals:
-        with self._write_lock():
+        with contextlib.nullcontext() if self.refusal else self._write_lock():
             return self._totals()
 
     def clear(self) -> None:
@@ -121,16 +128,17 @@ class Store:
             self._pack.clear()
 
     def close(self) -> None:
-        self._pack.close()
-        self._locks.release(self._user)
-        if self._in_memory:
-            _remove_if_unused(self._locks)
-        self._locks.close()
+        if self._locks is not None:
+            self._locks.release(self._user)
+            if self._in_memory:
+                _remove_if_unused(self._locks)
+        self.forget()
 
     def forget(self) -> None:
         """Drop what a forked child inherited. It holds none of the locks, and would share the file offset."""
         self._pack.close()
-        self._locks.close()
+        if self._locks is not None:
+            self._locks.close()
 
     def _reserve(self, key: bytes, size: int) -> BinaryIO:
         """The file's size is its share of the totals, which whoever removes the file gives back."""
@@ -146,6 +154,8 @@ class Store:
         return file
 
     def _write_lock(self) -> AbstractContextManager[bool]:
+        if self.refusal is not None:
+            raise OSError(self.refusal.errno, f"The cache can only be read ({self.refusal.strerror})", self.folder)
         return self._locks.holding(_WRITE, threads=self._writing)
 
     def _totals(self) -> Totals:

@@ -1,8 +1,10 @@
 """What stands behind a `SharedCache`. It can be pickled, forked and shared between threads."""
 
 import contextlib
+import errno
 import os
 import secrets
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from epochwise.utils.messages import Once, is_collecting, warn
 
 FORMAT = 1  # a directory keeps each format in a folder of its own
 ABSENT: Any = object()
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -35,7 +38,8 @@ counts = Counts()
 class Handle:
     """Finds the job's store, and reads and fills it."""
 
-    def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...]) -> None:
+    def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...], version: Any) -> None:
+        self.version = "" if version is None else f" version {version!r}"
         self.max_bytes, self.directory, self.types = max_bytes, directory, types
         self._name = secrets.token_hex(8)  # the same in this handle's copies in workers
         self._token: str | None = None
@@ -46,7 +50,7 @@ class Handle:
 
     def __getstate__(self) -> dict[str, Any]:
         self.join_job()
-        shared = ("max_bytes", "directory", "types", "_name", "_token", "_provisional_in")
+        shared = ("max_bytes", "directory", "types", "version", "_name", "_token", "_provisional_in")
         return {name: getattr(self, name) for name in shared}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -73,7 +77,9 @@ class Handle:
         store = self._usable_store()
         value = ABSENT if store is None else self._read(store, key)
         if value is ABSENT:
-            if store is None or self.full:
+            if store is not None and store.refusal is not None and store.refusal.errno in _NO_LOCKS:
+                self._give_up_on(store.refusal)
+            if store is None or self.full or store.refusal is not None:
                 self._count(hit=False)
                 return compute()[0]
             with store.claim(key, wait=wait) as claimed:
@@ -121,10 +127,14 @@ class Handle:
 
     def _check_directory(self) -> None:
         try:
-            folder = self.data().folder
-            if hasattr(os, "getuid") and os.stat(folder).st_uid != os.getuid():
-                raise PermissionError(f"{folder} belongs to another user")
-            os.chmod(folder, 0o700)
+            store = self.data()
+            if store.refusal is None:
+                # A file system may map owners, so a new file shows who this user is there.
+                with tempfile.TemporaryFile(dir=store.folder) as new:
+                    if os.fstat(new.fileno()).st_uid != os.stat(store.folder).st_uid:
+                        raise PermissionError(f"{store.folder} belongs to another user")
+                with contextlib.suppress(OSError):  # and it may have no modes
+                    os.chmod(store.folder, 0o700)
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise ValueError(
                 f"directory must be a folder that you can write to, got {self.directory!r} ({error})."
@@ -153,7 +163,8 @@ class Handle:
 
     def _usable_store(self) -> Store | None:
         if self.directory is None and not connections.has_memory():
-            self._give_up("this system has no /dev/shm. Use SharedCache(directory=...), on a RAM disk if you wish")
+            remedy = "To turn it on, pass SharedCache(directory=...) a folder or RAM disk that may hold your data"
+            self._give_up(f"this system has no /dev/shm. {remedy}", "off")
             return None
         try:
             return self.data()
@@ -200,14 +211,16 @@ class Handle:
         return None if self.directory is None else self.types
 
     def _give_up_on(self, error: OSError) -> None:
-        self._give_up(
-            f"writing failed ({error.strerror}). Free some space, or choose another SharedCache(directory=...)"
-        )
+        remedy = "or choose another SharedCache(directory=...)"
+        if error.errno in _NO_LOCKS:
+            self._give_up(f"its file system has no locks ({error.strerror}). Mount it with them, {remedy}", "off")
+        else:
+            self._give_up(f"writing failed ({error.strerror}). Free some space, {remedy}")
 
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str, state: str = "full") -> None:
         self.full = True
         if self._once.first("full") and self.mark(self._name + "full"):
-            warn(f"The cache is full, so further records are loaded uncached: {reason}.")
+            warn(f"The cache is {state}, so further records are loaded uncached: {reason}.")
 
     def _count(self, *, hit: bool) -> None:
         self.hits, counts.hits = self.hits + hit, counts.hits + hit

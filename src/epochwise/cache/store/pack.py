@@ -32,9 +32,9 @@ class Totals(NamedTuple):
 class Pack:
     """Callers hold the store's write lock for `append`, `set_totals` and `clear`."""
 
-    def __init__(self, path: str) -> None:
-        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        self._file = open(os.open(path, flags, 0o600), "r+b", buffering=0)  # noqa: SIM115
+    def __init__(self, path: str, *, writable: bool = True) -> None:
+        flags = (os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY) | getattr(os, "O_BINARY", 0)
+        self._file = open(os.open(path, flags, 0o600), "r+b" if writable else "rb", buffering=0)  # noqa: SIM115
         self._seeking = threading.Lock()
 
     def find(self, key: bytes) -> bytes | None:

@@ -13,12 +13,14 @@ import os
 import platform
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import torch
 
 _HUGE = 2 * 2**20
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python's mmap module has neither
+_maps: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -62,6 +64,21 @@ def use_huge_pages(descriptor: int, size: int) -> None:
 
 def map_privately(path: str, size: int) -> np.ndarray:
     """The file's bytes. Pages are shared with every other reader until they are written to."""
+    if len(_maps) >= _most_maps():
+        return np.fromfile(path, np.uint8)
+    mapped = _map(path, size)
+    _maps[id(mapped)] = mapped
+    return mapped
+
+
+@functools.cache
+def _most_maps() -> int:
+    """Linux limits a process's maps. One of ours takes up to three, and all else in the process needs some too."""
+    limit = Path("/proc/sys/vm/max_map_count")
+    return (int(limit.read_text()) if limit.exists() else 65530) // 4
+
+
+def _map(path: str, size: int) -> np.ndarray:
     if size < _HUGE or (libc := _libc()) is None:
         return torch.from_file(path, shared=False, size=size, dtype=torch.uint8).numpy()
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,0 +1,64 @@
+"""The files that a record names."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_PAIRED_SUFFIXES = (".mhd", ".hdr", ".img", ".nhdr")
+_MOST_FILES = 10_000
+_too_large: set[str] = set()
+
+
+def file_stamps(record: Any) -> list[tuple[str, int, int]]:
+    return [stamp for path in _paths(record, set()) for stamp in _stamps(os.path.expanduser(path))]
+
+
+def _paths(value: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(value, str | os.PathLike):
+        yield value
+    elif (
+        id(value) not in seen and not callable(value) and not isinstance(value, torch.Tensor | ModuleType | int | float)
+    ):
+        for part in _parts(value):
+            yield from _paths(part, seen | {id(value)})
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
+    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):
+        array = np.asarray(value)
+        return array.ravel().tolist() if array.dtype.kind in "OU" else []
+    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+
+
+def _stamps(path: str) -> list[tuple[str, int, int]]:
+    try:
+        paths = [path]
+        if os.path.isdir(path):  # a DICOM series, or a study with a folder for each
+            paths = [] if path in _too_large else sorted(islice(_below(path), _MOST_FILES))
+            if len(paths) == _MOST_FILES or path in _too_large:  # it is a root of all data, and not one record's
+                _too_large.add(path)
+                paths = sorted(entry.path for entry in os.scandir(path))
+        elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file
+            paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
+        return [(os.path.abspath(each), (status := os.stat(each)).st_size, status.st_mtime_ns) for each in paths]
+    except (OSError, ValueError):  # most strings are not paths
+        return []
+
+
+def _below(folder: str) -> Iterator[str]:
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir() and not entry.name.startswith("epochwise-format-"):
+            yield from _below(entry.path)
+        elif entry.is_file():
+            yield entry.path

@@ -1,0 +1,45 @@
+"""What is worth saying when a trainer starts on several ranks."""
+
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers.param_scheduler import BaseParamScheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+from epochwise.engines.internals import handlers_on, step_values
+from epochwise.feed.run import Role
+from epochwise.sources.scans import length_of
+from epochwise.step.weights import batch_norms
+from epochwise.utils.walk import reachable
+
+_LENGTHS = ("total_steps", "T_max", "total_iters", "t_total", "max_iters", "num_iter", "cycle_size", "T_0")
+
+
+def limits_of_equality(engine: Engine, role: Role) -> list[str]:
+    """Why this training on several ranks will not equal that of one process."""
+    limits = []
+    loss = getattr(engine, "loss_function", None)
+    parts = list(loss.modules()) if isinstance(loss, torch.nn.Module) else []
+    if any(getattr(part, "batch", None) is True for part in parts):
+        limits.append(f"{type(loss).__name__}(batch=True) is not a mean over samples")
+    if any(getattr(part, "reduction", None) == "sum" for part in parts):
+        limits.append(f"{type(loss).__name__}(reduction='sum') is not a mean over samples")
+    if any(not isinstance(norm, torch.nn.SyncBatchNorm) for norm in batch_norms(role.networks)):
+        limits.append("BatchNorm takes its statistics from each rank's part of the batch")
+    return limits
+
+
+def sized_by_length(engine: Engine, steps: int | None) -> str | None:
+    """The name of a scheduler that steps with each batch, and whose length comes from `len(loader)`."""
+    length, epochs = length_of(engine.state.dataloader), engine.state.max_epochs or 1
+    if not length or not steps:
+        return None
+    events = (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED)
+    handlers: list[Any] = [each for event in events for each in handlers_on(engine, event)]
+    for thing in reachable([*handlers, *step_values(engine)[: 0 if hasattr(engine, "data_loader") else None]]):
+        if isinstance(thing, LRScheduler | BaseParamScheduler):
+            sizes = [vars(thing).get(name) for name in _LENGTHS]
+            if length * epochs in sizes and steps * epochs not in sizes:
+                return type(thing).__name__
+    return None

@@ -1,0 +1,97 @@
+"""Checks that ranks which share a source do hold the same data, where the fingerprints of the steps cannot tell."""
+
+from dataclasses import dataclass, replace
+
+from epochwise.loading.pool import WorkerPool
+from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.lockstep import order_differs
+from epochwise.sources.protocol import PassConfig, Task
+from epochwise.sources.spec import LoaderSpec
+from epochwise.sources.survey import Survey, Verdict, differing, judge
+from epochwise.utils.messages import EpochwiseError, Once, warn
+
+
+@dataclass
+class Sameness:
+    """All ranks call each method together. It holds no batch, so it may outlive its pass."""
+
+    spec: LoaderSpec
+    config: PassConfig
+    control: ControlGroup
+    once: Once
+
+    def before_loading(self) -> None:
+        """Compare what a map-style dataset holds. Only if that differs are a few records loaded."""
+        is_new = self.once.first(f"holdings of {id(self.spec.data)} {self.spec.source.length}")
+        everyone = self.control.exchange(self.spec.source.holdings() if is_new else None)
+        if None in everyone or (len({each.state for each in everyone}) == 1 and everyone[0].state is not None):
+            return
+        surveys, verdict = self._probe()
+        lists = {each.records for each in everyone}
+        if verdict is Verdict.DIFFERENT or (verdict is Verdict.UNKNOWN and len(lists) > 1 and not self.config.key):
+            raise self._error(surveys)
+        if verdict is Verdict.UNKNOWN and lists == {None}:
+            self._doubt()
+
+    def at_first_step(self, own: Survey | None) -> bool:
+        """Whether the ranks' items differ in a way that may be augmentation."""
+        surveys = self.control.exchange(own)
+        if None in surveys:
+            return False
+        verdict, odd = judge(surveys, strict=self._strict), differing(surveys)
+        excused = self.spec.source.probe(self.config) is not None and verdict is not Verdict.UNKNOWN
+        if verdict is Verdict.DIFFERENT or (odd and self._strict and not excused):
+            raise self._error(surveys)
+        return bool(odd)
+
+    def at_end(self, own: Survey | None, *, closed: bool) -> bool:
+        """As `at_first_step`. Once the pass is `closed`, its first items can be loaded again."""
+        surveys = self.control.exchange(own)
+        if None in surveys:
+            return False
+        verdict, odd = judge(surveys, strict=self._strict), differing(surveys)
+        if verdict is Verdict.DIFFERENT:
+            raise self._error(surveys)
+        if verdict is not Verdict.SAME and odd and closed and self.once.first(f"probed {self._name}"):
+            verdict = Verdict.DIFFERENT if self._probe()[1] is Verdict.DIFFERENT else verdict
+        if verdict is Verdict.DIFFERENT or (verdict is Verdict.UNKNOWN and odd and self._strict):
+            raise self._error(surveys)
+        if verdict is Verdict.UNKNOWN:
+            self._doubt()
+        return bool(odd)
+
+    @property
+    def _strict(self) -> bool:
+        return self.spec.source.separable  # its records come before any transform
+
+    @property
+    def _name(self) -> str:
+        dataset = self.spec.source.dataset
+        return type(self.spec.data if dataset is None else dataset).__name__
+
+    def _probe(self) -> tuple[list[Survey], Verdict]:
+        """Load a few items twice. A worker does it if the loader has any, as the dataset may not be safe to fork."""
+        reader, pool, own = self.spec.source.probe(self.config), WorkerPool(), None
+        spec = replace(self.spec, workers=min(self.spec.workers, 1))
+        try:
+            if reader is not None:
+                (result,) = pool.acquire(spec, self.config).run(iter([Task(reader=reader)]))
+                own = result.surveys
+        finally:
+            pool.close()
+        everyone = self.control.exchange(own)
+        if not all(each and each[0].count for each in everyone):  # a record that fails is named when its turn comes
+            return [], Verdict.UNKNOWN
+        surveys, repeats = ([each[turn] for each in everyone] for turn in range(2))
+        return surveys, judge(surveys, repeats, strict=self._strict and self.spec.source.holdings() is None)
+
+    def _error(self, surveys: list[Survey]) -> EpochwiseError:
+        odd_ones = [rank for rank, each in enumerate(surveys) if differing([surveys[0], each])]
+        return order_differs(self.control, odd_ones or [1], f"(in the items of {self._name})")
+
+    def _doubt(self) -> None:
+        warn(
+            f"It cannot be seen whether {self._name} gives every rank the same items. If it splits itself by rank or "
+            "shuffles without a seed, each epoch loses records: pass presharded=True, or seed it. If not, let its "
+            "items hold an id, or pass key= to say what identifies one."
+        )

@@ -1,0 +1,99 @@
+"""Ties a worker process's life to its parent's, and decides what Ctrl-C and SIGTERM do to it."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SHIELDED, _HEARD = range(2)
+_SET_PARENT_DEATH_SIGNAL = 1
+
+_lifelines: "weakref.WeakSet[Lifeline]" = weakref.WeakSet()
+_shields = 0
+
+
+class Lifeline:
+    """One for all workers of a loader. A worker leaves Ctrl-C to its parent, and SIGTERM too while it is shielded."""
+
+    def __init__(self, context: Any) -> None:
+        self._shared = context.RawArray("q", 2)
+        self._shared[_SHIELDED] = _shields
+        self._is_child = context.get_start_method() != "forkserver"
+        # The kernel sends its signal when the thread that started the worker ends.
+        self._by_kernel = self._is_child and threading.current_thread() is threading.main_thread()
+        self._parent = os.getpid()
+        _lifelines.add(self)
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """New workers inherit the blocked signals, so none dies before it has its handlers."""
+        self._shared[_HEARD] *= bool(_shields)
+        if not (_shields and self._is_child and hasattr(signal, "pthread_sigmask")):
+            yield
+            return
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def pass_on_ctrl_c(self) -> None:
+        """In the parent: a worker alone may have got it."""
+        if self._shared[_HEARD] and not _shields and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            raise KeyboardInterrupt
+
+    def hold(self) -> None:
+        """In the worker."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        if sys.platform == "linux" and self._by_kernel:  # this works also while C code holds the GIL
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        parent = self._parent if self._is_child and sys.platform != "win32" else os.getppid()
+        threading.Thread(target=_follow, args=(parent,), name="epochwise-lifeline", daemon=True).start()
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if number == signal.SIGINT or self._shared[_SHIELDED]:
+            self._shared[_HEARD] = number
+        else:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def _follow(parent: int) -> None:
+    """torch's own watch lets a worker finish writing its batches first, into a pipe that nobody reads any more."""
+    starter = multiprocessing.parent_process()
+    while os.getppid() == parent and (starter is None or starter.is_alive()):
+        time.sleep(0.5)
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def workers_shielded() -> Iterator[None]:
+    """Let workers outlive SIGTERM, so that the running step can finish."""
+    _shield(1)
+    try:
+        yield
+    finally:
+        _shield(-1)
+
+
+def signal_to_workers() -> int:
+    """The signal that a shielded worker has got, or 0."""
+    return max((each._shared[_HEARD] for each in _lifelines), default=0)
+
+
+def _shield(change: int) -> None:
+    global _shields
+    _shields += change
+    for each in _lifelines:
+        each._shared[:] = [_shields, 0]

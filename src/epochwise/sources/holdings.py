@@ -1,0 +1,79 @@
+"""What can be told about a dataset of an unknown class without loading from it."""
+
+import dis
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from epochwise.cache.keys.describe import digest
+from epochwise.sources.survey import Survey
+from epochwise.utils.code import closure_values, functions_of, global_values, mentions
+from epochwise.utils.generators import GENERATOR_TYPES
+from epochwise.utils.walk import reachable
+
+_SAMPLED = 64
+_PLAIN = (str, bytes, int, float, range, slice, np.generic, os.PathLike)
+_NO_DATA = (*GENERATOR_TYPES, ModuleType, logging.Logger, type(None))
+_WORLD = re.compile(r"world|replicas|nproc|^(num_|n_)?ranks$", re.IGNORECASE)
+_RANK = re.compile(r"^(get_|local_|global_)?rank$", re.IGNORECASE)
+
+
+class Holdings(NamedTuple):
+    state: bytes | None  # of all the data that it holds. None if its code asks for the rank
+    records: bytes | None  # of its lists that have an entry for each record, if it has any
+
+
+def holdings_of(dataset: Any) -> Holdings:
+    functions = [each for each in functions_of(dataset) if each.__name__ != "__init__"]
+    roots = [dataset, *(value for each in functions for value in (global_values(each) | closure_values(each)).values())]
+    held = [pair for root in roots for pair in _held(root, 0, set())]
+    lists = "".join(text for length, text in held if length == len(dataset))
+    state = None if any(mentions(each, _RANK) for each in functions) else digest("".join(text for _, text in held))
+    return Holdings(state, digest(lists) if lists else None)
+
+
+def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, str]]:
+    """A sample of each list or array in `value` with its length, and each plain value."""
+    if isinstance(value, _PLAIN):
+        yield None, repr(value)
+    elif id(value) in seen or depth > 4 or callable(value) or isinstance(value, _NO_DATA):
+        return
+    elif isinstance(value, np.ndarray | torch.Tensor):
+        yield len(value) if value.ndim else None, repr(Survey.of([value]).start()) if value.ndim else repr(value)
+    elif hasattr(value, "iloc"):
+        yield len(value), value.iloc[:: len(value) // _SAMPLED + 1].to_csv()
+    elif isinstance(value, list | tuple | set | frozenset | Mapping):
+        seen.add(id(value))
+        items = value.items() if isinstance(value, Mapping) else value
+        sample = list(islice(items, 0, None, len(value) // _SAMPLED + 1))
+        parts = [each for item in sample for each in _held(item, depth + 1, seen)]
+        folder = os.path.commonprefix([text for _, text in parts if "/" in text]).rpartition("/")[0]
+        yield len(value), "".join(text.removeprefix(folder) for _, text in parts)  # it may differ by machine
+        yield None, folder
+        yield from (pair for pair in parts if pair[0] is not None and len(value) <= _SAMPLED)
+    else:
+        seen.add(id(value))
+        slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
+        for name in (*getattr(value, "__dict__", ()), *slots):
+            yield from _held(getattr(value, name, None) if name[:2] != "__" else None, depth + 1, seen)
+
+
+def hands_out_in_turn(dataset: Any) -> bool:
+    """Whether `dataset[i]` ignores `i` and takes the next item off a queue."""
+    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
+    if code is None or code.co_argcount < 2 or {"pop", "popleft", "next", "get_nowait"}.isdisjoint(code.co_names):
+        return False
+    used = (each.argval for each in dis.get_instructions(code) if "FAST" in each.opname or "CLOSURE" in each.opname)
+    return all(code.co_varnames[1] not in (names if isinstance(names, tuple) else [names]) for names in used)
+
+
+def splits_by_rank(*roots: Any) -> bool:
+    """Whether a sampler or dataset knows the number of ranks. Then it may shuffle first and take its part after."""
+    return any(mentions(thing, _WORLD) for thing in reachable(roots))

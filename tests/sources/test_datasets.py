@@ -1,0 +1,147 @@
+"""Datasets that pair pipelines, want to know the epoch, or fetch whole batches."""
+
+import random
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Events
+from monai import data as D
+from monai import transforms as T
+from torch.utils import data as U
+
+from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
+from support.toys import Numbers, batches_of, echo, flat, plain, records, watch
+
+VOLUME = torch.arange(4096.0).reshape(1, 16, 16, 16)
+
+
+def twins():
+    """The image's pipeline is longer, and holds a transform with inner ones that the label's lacks."""
+    return [T.Compose([T.RandSpatialCrop([4] * 3), T.RandFlip(0.5), *more]) for more in ([T.RandAffine(0.0)], [])]
+
+
+def image_dataset(folder):
+    nibabel.save(nibabel.Nifti1Image(VOLUME[0].numpy(), np.eye(4)), folder / "scan.nii")
+    image, label = (T.Compose([T.EnsureChannelFirst(), *each.transforms]) for each in twins())
+    return D.ImageDataset([folder / "scan.nii"] * 8, [folder / "scan.nii"] * 8, transform=image, seg_transform=label)
+
+
+def parts(kind=D.Dataset):
+    return [kind([VOLUME] * 8, each) for each in twins()]
+
+
+PAIRS = {
+    "ZipDataset": lambda _: D.ZipDataset(parts()),
+    "of CacheDatasets": lambda _: D.ZipDataset(parts(D.CacheDataset)),
+    "of ArrayDatasets": lambda _: D.ZipDataset(parts(D.ArrayDataset)),
+    "in a Subset of a ConcatDataset": lambda _: U.Subset(U.ConcatDataset([D.ZipDataset(parts())] * 2), range(4, 12)),
+    "under a Dataset": lambda _: D.Dataset(D.ZipDataset(parts()), T.Identity()),
+    "under a Stream": lambda _: Stream(D.ZipDataset(parts())),
+    "StackDataset": lambda _: U.StackDataset(*parts()),
+    "ArrayDataset": lambda _: D.ArrayDataset([VOLUME] * 8, twins()[0], [VOLUME] * 8, twins()[1]),
+    "ImageDataset": image_dataset,
+}
+
+
+@pytest.mark.filterwarnings("ignore:epochwise. (The shared cache cannot|Nothing is cached)")
+@pytest.mark.parametrize("name", PAIRS)
+def test_image_and_label_get_the_same_crop(tmp_path, name):
+    for kind, workers, cache in ((D.DataLoader, 0, False), (D.DataLoader, 2, True), (ThreadLoader, 2, False)):
+        loader = kind(PAIRS[name](tmp_path), batch_size=None, num_workers=workers, collate_fn=list)
+        pairs = [
+            [each.tolist() for each in pair] for pair in batches_of(loader, PipelineHandler(cache=cache), epochs=2)
+        ]
+        assert [image == label for image, label in pairs] == [True] * 16
+        assert len({str(image) for image, _ in pairs}) > 12
+
+
+class Epochal(U.Dataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+class OwnLoop(U.DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("wrap", [lambda each: each, lambda each: U.Subset(each, [0, 1]), Stream])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_set_epoch_is_called_and_heard_by_persistent_workers(wrap, workers):
+    for own in (False, True):
+        dataset, engine = Epochal(), echo(PipelineHandler())
+        if own:
+            engine.add_event_handler(Events.EPOCH_STARTED, lambda e, d=dataset: d.set_epoch(10 * e.state.epoch))
+        seen = watch(engine)
+        engine.run(U.DataLoader(wrap(dataset), num_workers=workers, persistent_workers=workers > 0), max_epochs=3)
+        assert [flat(epoch) for epoch in seen] == [[epoch * (10 if own else 1)] * 2 for epoch in (1, 2, 3)]
+
+
+def test_set_epoch_reaches_a_loader_subclass_and_a_bare_streams_workers():
+    sampler = U.DistributedSampler(range(2), 1, 0)
+    assert flat(map(plain, batches_of(OwnLoop(Epochal(), sampler=sampler), PipelineHandler(), epochs=2))) == [
+        1,
+        1,
+        2,
+        2,
+    ]
+    assert sampler.epoch == 2
+    stream, seen = Stream(lambda epoch: [epoch]), []
+    loader = U.DataLoader(stream, num_workers=1, persistent_workers=True)
+    for epoch in (0, 7):
+        stream.set_epoch(epoch)
+        seen += flat(map(plain, loader))
+    assert seen == [0, 7]
+
+
+@pytest.mark.parametrize("source", [D.IterableDataset(range(12)), Numbers(12)])
+def test_a_bare_stream_over_a_source_that_splits_itself(source):
+    assert sorted(flat(map(plain, U.DataLoader(Stream(source), num_workers=2)))) == list(range(12))
+
+
+def test_getitems_is_seeded_and_named_per_record_and_may_still_pad():
+    import datasets
+
+    def values(transform, batch_size):
+        table = datasets.Dataset.from_dict({"id": [1, 2, 4, 0, 3, 5]}).with_transform(transform)
+        return flat(map(plain, batches_of(U.DataLoader(table, batch_size=batch_size), PipelineHandler(seed=0))))
+
+    def drawing(rows):
+        return {"id": [random.random() for _ in rows["id"]]}
+
+    def padding(rows):
+        return {"id": [torch.rand(max(rows["id"])) for _ in rows["id"]]}
+
+    assert values(drawing, 6) == values(drawing, 2) == values(drawing, 1)
+    assert [len(each) for each in values(padding, 3)] == [4] * 3 + [5] * 3
+    with pytest.raises(EpochwiseError, match=r"record 3 failed. ZeroDivisionError"):
+        values(lambda rows: {"id": [1 / each for each in rows["id"]]}, 6)
+
+
+def test_a_batch_that_cannot_be_collated_names_its_records():
+    dataset = D.Dataset([{"path": f"scan{size}.nii", "size": size} for size in (4, 3)], lambda x: torch.ones(x["size"]))
+    with pytest.raises(EpochwiseError, match=r"scan4.nii.*scan3.nii.*collate_fn") as raised:
+        batches_of(U.DataLoader(dataset, batch_size=2, num_workers=1), PipelineHandler())
+    assert "tensor([" not in str(raised.value)
+
+
+def flip_the_flag(record):
+    D.set_track_meta(False)
+    D.set_track_meta(True)
+    return record
+
+
+def test_a_transform_that_flips_track_meta_under_threads_is_named():
+    with pytest.warns(UserWarning, match="set_track_meta is one flag for all threads"):
+        assert len(list(ThreadLoader(D.Dataset(records(8), flip_the_flag), num_workers=4))) == 8

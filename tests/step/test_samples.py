@@ -1,0 +1,191 @@
+"""Gradients are weighed by the samples that reach the step."""
+
+import logging
+
+import pytest
+import torch
+import torch.distributed as dist
+from monai.data import DataLoader, Dataset, list_data_collate
+from monai.handlers import LrScheduleHandler
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import BatchSampler, DistributedSampler, default_collate
+
+from epochwise import PipelineHandler, prepare
+from epochwise.utils.batches import sample_rows
+from support.ranks import run_ranks, world
+from support.toys import (
+    Sample,
+    adam,
+    chunks,
+    flat,
+    gap,
+    model,
+    outcome,
+    plain_loop,
+    records,
+    samples_for,
+    trainer_for,
+    weights,
+)
+
+BAD = (1, 3, 6, 8, 9, 10, 11)  # rank 1's whole batch, a part of one, and a whole last step
+
+
+def crops(record):
+    return [Sample()({"id": 10 * record["id"] + crop}) for crop in range(record["id"] % 4 + 1)]
+
+
+class Indexed(Dataset):
+    def __getitem__(self, indices):
+        return default_collate([Sample()({"id": index}) for index in indices])
+
+
+def loaders():
+    size = 4 // world()
+    good = [[each for each in step if each not in BAD] for step in chunks(range(8), 4)]
+    cropped = [[10 * each + crop for each in step for crop in range(each % 4 + 1)] for step in chunks(range(10), 4)]
+
+    def none_if_bad(record):
+        return None if record["id"] in BAD else Sample()(record)
+
+    def joined(items):
+        return {key: torch.cat([item[key] for item in items]) for key in ("image", "label")}
+
+    return {  # the loader, the ids of each step's samples, the records
+        "drops None": (
+            DataLoader(
+                Dataset(records(12), none_if_bad),
+                batch_size=size,
+                collate_fn=lambda items: default_collate([each for each in items if each is not None]),
+            ),
+            good,
+            5,
+        ),
+        "drops by a flag": (
+            DataLoader(
+                Dataset(records(12), Sample()),
+                batch_size=size,
+                num_workers=1,
+                collate_fn=lambda items: list_data_collate([each for each in items if each["id"] not in BAD]),
+            ),
+            good,
+            5,
+        ),
+        "a batch sampler as the sampler": (
+            torch.utils.data.DataLoader(Indexed(range(10)), batch_size=None, sampler=BatchSampler(range(10), 3, False)),
+            chunks(range(10), 3 * world()),
+            10,
+        ),
+        "lists of crops": (DataLoader(Dataset(records(10), crops), batch_size=size), cropped, 10),
+        "stacks of crops": (
+            DataLoader(Dataset(records(10), lambda x: default_collate(crops(x))), batch_size=size, collate_fn=joined),
+            cropped,
+            10,
+        ),
+    }
+
+
+def train_on_each():
+    found = {}
+    for name, (loader, steps, count) in loaders().items():
+        trainer = trainer_for(loader, PipelineHandler())
+        trainer.run()
+        exact = gap(weights(trainer.network), plain_loop(samples_for([steps] * 3))) < 1e-9
+        found[name] = exact, trainer.state.data_report["records"] - count, trainer.state.iteration - 3 * len(steps)
+    return found
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_weights_and_the_report_follow_what_collation_leaves(count):
+    for found in run_ranks(count, train_on_each):
+        assert found == dict.fromkeys(found, (True, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("items", "collate", "rows"),
+    [
+        ([torch.ones(5), torch.ones(3)], pad_sequence, [0, 1]),
+        ([(torch.ones(3, 4), {"boxes": torch.ones(7, 4)})] * 2, lambda items: tuple(zip(*items)), [0, 1]),
+        ([{"x": torch.ones(7)}, None, {"x": torch.ones(7)}], lambda items: [each for each in items if each], [0, 2]),
+        ([(torch.ones(4), 1), None, (torch.ones(4), 0)], lambda items: default_collate(items[::2]), [0, 2]),
+        ([torch.ones(4, 2)] * 2, lambda items: {"nodes": torch.cat(items), "y": torch.ones(2)}, [0, 1]),
+        (["a", "b"], lambda items: object(), [0, 1]),
+        ([1, 2], lambda items: None, []),
+    ],
+)
+def test_samples_are_counted_in_any_kind_of_batch(items, collate, rows):
+    assert list(sample_rows(items, collate(items))) == rows
+
+
+def train_replicas(by_hand):
+    network = model()
+    optimizer = adam(network)
+    loader = prepare(DataLoader(Dataset(records(8), Sample())), network=network)
+    for _ in range(2):
+        for batch in loader:
+            optimizer.zero_grad()
+            network(batch["image"]).sum().backward()
+            for parameter in network.parameters() if by_hand else ():
+                dist.all_reduce(parameter.grad)
+            optimizer.step()
+
+
+def listen_to_replicas():
+    return [outcome(train_replicas, by_hand)[1] for by_hand in (False, True)]
+
+
+def test_replicas_that_drift_apart_are_reported():
+    for apart, together in run_ranks(2, listen_to_replicas):
+        assert (["DistributedDataParallel" in text for text in apart], together) == ([True], [])
+
+
+def train_on_a_schedule(drop_last=None, steps=None, reduction="mean"):
+    dataset = Dataset(records(13), Sample())
+    sampler = None if drop_last is None else DistributedSampler(dataset, drop_last=drop_last)
+    loader = DataLoader(dataset, batch_size=3, sampler=sampler)
+    trainer = trainer_for(loader, PipelineHandler(), loss_function=torch.nn.MSELoss(reduction=reduction))
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 0.1, 3 * (steps or len(loader)))
+    LrScheduleHandler(scheduler, print_lr=False, epoch_level=False).attach(trainer)
+    logged = []
+    trainer.logger = logging.Logger("listening")
+    trainer.logger.addFilter(lambda entry: logged.append(entry.getMessage()) if "depend on" in entry.msg else False)
+    trainer.run()
+    return [trainer.state.data_report[name] for name in ("records", "steps", "dropped")], logged
+
+
+def each_schedule():
+    options = [{"drop_last": True}, {"drop_last": False}, {}, {"steps": 3, "reduction": "sum"}]
+    return [outcome(train_on_a_schedule, **each) for each in options]
+
+
+def test_a_samplers_drop_last_is_honoured_and_a_wrong_length_or_a_sum_is_named():
+    found, _ = run_ranks(2, each_schedule)
+    assert [report for (report, _), _ in found] == [[12, 2, 1]] + [[13, 3, 0]] * 3
+    assert [["len(loader) is 5" in text for text in said] for _, said in found] == [[], [], [True], []]
+    assert ["reduction='sum'" in text for text in flat(logged for (_, logged), _ in found)] == [True]
+
+
+class TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = model(), model()
+
+    def forward(self, images):
+        return self.used(images), self.unused(images)
+
+
+def train_one_head():
+    network = DistributedDataParallel(TwoHeads(), find_unused_parameters=True)
+    optimizer = adam(network)
+    for batch in prepare(DataLoader(Dataset(records(7), Sample()), batch_size=2), network=network):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(network(batch["image"])[0], batch["label"]).backward()
+        optimizer.step()
+    return weights(network.module.used)
+
+
+def test_an_output_that_the_loss_ignores():
+    assert all(
+        gap(found, plain_loop(samples_for([chunks(range(7), 4)]))) < 1e-9 for found in run_ranks(2, train_one_head)
+    )
