@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from monai import transforms as T
 
+import epochwise  # noqa: F401 (it makes "epochwise://" known to torch)
+
 KEYS = ("image", "label")
 CROP, WINDOW = (48, 48, 8), (160, 192, 8)
 THICKNESS, FIRST_SLICE, SLABS = 8, 12, 17
@@ -110,8 +112,9 @@ def start_ranks():
         torch.cuda.set_device(device)
     if "RANK" not in os.environ:
         return 0, 1, device
+    # "epochwise://" is "env://", but safe when torchrun has started the job again.
     # NCCL needs a GPU for each rank. With fewer, the ranks share them and talk over gloo.
-    dist.init_process_group("nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo")
+    dist.init_process_group("nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo", "epochwise://")
     return dist.get_rank(), dist.get_world_size(), device
 
 

@@ -3,10 +3,11 @@
     torchrun --standalone --nproc_per_node 2 examples/mri_segmentation.py
 
 Any number of workers, and any number of ranks that divides --batch-size, trains the same model.
-So does stopping it and adding --resume.
+So does stopping it at any moment and adding --resume. Under torchrun --max_restarts it comes back by itself.
 """
 
 import argparse
+import os
 import sys
 import time
 import warnings
@@ -15,12 +16,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from ignite.engine import Events
-from ignite.handlers import Checkpoint, DiskSaver, ProgressBar
+from ignite.handlers import ProgressBar
 from matplotlib.figure import Figure
 from monai import transforms as T
 from monai.data import DataLoader
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
-from monai.handlers import CheckpointLoader, LrScheduleHandler, MeanDice, ValidationHandler, from_engine
+from monai.handlers import LrScheduleHandler, MeanDice, ValidationHandler, from_engine
 from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
@@ -61,6 +62,9 @@ def main():
     args = arguments()
     rank, ranks, device = start_ranks()
     set_determinism(0)
+    if rank == 0 and not args.resume and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        for old in args.out.glob("checkpoints/resume*.pt"):
+            old.unlink()
     training, validation, classes = find_cases(args)
 
     def loader(cases, steps, batch_size, shuffle=0):
@@ -68,7 +72,9 @@ def main():
         return DataLoader(stream, batch_size=batch_size, num_workers=args.workers, persistent_workers=args.workers > 0)
 
     channels = len(next(iter(epochwise.ThreadLoader(epochwise.Stream(training[:1], loading()), None)))["image"])
-    unet = UNet(3, channels, classes, channels=(16, 32, 64), strides=(2, 2), num_res_units=1, norm=None).to(device)
+    unet = UNet(
+        3, channels, classes, channels=(16, 32, 64), strides=(2, 2), num_res_units=1, norm="batch", dropout=0.05
+    ).to(device)
     network = DistributedDataParallel(unet) if ranks > 1 else unet
     optimizer = torch.optim.Adam(network.parameters(), 5e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
@@ -88,23 +94,19 @@ def main():
         loader(training, loading() + augmentation(), max(args.batch_size // ranks, 1), shuffle=64),
         network,
         optimizer,
-        DiceCELoss(to_onehot_y=True, softmax=True),
+        DiceCELoss(to_onehot_y=True, softmax=True, batch=True),
         decollate=False,
         train_handlers=[
-            epochwise.PipelineHandler(cache=True),
+            epochwise.PipelineHandler(cache=True, invariant=True),
+            epochwise.ResumeHandler(args.out / "checkpoints"),
             LrScheduleHandler(scheduler, print_lr=False),
             ValidationHandler(1, evaluator),
         ],
     )
 
-    parts = {"trainer": trainer, "network": network, "optimizer": optimizer, "scheduler": scheduler}
-    saver = Checkpoint(parts, DiskSaver(args.out, require_empty=False), filename_pattern="last.pt")
-    if args.resume and (args.out / "last.pt").exists():
-        CheckpointLoader(str(args.out / "last.pt"), parts, map_location="cpu").attach(trainer)
     began = time.monotonic()
     if rank == 0:
-        ProgressBar().attach(trainer, output_transform=lambda output: {"loss": output["loss"].item()})
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, saver)
+        ProgressBar().attach(trainer, output_transform=lambda _: {"loss": float(trainer.state.step_loss)})
 
         @trainer.on(Events.EPOCH_COMPLETED)
         def show_epoch():

@@ -7,20 +7,28 @@ from epochwise.check import check
 from epochwise.feed.thread_loader import ThreadLoader
 from epochwise.handlers.parts import CacheHandler, EpochHandler, ShardHandler, StallHandler
 from epochwise.handlers.pipeline import PipelineHandler
+from epochwise.handlers.resume import ResumeHandler
 from epochwise.loops.loader import prepare, steps_per_epoch
+from epochwise.ranks.rendezvous import register_rendezvous
 from epochwise.sources.lmdb import LMDBRecords
 from epochwise.sources.stream import Stream
+from epochwise.step.draws import per_sample
+from epochwise.step.global_loss import GlobalLoss
 from epochwise.utils.messages import EpochwiseError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+register_rendezvous()
 
 __all__ = [
     "BundleWorkflow",
     "CacheHandler",
     "EpochHandler",
     "EpochwiseError",
+    "GlobalLoss",
     "LMDBRecords",
     "PipelineHandler",
+    "ResumeHandler",
     "ShardHandler",
     "SharedCache",
     "SharedCacheDataset",
@@ -28,6 +36,7 @@ __all__ = [
     "Stream",
     "ThreadLoader",
     "check",
+    "per_sample",
     "prepare",
     "steps_per_epoch",
 ]

@@ -18,6 +18,7 @@ from support.databases import write
 from support.launching import TORCHRUN, python
 from support.ranks import free_port, run_alone, run_ranks
 from support.toys import gap, logged, weights
+from support.volumes import assert_same
 
 SPLIT = "$monai.data.partition_dataset(toys.records({}), num_partitions=@ranks, even_divisible=True)[dist.get_rank()]"
 IDIOMS = {
@@ -165,6 +166,33 @@ def run_bundle_and_listen(*arguments, **options):
     return run_bundle(*arguments, **options), said.getvalue()
 
 
+def test_a_bundle_of_awkward_shapes_resumes_to_the_same_weights_and_best_model(tmp_path):
+    """Its own trainer class, a warm-up that holds a scheduler, dropout, validation at the start, a dated folder."""
+
+    def config(name, crash=None):
+        shaped = flat_config(tmp_path / name) | {"more": "$import ignite", "own": "$import support.bundles as bundles"}
+        shaped["trainer"] |= {"_target_": "support.bundles.DetectorTrainer", "max_epochs": 4}
+        shaped["scheduler"] = "$bundles.WarmUp(@optimizer)"
+        shaped["network_def"] = "$torch.nn.Sequential(torch.nn.Dropout(0.3), toys.model())"
+        shaped["handlers"][1]["exec_at_start"] = True
+        shaped["steps"][0]["path"] = str(tmp_path / "calls.log")
+        shaped["val_handlers"][0] |= {"key_metric_negative_sign": True}
+        stop = f"$@trainer.add_event_handler(ignite.engine.Events.ITERATION_STARTED(once={crash}), lambda: 1 / 0)"
+        return shaped, MULTI | SAMPLERS | ({"run": [stop, "$@trainer.run()"]} if crash else {})
+
+    def run(name, folder, crash=None, **options):
+        options |= {"resume_dir": str(tmp_path / folder), "resume_every": 1, "group": False, "may_fail": bool(crash)}
+        return run_ranks(2, run_bundle, tmp_path, *config(name, crash), **options)[0]
+
+    expected = run("whole", "one")
+    for name, step in (("monday", 5), ("tuesday", 11)):
+        assert "ZeroDivisionError" in (failure := run(name, "two", step).traceback), failure
+    found = run("wednesday", "two", pipeline_options={"network": "@network"})
+    assert torch.equal(found[0], expected[0])
+    assert found[1] == expected[1]
+    assert_same(*(dict(torch.load(tmp_path / name / "best.pt")) for name in ("wednesday", "whole")))
+
+
 def test_a_gan_trainer_gets_its_networks(tmp_path):
     first, second = run_ranks(2, run_gan_bundle, tmp_path, group=False)
     assert torch.equal(first[0], second[0])
@@ -187,6 +215,8 @@ def test_every_public_class_can_be_built_from_a_config(tmp_path):
     arguments = {
         "BundleWorkflow": {"config_file": str(tmp_path / "empty.json")},
         "LMDBRecords": {"path": str(write(tmp_path / "db")), "decode": "$lambda value: value.decode()"},
+        "GlobalLoss": {"loss": {"_target_": "DiceLoss"}},
+        "ResumeHandler": {"directory": str(tmp_path)},
         "SharedCacheDataset": {"data": [1], "transform": [{"_target_": "Identity"}], "cache": "@SharedCache"},
         "SharedCache": {"max_bytes": 1e9, "directory": str(tmp_path)},
         "Stream": {"source": [1, 2], "shuffle": 2},

@@ -15,7 +15,6 @@ from monai.engines import SupervisedEvaluator
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise import PipelineHandler
-from epochwise.bundle.resume import _best_so_far
 from epochwise.bundle.workflow import _WatchingResolver
 from epochwise.cache.keys.drift import _times_written
 from epochwise.engines import internals as host
@@ -78,7 +77,7 @@ def test_metrics_and_savers_keep_their_state_where_we_look(tmp_path):
     assert any(
         metric_state.is_best_metric_check(each) for each, _ in host.handlers_on(evaluator, Events.EPOCH_COMPLETED)
     )
-    assert hasattr(_best_so_far(H.CheckpointSaver(str(tmp_path), {"net": model()}, save_key_metric=True)), "state_dict")
+    assert H.CheckpointSaver(str(tmp_path), {"net": model()}, save_key_metric=True)._key_metric_checkpoint._saved == []
 
 
 def look_at_distributed():

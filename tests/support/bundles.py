@@ -5,6 +5,7 @@ import os
 
 import torch
 from monai.bundle import create_workflow
+from monai.engines import Trainer
 from monai.utils import set_determinism
 
 from support.toys import weights
@@ -13,7 +14,7 @@ from support.toys import weights
 def flat_config(folder):
     """One process. Like most bundles, it has an eager cache and saves only its best network."""
     return {
-        "imports": ["$import os", "$from support import toys", "$import torch.distributed as dist"],
+        "imports": ["$import os", "$import support.toys as toys", "$import torch.distributed as dist"],
         "ranks": 1,
         "network_def": "$toys.model()",
         "network": "@network_def",
@@ -123,3 +124,31 @@ def run_bundle(
 
 class BatchLoss(torch.nn.MSELoss):
     batch = True
+
+
+class DetectorTrainer(Trainer):
+    """As the zoo's detection bundle has it: no `.network`."""
+
+    def __init__(
+        self, device, max_epochs, train_data_loader, network, optimizer, loss_function, train_handlers, **more
+    ):
+        super().__init__(device, max_epochs, train_data_loader, handlers=train_handlers, **more)
+        self.detector, self.optimizer = torch.nn.ModuleDict({"network": network}), optimizer
+
+    def _iteration(self, engine, batch):
+        engine.optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(engine.detector.train()["network"](batch["image"]), batch["label"])
+        loss.backward()
+        engine.optimizer.step()
+        return {"loss": loss.item()}
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.after = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch > 0:
+            self.after.step()
+        return [group["lr"] for group in self.optimizer.param_groups]

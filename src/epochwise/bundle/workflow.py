@@ -1,6 +1,7 @@
 """`BundleWorkflow`."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,14 @@ from monai.bundle import ConfigWorkflow, ReferenceResolver
 from monai.engines import Trainer, Workflow
 
 from epochwise.bundle.edits import edit_config
-from epochwise.bundle.resume import Resumer
-from epochwise.engines.adapter import has_pipeline_handler
+from epochwise.engines.adapter import adapter_of, has_pipeline_handler
 from epochwise.handlers.pipeline import PipelineHandler
+from epochwise.handlers.resume import ResumeHandler
 from epochwise.utils.messages import require_count
+from epochwise.utils.walk import leaves_of
+
+_OPTIONS = "epochwise_pipeline_options"  # their id in the config, so that MONAI resolves them
+_NOT_PLAIN = re.compile(r"['\"][@$%]|_target_")
 
 
 class _WatchingResolver(ReferenceResolver):
@@ -37,10 +42,10 @@ class BundleWorkflow(ConfigWorkflow):
 
     Args:
         config_file: As for MONAI's `ConfigWorkflow`.
-        resume_dir: Keeps a checkpoint in this folder, and starts from it if it is there. It holds the trainer,
-            networks, optimizers, schedulers, the AMP scaler and the best metric.
-        resume_every: Also save it every so many steps, and not only after each epoch.
-        pipeline_options: Options for each `PipelineHandler`, such as `{"cache": True}`.
+        resume_dir: Gives the trainer a `ResumeHandler` with this folder.
+        resume_every: That handler's `every`.
+        pipeline_options: Options for each `PipelineHandler`, such as `{"cache": True}`. A value may be a reference
+            or an expression, as in the config.
         **kwargs: `ConfigWorkflow`'s arguments, and overrides of the config.
     """
 
@@ -56,10 +61,11 @@ class BundleWorkflow(ConfigWorkflow):
         require_count("resume_every", resume_every, 1, optional=True)
         if resume_every is not None and resume_dir is None:
             raise ValueError(f"resume_every={resume_every} needs a folder to save in. Pass resume_dir too.")
-        PipelineHandler(**(pipeline_options or {}))  # a wrong option fails now, not after the data is listed
+        plain = {name: each for name, each in (pipeline_options or {}).items() if not _NOT_PLAIN.search(repr(each))}
+        PipelineHandler(**plain)  # a wrong option fails now, not after the data is listed
         super().__init__(config_file, **kwargs)
-        self._options = pipeline_options or {}
-        self._resume = None if resume_dir is None else (resume_dir, resume_every)
+        self.parser[_OPTIONS] = pipeline_options or {}
+        self._resume = None if resume_dir is None else ResumeHandler(resume_dir, every=resume_every)
         self._engines: list[Workflow] = []
         self._logger = get_logger("epochwise.bundle")
         self.parser.ref_resolver = _WatchingResolver(self._on_built)
@@ -75,21 +81,23 @@ class BundleWorkflow(ConfigWorkflow):
             return
         self._engines.append(engine)
         if not has_pipeline_handler(engine):
-            PipelineHandler(**{"network": _trained_pair(engine), **self._options}).attach(engine)
+            options = self.parser.get_parsed_content(_OPTIONS)
+            PipelineHandler(**{"network": _networks_of(engine), **options}).attach(engine)
             self._log(f"attached a PipelineHandler to '{name}'")
-        if self._resume is not None and isinstance(engine, Trainer):
+        if self._resume is not None and isinstance(engine, Trainer) and not adapter_of(engine).make_companion:
             if sum(isinstance(each, Trainer) for each in self._engines) > 1:
                 raise ValueError(f"resume_dir serves one trainer, but '{name}' is this config's second.")
-            resumer = Resumer(*self._resume, self.parser.ref_resolver.resolved_content)
-            resumer.attach(engine)
-            self._log(f"'{name}' saves to and resumes from {resumer.path}")
+            self._resume._built = self.parser.ref_resolver.resolved_content
+            self._resume.attach(engine)
+            self._log(f"'{name}' saves to and resumes from {self._resume._folder}")
 
     def _log(self, change: str) -> None:
         if os.environ.get("RANK", "0") == "0":
             self._logger.info(f"epochwise: {change}")
 
 
-def _trained_pair(engine: Workflow) -> list[torch.nn.Module] | None:
-    """MONAI's GAN trainers have no `.network`."""
-    holders = vars(engine) | vars(engine.state)
-    return [holders[name] for name in ("g_network", "d_network") if name in holders] or None
+def _networks_of(engine: Workflow) -> list[torch.nn.Module] | None:
+    """A bundle's own engine may call them anything, as MONAI's GAN trainers do."""
+    held = [each for name, each in (vars(engine.state) | vars(engine)).items() if not name.endswith("loss_function")]
+    modules = [each for value in held for each in leaves_of(value) if isinstance(each, torch.nn.Module)]
+    return [each for each in modules if any(parameter.requires_grad for parameter in each.parameters())] or None

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ignite.engine import DeterministicEngine, Engine, Events
@@ -11,18 +12,23 @@ from monai.engines import IterationEvents
 
 from epochwise.engines import internals
 from epochwise.engines.checkpoints import Checkpoints, is_scheduler
+from epochwise.engines.companion import Companion
 from epochwise.engines.counters import Counters
 from epochwise.engines.idist import Introduction
 from epochwise.engines.internals import Fire
 from epochwise.engines.metrics import EpochMetrics, without_metrics
 from epochwise.engines.notices import limits_of_equality, sized_by_length
-from epochwise.engines.roles import refuse_sync_batch_norm, role_of
+from epochwise.engines.roles import loss_in, role_of, shows_loss
 from epochwise.engines.stopping import set_stop, stop_of
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.options import EpochOptions
 from epochwise.feed.run import pass_config, ranks_of
 from epochwise.order.steps import Step, StopRequest
+from epochwise.ranks.control import ControlGroup
+from epochwise.step.global_loss import GlobalLoss
+from epochwise.step.optimizers import optimizer_steps
 from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.walk import overridden
 
 
 def adapter_of(engine: Any) -> "Adapter":
@@ -34,10 +40,14 @@ def adapter_of(engine: Any) -> "Adapter":
             "Engine: with PipelineHandler its data is repeatable too."
         )
     if not isinstance(engine, _Adapted):
-        vars(engine)["_epochwise"] = Adapter(weakref.proxy(engine))
+        vars(engine)["_epochwise"] = Adapter(engine)
         internals.extend(engine, _Adapted)
         internals.wrap_step(engine, lambda engine, step: adapter_of(engine).run_step(step))
     return vars(engine)["_epochwise"]
+
+
+def control_of(engine: Engine) -> ControlGroup | None:
+    return adapter_of(engine).feed.control if isinstance(engine, _Adapted) else None
 
 
 def has_pipeline_handler(engine: Engine) -> bool:
@@ -91,17 +101,23 @@ class Adapter:
     """Acts before and after all handlers of an event, and is the iterator that the engine takes its batches from."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self.feed = engine, DataFeed()
-        self.counters = Counters(engine, self.feed)
-        self.checkpoints = Checkpoints(engine, self.feed, self.counters)
+        self._real: Any = weakref.ref(engine)
+        self._engine: Any = weakref.proxy(engine)
+        self.feed = DataFeed()
+        self.counters = Counters(self._engine, self.feed)
+        self.checkpoints = Checkpoints(self._engine, self.feed, self.counters)
         self.metrics: EpochMetrics | None = None
+        self.make_companion: Callable[[Engine, Adapter], Companion] | None = None
+        self.stepped: set[int] = set()  # the ids of the optimizers that the latest step has used
+        self._companion = Companion()
         self._step: Step | None = None  # handed out, and not yet run
-        self._rows: tuple[int, Sequence[int]] = 0, ()  # of the latest step, with its number
+        self._latest: tuple[int, Sequence[int], tuple[int, ...]] = 0, (), ()  # a step's number, rows and counts
         self._stops: int | None = 0  # what the ranks asked for when the epoch closed; None while one is open
         self._resumed_at: int | None = None  # the iteration, in an epoch that goes on from a checkpoint
         self._announced = False  # DATALOADER_STOP_ITERATION, with no batch since: a second one would mean the end
+        self._loss: Any = None
         self._loss_seen = False
-        vars(engine.state).update(filler=False, data_report={})
+        vars(engine.state).update(filler=False, data_report={}, step_loss=None)
         self.counters.read_users_length(None, getattr(engine, "data_loader", None))
 
     def __iter__(self) -> "Adapter":
@@ -129,26 +145,62 @@ class Adapter:
         if feed.active is None or step is None:  # the user's own code calls the step function
             return step_function()
         self.checkpoints.before_step()
-        with feed.running(step):
-            output = step_function()
-        if feed.run.in_lockstep and not self._loss_seen:
-            self._loss_seen = True
-            refuse_sync_batch_norm(feed.run.role)
-        self._rows = feed.position.steps, step.batch.rows
+        try:
+            with optimizer_steps() as self.stepped, feed.running(step), self._global_loss():
+                output = step_function()
+        except BaseException:
+            if self.stepped:  # a checkpoint that is saved now has the new weights
+                feed.commit(step, failed=True)
+                self._engine.logger.warning(
+                    f"epochwise: step {feed.position.iteration} raised after its optimizer had begun. It counts as "
+                    "done, but its ITERATION_COMPLETED handlers, such as a scheduler, have not run."
+                )
+            raise
+        loss, self._loss = loss_in(output) if self._loss is None else self._loss, None
+        if not self._loss_seen:
+            self._require_no_loss()
+        if feed.role.trains:
+            vars(self._engine.state)["step_loss"] = feed.run.effects.losses.send(loss, step)
+        self._latest = feed.position.steps, step.batch.rows, step.counts
         feed.commit(step)
         return output
 
     def fail(self, error: BaseException) -> BaseException | None:
         explained = self.feed.fail(error)
-        self.end_run()
+        self.end_run(failed=True)
         return explained
 
-    def end_run(self) -> None:
-        self._step = self.metrics = None
+    def end_run(self, *, failed: bool = False) -> None:
+        self._step = self._loss = self.metrics = None
         self.feed.end_run()
         self.counters.end_run()
         if self.feed.control is not None:
             self.feed.control.settle()
+        companion, self._companion = self._companion, Companion()
+        companion.close(failed=failed)
+
+    def save_metrics(self, *, epoch_open: bool) -> dict[str, Any]:
+        return self._epoch_metrics().state_dict(epoch_open=epoch_open)
+
+    def resume_metrics(self, saved: dict[str, Any]) -> None:
+        self._epoch_metrics().load_state_dict(saved)
+        self._resumed_at = None  # they have seen batches
+
+    def _epoch_metrics(self) -> EpochMetrics:
+        run = self.feed.run
+        return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep, once=self.feed.once)
+
+    def _require_no_loss(self) -> None:
+        self._loss_seen = True
+        if self.feed.run.in_lockstep and self.feed.role.uneven == "exact" and self.feed.role.trains:
+            remedy = "fire IterationEvents.LOSS_COMPLETED with state.output['loss'] before the backward pass, "
+            self.feed.run.effects.refuse_without_loss(remedy)
+
+    def _global_loss(self) -> AbstractContextManager[None]:
+        loss, run = vars(self._engine).get("loss_function"), self.feed.run
+        if run.effects.invariant and run.in_lockstep and callable(loss):
+            return overridden(self._engine, {"loss_function": GlobalLoss(loss)})
+        return contextlib.nullcontext()
 
     def _show_cache(self) -> None:
         if self.feed.cache is not None:
@@ -163,6 +215,8 @@ class Adapter:
         role = role_of(engine, feed.options.get(EpochOptions), control.ranks)
         feed.cache, self._stops, self._announced = getattr(state, "runtime_cache", None), 0, False
         feed.begin_run(state.dataloader, role, engine.logger, state.iteration)
+        if not shows_loss(engine):
+            self._require_no_loss()
         feed.run.watchdog.nesting = internals.nesting
         self.counters.begin_run()
         self.counters.read_users_length(feed.run.epoch.epoch_length, state.dataloader)
@@ -170,13 +224,17 @@ class Adapter:
         feed.forecast = feed.spec(state.dataloader, config).steps(config)[0]
         self.counters.forecast(feed.forecast)
         self._show_cache()
-        fire()  # a checkpoint may be loaded in here
+        self._companion = self.make_companion(self._real(), self) if self.make_companion else Companion()
+        self._companion.started(fire)  # a checkpoint may be loaded in here
         feed.start(state.epoch, state.iteration)
         if control.ranks > 1 and role.trains and control.rank == 0:
             if not feed.epoch_length and (scheduler := sized_by_length(engine, feed.forecast)) is not None:
                 feed.check_length(f"{scheduler} seems to be sized by the loader")
-            for limit in filter(feed.once.first, limits_of_equality(engine, role)):
-                engine.logger.warning(f"epochwise: the result will depend on the number of ranks: {limit}.")
+            for limit in filter(
+                feed.once.first, () if feed.run.effects.invariant else limits_of_equality(engine, role)
+            ):
+                text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
+                engine.logger.warning(f"epochwise: {text}")
         self._agree()
 
     def _epoch_started(self, fire: Fire) -> None:
@@ -187,31 +245,35 @@ class Adapter:
         self.counters.begin_epoch(feed.position.steps)
         # The checkpoint holds what a scheduler did at this epoch's first start.
         with internals.rerouted(engine, Events.EPOCH_STARTED, _skip_scheduler) if resumed else contextlib.nullcontext():
-            fire()
+            self._companion.epoch_started(fire)
         self.counters.read_users_length(run.epoch.epoch_length, engine.state.dataloader)
         internals.enter_epoch(engine, self, feed.position.steps)
-        if run.in_job:
-            self.metrics = EpochMetrics(engine, run.control, in_lockstep=run.in_lockstep, once=feed.once)
+        self.metrics = None
+        self.metrics = self._epoch_metrics() if run.in_job else None
+        self._companion.epoch_entered()
         self._agree()
 
     def _loss_completed(self, fire: Fire) -> None:
         fire()  # first, as a handler may add a term to the loss
-        output, self._loss_seen = self._engine.state.output, True
-        self.feed.run.weigher.weigh_loss(output.get("loss") if isinstance(output, dict) else output)
+        self._loss, self._loss_seen = loss_in(self._engine.state.output), True
+        self.feed.run.effects.weigher.weigh_loss(self._loss)
 
     def _backward_completed(self, fire: Fire) -> None:
-        self.feed.run.weigher.backward_ended()
+        self.feed.run.effects.weigher.backward_ended()
         fire()
 
     def _iteration_completed(self, fire: Fire) -> None:
-        feed, state = self.feed, self._engine.state
-        if self.metrics is None:
-            return fire()
-        with self.metrics.step_completed(*self._rows, filler=vars(state)["filler"]):
-            self._hold_back_stop(fire)
-        if not feed.run.in_lockstep:
-            return feed.run.control.look_for_failure()
-        return set_stop(self._engine, feed.agree() if state.iteration == state.max_iters else feed.agree_after_step())
+        feed, state, event = self.feed, self._engine.state, Events.ITERATION_COMPLETED
+        with self.metrics.step_completed(*self._latest) if self.metrics else contextlib.nullcontext():
+            self._hold_back_stop(lambda: self._companion.firing(event, fire))
+        stop = stop_of(self._engine)
+        if feed.run.in_lockstep:
+            set_stop(
+                self._engine, stop := feed.agree() if state.iteration == state.max_iters else feed.agree_after_step()
+            )
+        else:
+            feed.run.control.look_for_failure()
+        self._companion.settled(event, stop)
 
     def _hold_back_stop(self, fire: Fire) -> None:
         fire()
@@ -219,10 +281,12 @@ class Adapter:
             self.feed.request_stop(stop)
             set_stop(self._engine, 0)
 
-    def _agree(self) -> None:
+    def _agree(self) -> int:
+        stop = stop_of(self._engine)
         if self.feed.run.control.ranks > 1:
-            self.feed.request_stop(stop_of(self._engine))
-            set_stop(self._engine, self.feed.agree())
+            self.feed.request_stop(stop)
+            set_stop(self._engine, stop := self.feed.agree())
+        return stop
 
     def _epoch_terminated(self, fire: Fire) -> None:
         self.feed.cut_epoch_short()
@@ -251,10 +315,10 @@ class Adapter:
             return
         context = self.metrics.epoch_completed() if self.metrics else contextlib.nullcontext()
         with without_metrics(engine) if self._resumed_at == engine.state.iteration else context:
-            fire()
+            self._companion.firing(Events.EPOCH_COMPLETED, fire)
         if several:
             engine.should_terminate_single_epoch = False  # this epoch is over anyway
-            self._agree()
+        self._companion.settled(Events.EPOCH_COMPLETED, self._agree())
 
     def _exception_raised(self, fire: Fire) -> None:
         """A user's handler may swallow the error, and Ignite then goes on with the next epoch."""

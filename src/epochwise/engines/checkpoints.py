@@ -21,12 +21,21 @@ class Checkpoints:
     def __init__(self, engine: Engine, feed: DataFeed, counters: Counters) -> None:
         self._engine, self._feed, self._counters = engine, feed, counters
         self._window_start: dict[str, Any] | None = None
+        self._exact: dict[str, Any] | None = None
 
     def before_step(self) -> None:
         """Accumulated gradients are in no checkpoint, so one from inside a window goes back to the window's start."""
         window = getattr(self._engine, "accumulation_steps", 1)
         if window > 1 and self._feed.position.steps % window == 0:
             self._window_start = self._feed.state_dict()
+
+    def exact(self, *, epoch_open: bool) -> dict[str, Any]:
+        """For a checkpoint that holds the gradients too, and knows which handlers have run."""
+        self._exact = self._feed.state_dict() | ({"epoch_done": False} if epoch_open else {})
+        try:
+            return self._engine.state_dict()
+        finally:
+            self._exact = None
 
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
@@ -35,7 +44,7 @@ class Checkpoints:
         return start if inside and start is not None and start["epoch"] == position.epoch else self._feed.state_dict()
 
     def save(self, stock: Mapping[str, Any]) -> "OrderedDict[str, Any]":
-        saved, position, length = OrderedDict(stock), self._position(), self._engine.state.epoch_length
+        saved, position, length = OrderedDict(stock), self._exact or self._position(), self._engine.state.epoch_length
         saved["epoch_length"] = None if length is None else int(length)
         if position["epoch"] > 0:
             saved["iteration"] = position["iteration"]  # without a step that has begun, or has raised
@@ -71,7 +80,7 @@ class Checkpoints:
     def _check_order_of_handlers(self) -> None:
         """An event that has begun counts as done, so a scheduler after the saver would lose a step."""
         event = self._engine.last_event_name
-        if event not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
+        if self._exact or event not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
             return
         owners = [owner_of(handler) for handler, _ in handlers_on(self._engine, event)]
         savers = [index for index, owner in enumerate(owners) if "Checkpoint" in type(owner).__name__]

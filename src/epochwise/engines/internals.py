@@ -71,6 +71,18 @@ def handlers_on(engine: Engine, event: Any) -> list[tuple[Any, tuple[Any, ...]]]
     return [(handler, args) for handler, args, _ in engine._event_handlers.get(event, ())]
 
 
+def all_handlers(engine: Engine) -> list[Any]:
+    """The objects behind all handlers, and their arguments, in an order that is the same on every rank."""
+    entries = (entry for event in engine._allowed_events for entry in engine._event_handlers.get(event, ()))
+    return [each for handler, args, kwargs in entries for each in (owner_of(handler), *args, *kwargs.values())]
+
+
+def is_due(engine: Engine, event: Any, handler: Any) -> bool | None:
+    """Whether the handler's event filter lets it run now. None if it has no filter."""
+    chosen = closure_values(handler).get("event_filter") if hasattr(handler, "_parent") else None
+    return chosen and bool(chosen(engine, engine.state.get_event_attrib_value(event)))
+
+
 def owner_of(handler: Any) -> Any:
     """The object behind a handler, which may be a bound method under an event filter."""
     handler = getattr(handler, "__wrapped__", handler) if hasattr(handler, "_parent") else handler
@@ -103,3 +115,8 @@ def rerouted(engine: Engine, event: Any, choose: Callable[[Any], Callable[..., A
 
 def skip(*args: Any, **kwargs: Any) -> None:
     """A stand-in for a handler that must not run."""
+
+
+def fire_plainly(engine: Engine, event: Any) -> None:
+    """Call an event's handlers, with nothing of epochwise around them."""
+    Engine._fire_event(engine, event)

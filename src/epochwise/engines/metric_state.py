@@ -1,10 +1,10 @@
 """Where MONAI's and Ignite's metrics and savers keep what they have seen, so that ranks can pool it."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from ignite.metrics import EpochMetric, Metric
 from ignite.metrics.precision import _BasePrecisionRecall
@@ -12,6 +12,7 @@ from monai.handlers import ClassificationSaver, IgniteMetricHandler, MetricsSave
 from monai.metrics import Cumulative
 
 from epochwise.utils.code import closure_values
+from epochwise.utils.walk import leaves_of
 
 _REDUCE: dict[str, Callable[[Any, Any], Any]] = {
     "SUM": lambda a, b: a + b,
@@ -19,18 +20,6 @@ _REDUCE: dict[str, Callable[[Any, Any], Any]] = {
     "MIN": lambda a, b: torch.minimum(a, b) if isinstance(a, torch.Tensor) else min(a, b),
     "MAX": lambda a, b: torch.maximum(a, b) if isinstance(a, torch.Tensor) else max(a, b),
 }
-
-
-@contextmanager
-def overridden(thing: Any, values: dict[str, Any]) -> Iterator[None]:
-    before = {name: vars(thing)[name] for name in values if name in vars(thing)}
-    vars(thing).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(thing).pop(name, None)
-        vars(thing).update(before)
 
 
 class Pool:
@@ -48,6 +37,11 @@ class Pool:
     def pooled(self, parts: list[Any]) -> dict[str, Any]:
         """The attributes that `holder` would have in one process, from the `own()` of each rank that had records."""
         raise NotImplementedError
+
+    def take(self, state: dict[str, Any]) -> None:
+        """Go on from what `pooled` gave."""
+        vars(self.holder).update(state)
+        self.note_step(-1, [0])
 
 
 class Rows(Pool):
@@ -148,6 +142,12 @@ def pool_of(owner: Any) -> Pool | None:
         return BatchRows(owner)
     attributes = _reduced_attributes(owner)
     return Sums(owner, attributes) if attributes else None
+
+
+def tallies_of(metric: Metric) -> dict[str, Any]:
+    """Of a metric that may keep its state anywhere: its attributes that are numbers, tensors, or lists of them."""
+    data = (int, float, torch.Tensor, np.ndarray, np.generic)
+    return {name: value for name, value in vars(metric).items() if all(isinstance(x, data) for x in leaves_of(value))}
 
 
 def _reduced_attributes(metric: Metric) -> tuple[str, ...]:

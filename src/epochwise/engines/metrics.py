@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric, MetricsLambda, RunningAverage
@@ -16,9 +17,10 @@ from ignite.metrics import Metric, MetricsLambda, RunningAverage
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.engines.idist import alone, introduce
 from epochwise.engines.internals import handlers_on, owner_of, rerouted, skip
-from epochwise.engines.metric_state import Pool, is_best_metric_check, overridden, pool_of
+from epochwise.engines.metric_state import Pool, is_best_metric_check, pool_of, tallies_of
 from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError, Once
+from epochwise.utils.walk import map_leaves, overridden
 
 
 class EpochMetrics:
@@ -38,25 +40,68 @@ class EpochMetrics:
                 self._add(owner, type(owner).__name__)
         self._owners = {id(pool.owner) for pool in self._pools.values()}
         stepwise = (owner_of(handler) for handler, _ in handlers_on(engine, Events.ITERATION_COMPLETED))
-        self._has_others = any(isinstance(each, Metric) and id(each) not in self._owners for each in stepwise)
+        others = {id(each): each for each in stepwise if isinstance(each, Metric) and id(each) not in self._owners}
+        self._others = list(others.values())
+        self._averages = [each for each in self._others if isinstance(each, RunningAverage)]
 
     @contextmanager
-    def step_completed(self, step: int, rows: Sequence[int], *, filler: bool) -> Iterator[None]:
+    def step_completed(self, step: int, rows: Sequence[int], counts: tuple[int, ...]) -> Iterator[None]:
         """Fillers are kept out of pooled metrics. Without lockstep, no metric may wait for other ranks in a step."""
+        filler = not counts[self._control.rank if self._in_lockstep else 0]
+        averages = self._averages if len(set(counts)) > 1 else []
+        spared = self._owners | {id(each.src) for each in averages if pool_of(each.src)}
 
         def choose(handler: Any) -> Callable[..., Any] | None:
             owner = owner_of(handler)
-            if id(owner) in self._owners:
+            if id(owner) in spared:
                 return skip if filler else None
             return _as_if_alone(handler) if isinstance(owner, Metric) and not self._in_lockstep else None
 
-        needed = filler or (self._has_others and not self._in_lockstep)
-        with rerouted(self._engine, Events.ITERATION_COMPLETED, choose) if needed else nullcontext():
+        with ExitStack() as stack:
+            if filler or (self._others and not self._in_lockstep):
+                stack.enter_context(rerouted(self._engine, Events.ITERATION_COMPLETED, choose))
+            for each in averages:
+                stack.enter_context(overridden(each, {"update": functools.partial(self._average, each, counts)}))
+            self._had_records |= not filler
             yield
-        if not filler:
-            self._had_records = True
-            for pool in self._pools.values():
-                pool.note_step(step, rows)
+        for pool in () if filler else self._pools.values():
+            pool.note_step(step, rows)
+
+    def state_dict(self, *, epoch_open: bool) -> dict[str, Any]:
+        """What the metrics have seen. All ranks call it."""
+        matters = epoch_open and (self._had_records or self._control.ranks == 1)
+        own = {name: pool.own() for name, pool in self._pools.items()} if matters else None
+        everyone = self._control.exchange((own, [tallies_of(each) for each in self._others]))
+        parts = [each for each, _ in everyone if each is not None]
+        pooled = {name: pool.pooled([part[name] for part in parts]) for name, pool in self._pools.items() if parts}
+        return {"pooled": pooled, "others": [others for _, others in everyone]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """The first rank takes over all that is pooled. Of other metrics, each rank takes its own."""
+        device, rank = getattr(self._engine.state, "device", None), self._control.rank
+        for name, pool in self._pools.items():
+            if rank == 0 and name in saved["pooled"]:
+                place = getattr(pool.owner, "_device", None) if pool.holder is pool.owner else device
+                pool.take(_on_device(saved["pooled"][name], place))
+                self._had_records = True
+        for index, metric in enumerate(self._others):
+            theirs = saved["others"][0 if isinstance(metric, RunningAverage) else rank :]
+            if theirs and len(theirs[0]) == len(self._others):
+                vars(metric).update(_on_device(theirs[0][index], metric._device))
+
+    def _average(self, average: RunningAverage, counts: tuple[int, ...], output: Any) -> None:
+        """In place of its mean over ranks, the mean over real samples."""
+        update, pool = functools.partial(type(average).update, average), pool_of(average.src)
+        if average.src is not None and pool is None:
+            return update(output)
+        everyone = self._control.exchange(
+            pool.own() if pool else output.detach() if torch.is_tensor(output) else output
+        )
+        real = [(count, each) for count, each in zip(counts, everyone) if count]
+        if pool is None:
+            return _as_if_alone(update)(sum(count * each for count, each in real) / sum(counts))
+        _as_if_alone(update, pool.holder, pool.pooled([each for _, each in real]))(output)
+        return pool.owner.reset()
 
     @contextmanager
     def epoch_completed(self) -> Iterator[None]:
@@ -153,3 +198,7 @@ def _as_if_alone(function: Callable[..., Any], holder: Any = None, state: Any = 
 
 def _none(handler: Any) -> None:
     return None
+
+
+def _on_device(state: Any, device: Any) -> Any:
+    return map_leaves(state, lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf)

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from epochwise.engines.internals import handlers_on, step_values
 from epochwise.feed.run import Role
 from epochwise.sources.scans import length_of
+from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.weights import batch_norms
 from epochwise.utils.walk import reachable
 
@@ -20,7 +21,7 @@ def limits_of_equality(engine: Engine, role: Role) -> list[str]:
     """Why this training on several ranks will not equal that of one process."""
     limits = []
     loss = getattr(engine, "loss_function", None)
-    parts = list(loss.modules()) if isinstance(loss, torch.nn.Module) else []
+    parts = list(loss.modules()) if isinstance(loss, torch.nn.Module) and not isinstance(loss, GlobalLoss) else []
     if any(getattr(part, "batch", None) is True for part in parts):
         limits.append(f"{type(loss).__name__}(batch=True) is not a mean over samples")
     if any(getattr(part, "reduction", None) == "sum" for part in parts):

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from epochwise.engines.internals import knows_event, step_values
 from epochwise.feed.options import EpochOptions
 from epochwise.feed.run import Role
+from epochwise.step.sharding import fsdp_modules
 from epochwise.step.weights import modules_of
 from epochwise.utils.messages import EpochwiseError
 
@@ -38,20 +39,18 @@ def role_of(engine: Engine, options: EpochOptions | None, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
-    role = Role(uneven, trains, tuple(networks or _wrapped_networks(engine)))
-    if ranks > 1 and (isinstance(engine, GanTrainer) or not knows_event(engine, IterationEvents.LOSS_COMPLETED)):
-        refuse_sync_batch_norm(role)
-    return role
+    return Role(uneven, trains, tuple(networks or _wrapped_networks(engine)))
 
 
-def refuse_sync_batch_norm(role: Role) -> None:
-    """For an engine that does not show its loss."""
-    if role.uneven == "exact" and role.trains and modules_of(role.networks, torch.nn.SyncBatchNorm):
-        raise EpochwiseError(
-            "With SyncBatchNorm, uneven='exact' must weigh the loss, but this engine's step does not fire "
-            "IterationEvents.LOSS_COMPLETED. Fire it with the loss in state.output['loss'] before the backward "
-            "pass, or use uneven='drop' or 'pad'."
-        )
+def shows_loss(engine: Engine) -> bool:
+    """Whether it may. A step of the user's own may yet leave the event out."""
+    return knows_event(engine, IterationEvents.LOSS_COMPLETED) and not isinstance(engine, GanTrainer)
+
+
+def loss_in(output: Any) -> Any:
+    """From a step that does not show its loss before the backward pass."""
+    first = output[0] if isinstance(output, list) and output and isinstance(output[0], dict) else output
+    return first.get("loss") if isinstance(first, dict) else first
 
 
 def _is_networks(value: Any) -> bool:
@@ -59,7 +58,6 @@ def _is_networks(value: Any) -> bool:
 
 
 def _wrapped_networks(engine: Engine) -> list[torch.nn.Module]:
-    """The DDP modules that the step function refers to, as the one from `create_supervised_evaluator` does."""
-    return modules_of(
-        [each for each in step_values(engine) if isinstance(each, torch.nn.Module)], DistributedDataParallel
-    )
+    """The DDP and FSDP2 modules that the step function refers to, as `create_supervised_evaluator`'s does."""
+    modules = [each for each in step_values(engine) if isinstance(each, torch.nn.Module)]
+    return [*modules_of(modules, DistributedDataParallel), *(each for each in modules if fsdp_modules([each]))]

@@ -14,6 +14,7 @@ def stop_of(engine: Engine) -> int:
 
 
 def set_stop(engine: Engine, stop: int) -> None:
+    stop &= StopRequest.OF_ENGINE
     engine.should_terminate = "skip_completed" if stop & StopRequest.SKIP_COMPLETED else stop >= StopRequest.END_RUN
     ends_epoch = "skip_epoch_completed" if stop & StopRequest.SKIP_EPOCH_COMPLETED else bool(stop)
     engine.should_terminate_single_epoch = not engine.should_terminate and ends_epoch

@@ -112,7 +112,7 @@ class DataFeed:
         """At iteration 0, a trainer that has run before starts again, and does not repeat its order."""
         self.end_run()
         self.role, self.stop, self._restarting = role, 0, False
-        self.active = Run(self.options, role, self.meet(), logger)
+        self.active = Run(self.options, role, self.meet(), logger, self.once)
         self._pool = self._pool or WorkerPool((self.options.get(CacheOptions) or CacheOptions()).device_bytes)
         self._teller.look(data)
         if data is not self.data:
@@ -178,13 +178,13 @@ class DataFeed:
         run = self.run
         run.watchdog.step_began = time.monotonic()
         try:
-            with contextlib.nullcontext() if step.weight == 1.0 else run.weigher.step(step.weight):
+            with run.effects.around(step):
                 yield
         finally:
             run.watchdog.step_began = None
 
-    def commit(self, step: Step) -> None:
-        """Count the step as done."""
+    def commit(self, step: Step, *, failed: bool = False) -> None:
+        """Count the step as done. If it has `failed` since, the other ranks are not asked anything."""
         position, current, source, ran = self.position, self.position.current, self._pass, any(step.counts)
         position.iteration += ran
         position.steps += ran or not (self.run.in_lockstep or self.run.control.ranks == 1)  # free ranks count alike
@@ -202,7 +202,7 @@ class DataFeed:
             current.taken += step.batch.taken
             current.fingerprint = step.fingerprint
             current.shards.consume(step.origins)
-        if step.last and not (step.empty_after and self.epoch_length):
+        if step.last and not (step.empty_after and (self.epoch_length or failed)):
             for _ in range(step.empty_after):
                 self.commit(self._draw() or step)
             self._end_pass()

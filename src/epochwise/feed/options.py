@@ -20,6 +20,7 @@ class EpochOptions:
     network: Any = None
     epoch_length: int | None = None
     roll_call_timeout: float | None = None
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.restart is not None and not callable(self.restart):
@@ -28,6 +29,11 @@ class EpochOptions:
             raise ValueError(f"uneven must be one of {', '.join(map(repr, POLICIES))}, got {self.uneven!r}.")
         if not all(isinstance(each, torch.nn.Module) for each in self.networks):
             raise TypeError(f"network must be a torch.nn.Module or a list of them, got {brief(self.network)}.")
+        require_flag("invariant", self.invariant)
+        if self.invariant and self.uneven in ("drop", "pad"):
+            raise ValueError(
+                f"invariant=True needs the same steps on any layout, which uneven={self.uneven!r} rules out."
+            )
         require_count("epoch_length", self.epoch_length, 1, optional=True)
         if self.roll_call_timeout is not None:
             _require_seconds("roll_call_timeout", self.roll_call_timeout)

@@ -17,9 +17,10 @@ from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.roll_call import members_of
 from epochwise.sources.protocol import PassConfig
 from epochwise.step.buffers import no_buffer_broadcast, share_buffers
-from epochwise.step.weights import Weigher
-from epochwise.utils.distributed import has_group
-from epochwise.utils.messages import EpochwiseError
+from epochwise.step.effects import Effects
+from epochwise.step.sharding import fsdp_modules, kept_whole
+from epochwise.utils.distributed import device_group, has_group
+from epochwise.utils.messages import EpochwiseError, Once
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def pass_config(options: Options, position: Position, uneven: str) -> PassConfig
 
 
 class Run:
-    def __init__(self, options: Options, role: Role, control: ControlGroup, logger: logging.Logger) -> None:
+    def __init__(self, options: Options, role: Role, control: ControlGroup, logger: logging.Logger, once: Once) -> None:
         self.role, self.control, self.logger = role, control, logger
         self.epoch, self.shard = options.get(EpochOptions) or EpochOptions(), options.get(ShardOptions)
         self.in_lockstep = control.ranks > 1 and role.uneven != "free"
@@ -64,7 +65,10 @@ class Run:
         control.devices = {
             each.device.type: each.device for net in role.networks for each in islice(net.parameters(), 1)
         }
-        self.weigher = Weigher(role.networks)
+        control.device_group = device_group(self.shard and self.shard.group) if self.in_lockstep else None
+        if self.epoch.invariant and role.trains and not role.networks:
+            raise EpochwiseError("invariant=True must know the layers that are trained. Pass network=your_model.")
+        self.effects = Effects(role.networks, control, once, shared=self.in_lockstep, invariant=self.epoch.invariant)
         stall = options.get(StallOptions) or StallOptions(None, None)
         self.watchdog = Watchdog(stall.warn_after, stall.abort_after, control, logger)
         self.closing = contextlib.ExitStack()
@@ -76,6 +80,7 @@ class Run:
             "uneven": self.role.uneven,
             "dealing (a ShardHandler without presharded)": self.shard is not None and not self.shard.presharded,
             "seed": explicit,
+            "option invariant": self.epoch.invariant,
             "epoch to start from": epoch,
             "iteration to start from": iteration if self.in_lockstep else None,
         }
@@ -101,4 +106,10 @@ class Run:
         if self.in_job and not self.in_lockstep:
             if self.control.ranks > 1:
                 share_buffers(self.role.networks, self.control)
+                self.closing.enter_context(kept_whole(self.role.networks))
+            elif fsdp_modules(self.role.networks) and not self.role.trains:
+                raise EpochwiseError(
+                    "Under FSDP2 each rank holds a part of the weights, so one rank cannot evaluate alone. Drop "
+                    "local=True, and evaluate on all ranks."
+                )
             self.closing.enter_context(no_buffer_broadcast(self.role.networks))

@@ -19,6 +19,8 @@ class PipelineHandler(Handler):
         cache: `True`, or a `SharedCache`, caches the deterministic transforms. A dataset that asks for a
             runtime cache itself gets the shared one in any case.
         local: This rank runs the engine alone, such as an evaluator on rank 0.
+        invariant: Dropout, BatchNorm and a MONAI trainer's loss come out as in one process, on any layout. It
+            costs a small exchange for each BatchNorm layer and for the loss.
     """
 
     _is_pipeline = True
@@ -29,6 +31,7 @@ class PipelineHandler(Handler):
         *,
         cache: bool | SharedCache = False,
         local: bool = False,
+        invariant: bool = False,
         uneven: str = "auto",
         network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
         epoch_length: int | None = None,

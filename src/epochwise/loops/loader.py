@@ -14,8 +14,10 @@ from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.loops.early_exit import EarlyExit
 from epochwise.loops.gather import Seen, gather
 from epochwise.order.position import KEY, Position
+from epochwise.order.steps import Step
 from epochwise.ranks.control import Round, wait_until
 from epochwise.sources.spec import spec_of
+from epochwise.step.step_loss import StepLoss, is_loss
 from epochwise.utils.messages import EpochwiseError, brief, collecting, require_count, summary
 
 _loaders: "weakref.WeakValueDictionary[int, PreparedLoader]" = weakref.WeakValueDictionary()
@@ -51,13 +53,10 @@ class PreparedLoader:
     """What `prepare` returns. Other attributes, such as `dataset` and `batch_size`, are the loader's own.
 
     Under `with`, an error in the block reaches the other ranks by name, and the workers end with the block.
-
-    Attributes:
-        filler: Whether the current batch is a repeat, which this rank runs only to keep up with the others.
     """
 
     def __init__(self, loader: Any, options: dict[str, Any]) -> None:
-        self.filler = False
+        self._step: Step | None = None
         self._loader = loader
         self._feed = _feed_for(loader, options)
         self._seen: Seen = []
@@ -102,6 +101,20 @@ class PreparedLoader:
         if error is not None:
             self._fail(error)
         self.close()
+
+    @property
+    def filler(self) -> bool:
+        """Whether the current batch is a repeat, which this rank runs only to keep up with the others."""
+        return self._step is not None and self._step.filler
+
+    def step_loss(self, loss: torch.Tensor | float) -> StepLoss | None:
+        """The mean of `loss` over the real samples of all ranks. Call it on every rank, in the loop's body.
+
+        It waits for nothing. The result does when it is read, by `float(...)`, `.item()` or formatting.
+        """
+        if self._step is None or not is_loss(loss):
+            raise ValueError(f"step_loss takes the loss of the current step, as one number, got {brief(loss)}.")
+        return self._feed.run.effects.losses.send(loss, self._step)
 
     @property
     def report(self) -> dict[str, Any]:
@@ -169,13 +182,15 @@ class PreparedLoader:
             feed.begin_run(feed.data, self._role(), logging.getLogger("epochwise"))
             early_exit, epoch = EarlyExit(feed.run), self._next_epoch()
             feed.run.watchdog.nesting = _nesting
+            if feed.run.in_lockstep and feed.role.uneven == "exact":
+                feed.run.effects.refuse_without_loss("")
             feed.epoch_length = feed.run.epoch.epoch_length or feed.epoch_length
             feed.start(epoch, feed.position.iteration)
             feed.begin_epoch(epoch, feed.position.iteration)
             while not stop and (step := feed.next_step()) is not None:
                 self._seen += [] if step.filler else [(feed.position.steps, step.batch.rows)]
                 feed.commit(step)
-                self.filler = step.filler
+                self._step = step
                 with early_exit.step(), feed.running(step):
                     yield step.data
                 if feed.run.in_lockstep:
@@ -193,7 +208,7 @@ class PreparedLoader:
             self._fail(error)
             raise
         finally:
-            self.filler = False
+            self._step = None
             feed.end_run()
 
     def _close_loop(self) -> None:

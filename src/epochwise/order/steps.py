@@ -19,6 +19,9 @@ class StopRequest(IntFlag):
     SKIP_EPOCH_COMPLETED = 2
     END_RUN = 4
     SKIP_COMPLETED = 8
+    OF_ENGINE = 15
+    SIGINT = 16  # these two travel the same way, and are for `ResumeHandler`
+    SIGTERM = 32
 
 
 @dataclass

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from epochwise.utils.codec import decode, encode
+from epochwise.utils.codec import decode, encode, raw_bytes
 from epochwise.utils.messages import EpochwiseError, name_ranks
 
 _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and failures get through
@@ -45,6 +45,9 @@ class ControlGroup:
         self.ranks = len(members)
         self.store = store
         self.devices: dict[str, torch.device] = {}  # this rank's own, by type
+        # A rank that fails in a step sends a status next, which must not meet the others' sums.
+        self.in_step: ControlGroup | None = None
+        self.device_group: Any = None  # the user's, if it can carry tensors that are on an accelerator
         self.rounds = 0
         self.waiting_since: float | None = None
         self.interruption: BaseException | None = None  # another thread sets it to end a wait
@@ -80,6 +83,8 @@ class ControlGroup:
         """Wait until nothing is on its way, so that the process may exit."""
         for sent in self._latest:
             self.collect(sent)
+        if self.in_step is not None:
+            self.in_step.settle()
 
     def numbers(self, own: int) -> list[int]:
         """Every rank's number. It waits for all ranks."""
@@ -101,6 +106,17 @@ class ControlGroup:
         data = data if self.rank == source else np.empty(size, np.uint8)
         self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source))
         return _unpack(data, lambda kind: self.devices.get(kind, kind))
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor of one shape, stacked. For use inside a step."""
+        own = tensor.detach().contiguous()
+        if not own.is_cpu and self.device_group is not None:
+            everyone = own.new_empty((self.ranks, *own.shape))
+            dist.all_gather(list(everyone), own, self.device_group)
+            return everyone
+        group = self.in_step or self
+        rows = torch.from_numpy(group.collect(group.post(raw_bytes(own))))
+        return rows.view(own.dtype).view(self.ranks, *own.shape).to(own.device)
 
     def name(self, ranks: Sequence[int]) -> str:
         return name_ranks(self.members[rank] for rank in ranks)
@@ -144,7 +160,8 @@ class ControlGroup:
             self.store.add("gone", 1)
             if self.members[self.rank] == 0:  # it may serve the store that the others are still reading
                 wait_until(lambda: self._count("gone") >= self._count("left"), grace)
-        disconnect(_groups[id(self)])
+        for each in filter(None, (self, self.in_step)):
+            disconnect(_groups[id(each)])
 
     def _count(self, name: str) -> int:
         return self.store.add(name, 0)

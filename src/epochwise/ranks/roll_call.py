@@ -1,6 +1,5 @@
 """How the ranks of an engine or a prepared loader first meet. `new_group` would hang on a rank that never calls it."""
 
-import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch.distributed as dist
 
 from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup, wait_until
+from epochwise.ranks.rendezvous import Handshake
 from epochwise.utils.distributed import default_store, has_exited, has_group, in_background, job_store
 from epochwise.utils.messages import EpochwiseError, name_ranks, warn
 
@@ -32,11 +32,7 @@ def members_of(group: Any) -> list[int]:
 
 
 def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable[[float], None] | None) -> ControlGroup:
-    """Meet the other ranks, or name those that do not come. Loops are matched by the order in which they first run.
-
-    torchrun keeps its store when it restarts a job, so an entry may be a dead process's. Each rank therefore
-    posts a random word, and has answered only once it has posted the checksum of all current words.
-    """
+    """Meet the other ranks, or name those that do not come. Loops are matched by the order in which they first run."""
     if len(members) == 1:
         return ControlGroup(members)
     try:
@@ -54,22 +50,22 @@ class _RollCall:
     ) -> None:
         self._members, self._rank, self._meanwhile = members, members.index(dist.get_rank()), meanwhile
         self._prefix = f"engine {_roll_calls[members]} of {derive(*members)}"
-        self._store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
+        store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
+        self._handshake = Handshake(store, members, dist.get_rank())
         self._seconds = seconds or default_store().timeout.total_seconds()
-        self._words, self._sums = ([f"{kind} {each}" for each in members] for kind in ("word", "checksum"))
         self._warned = False
 
     def meet(self) -> ControlGroup:
-        self._store.set(self._sums[self._rank], "")
-        self._store.set(self._words[self._rank], secrets.token_hex(8))
-        if not wait_until(self._all_answered, self._seconds, self._while_waiting):
+        if not wait_until(self._handshake.is_complete, self._seconds, self._while_waiting):
             raise EpochwiseError(
                 f"{self._absence(self._seconds)} If it is just slow to start, raise roll_call_timeout=."
             )
         _roll_calls[self._members] += 1
-        prefix = f"{self._prefix}/{self._store.get(self._sums[self._rank]).decode()}"
+        prefix = f"{self._prefix}/{self._handshake.checksum}"
         store = dist.PrefixStore(prefix, job_store(own_connection=True))
-        return ControlGroup(self._members, self._rank, store, self._connect(prefix))
+        control, in_step = (ControlGroup(self._members, self._rank, store, self._connect(prefix + x)) for x in "ab")
+        control.in_step = in_step
+        return control
 
     def _connect(self, prefix: str) -> Any:
         """In a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died since it answered."""
@@ -87,13 +83,6 @@ class _RollCall:
             "reach: name the right one in GLOO_SOCKET_IFNAME."
         ) from (made.exception() if made.done() else None)
 
-    def _all_answered(self) -> bool:
-        if not self._store.check(self._words):
-            return False
-        own = str(derive(*(word.decode() for word in self._store.multi_get(self._words))))
-        self._store.set(self._sums[self._rank], own)
-        return set(self._store.multi_get(self._sums)) == {own.encode()}
-
     def _while_waiting(self, waited: float) -> None:
         self._require_alive()
         if self._meanwhile is not None:
@@ -107,11 +96,8 @@ class _RollCall:
             raise EpochwiseError(f"The roll call has failed, as {name_ranks(gone)} has exited. Its log has the cause.")
 
     def _absence(self, seconds: float) -> str:
-        store, own = self._store, self._sums[self._rank]
-        absent = [member for member, word in zip(self._members, self._words) if not store.check([word])]
-        stale = (member for member, each in zip(self._members, self._sums) if store.get(each) != store.get(own))
         return (
-            f"Every rank must run this loop with epochwise, but {name_ranks(absent or stale)} did not answer the roll "
+            f"Every rank must run this loop with epochwise, but {self._handshake.absent()} did not answer the roll "
             f"call within {seconds:g} s. Keep the handler on every rank (multi-GPU configs often cut the handler "
             "lists above rank 0). If only this rank runs the loop, pass local=True."
         )

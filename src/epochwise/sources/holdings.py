@@ -54,7 +54,7 @@ def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, 
         items = value.items() if isinstance(value, Mapping) else value
         sample = list(islice(items, 0, None, len(value) // _SAMPLED + 1))
         parts = [each for item in sample for each in _held(item, depth + 1, seen)]
-        folder = os.path.commonprefix([text for _, text in parts if "/" in text]).rpartition("/")[0]
+        folder = os.path.commonprefix([text for _, text in parts if "/" in text]).rpartition("/")[0]  # noqa: RUF071
         yield len(value), "".join(text.removeprefix(folder) for _, text in parts)  # it may differ by machine
         yield None, folder
         yield from (pair for pair in parts if pair[0] is not None and len(value) <= _SAMPLED)

@@ -6,14 +6,21 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from monai.data import SmartCacheDataset, ZipDataset
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import StackDataset
 
 from epochwise.cache.pipeline import is_sequence
 from epochwise.order.seeds import derive
-from epochwise.utils.generators import GENERATOR_TYPES, GlobalState, globals_kept, seed_generator, seed_globals
+from epochwise.utils.generators import (
+    GENERATOR_TYPES,
+    GlobalState,
+    get_state,
+    globals_kept,
+    seed_generator,
+    seed_globals,
+    set_state,
+)
 from epochwise.utils.walk import reachable
 
 
@@ -46,7 +53,7 @@ class RecordSeeder:
             for thing in self._randomizables:
                 stack.callback(setattr, thing, "R", thing.R)
             for generator in self._generators:
-                stack.callback(_set_state, generator, _get_state(generator))
+                stack.callback(set_state, generator, get_state(generator))
             yield
 
     def seed(self, seed: int) -> None:
@@ -64,7 +71,7 @@ class RecordSeeder:
     def capture(self) -> list[Any]:
         """The state of all generators, to go on with a record in another process."""
         own = (*(thing.R for thing in self._randomizables), *self._generators)
-        return [GlobalState.capture() if self._use_globals else None, *map(_get_state, own)]
+        return [GlobalState.capture() if self._use_globals else None, *map(get_state, own)]
 
     def has_drawn(self, seed: int) -> bool:
         """Whether anything has drawn since `seed(seed)`. The generators are seeded again."""
@@ -79,7 +86,7 @@ class RecordSeeder:
         for thing, state in zip(self._randomizables, self._states):
             thing.R = state
         for generator, state in zip((*self._states, *self._generators), own, strict=True):
-            _set_state(generator, state)
+            set_state(generator, state)
 
 
 def seed_transforms(dataset: Any, seed: int) -> None:
@@ -108,22 +115,3 @@ def _numbers(things: list[Any], randomizables: list[Any]) -> list[int]:
 def _draws(thing: Any) -> bool:
     # SmartCacheDataset's generator shuffles its list, and must stay the same on all ranks.
     return isinstance(thing, Randomizable) and not is_sequence(thing) and not isinstance(thing, SmartCacheDataset)
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
-    return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(state))
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)

@@ -1,12 +1,16 @@
 """Weighs one rank's gradient for one step, so that DDP's mean over ranks is the mean over records."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+
+from epochwise.step.optimizers import optimizer_steps
+from epochwise.step.sharding import fsdp_modules, is_sharded
+from epochwise.utils.messages import EpochwiseError
 
 
 def modules_of(networks: Sequence[torch.nn.Module], kind: Any) -> list[Any]:
@@ -29,24 +33,47 @@ class Weigher:
     def __init__(self, networks: Sequence[torch.nn.Module]) -> None:
         self._networks = networks
         self._weight = 1.0
-        self._loss_scaled = False
+        self._loss_scaled = self._reached = False
+
+    @property
+    def pending(self) -> float:
+        """In a backward pass: the factor that this rank's gradients have yet to get."""
+        return 1.0 if self._loss_scaled else self._weight
 
     @contextmanager
-    def step(self, weight: float) -> Iterator[None]:
-        self._weight, self._loss_scaled = weight, False
+    def step(self, weight: float, *, keep_statistics: bool) -> Iterator[None]:
+        """With `keep_statistics`, a filler does not move BatchNorm's."""
+        self._weight, self._loss_scaled, self._reached = weight, False, False
         parameters = {id(each): each for net in self._networks for each in net.parameters() if each.requires_grad}
-        hooks = [parameter.register_hook(self._parameter_gradient) for parameter in parameters.values()]
-        # A filler must not move BatchNorm's statistics either.
-        norms = batch_norms(self._networks) if weight == 0 else []
+        norms = batch_norms(self._networks) if weight == 0 and keep_statistics else []
         statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-        try:
-            yield
-        finally:
-            self._weight = 1.0
-            for hook in hooks:
-                hook.remove()
-            for buffer, before in statistics:
-                buffer.copy_(before)
+        sharded = fsdp_modules(self._networks)
+        with ExitStack() as hooks, optimizer_steps() as stepped:
+
+            def hook_gathered(module: torch.nn.Module, _: Any) -> None:
+                """FSDP2 has just put the tensors that autograd runs on in place of its shards."""
+                for each in module.parameters():
+                    if each.requires_grad and id(each) not in parameters:
+                        parameters[id(each)] = each
+                        hooks.enter_context(each.register_hook(self._parameter_gradient))
+
+            for each in parameters.values():
+                if not (sharded and is_sharded(each)):
+                    hooks.enter_context(each.register_hook(self._parameter_gradient))
+            for module in sharded:
+                hooks.enter_context(module.register_forward_pre_hook(hook_gathered))
+            try:
+                yield
+            finally:
+                self._weight = 1.0
+                for buffer, before in statistics:
+                    buffer.detach().copy_(before)
+        if stepped and parameters and not self._reached:
+            raise EpochwiseError(
+                f"This step's gradient must be weighed, but none reached the parameters of "
+                f"{', '.join(type(each).__name__ for each in self._networks)}. Pass the module that is trained as "
+                "network=. If it is a wrapper that trains other tensors than its own, use uneven='drop' or 'pad'."
+            )
 
     def weigh_loss(self, loss: Any) -> None:
         if self._weight != 1.0 and isinstance(loss, torch.Tensor) and loss.requires_grad:
@@ -56,12 +83,13 @@ class Weigher:
         self._loss_scaled = False
 
     def _loss_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        self._loss_scaled = True
+        self._loss_scaled = self._reached = True
         return gradient * self._weight
 
     def _parameter_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None:  # under `find_unused_parameters`
             return None
+        self._reached = True
         if self._weight != 0:
             return gradient if self._loss_scaled else gradient * self._weight
         if self._loss_scaled and not gradient.is_sparse:

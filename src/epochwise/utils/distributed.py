@@ -22,6 +22,12 @@ def job_store(*, own_connection: bool = False) -> Any:
     return dist.PrefixStore("epochwise", default_store().clone() if own_connection else default_store())
 
 
+def device_group(group: Any) -> Any:
+    """The user's process group, if it runs over NCCL. `group` is as the handlers take it."""
+    chosen = dist.group.WORLD if group is None else group
+    return chosen if isinstance(chosen, dist.ProcessGroup) and "nccl" in dist.get_backend(chosen) else None
+
+
 def has_exited(rank: int) -> bool:
     """Only gloo can tell: it refuses to listen on a connection that the other side has closed."""
     if rank == dist.get_rank() or dist.get_backend() != "gloo":

@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,7 +21,7 @@ _NOT_LOADING = (type, ModuleType, DataLoader, torch.optim.Optimizer, torch.nn.Mo
 _SHORT = 64
 
 
-def reachable(root: Any) -> Iterator[Any]:
+def reachable(root: Any, stop: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Every object that `root` holds, `root` first, in an order that is the same in every process."""
     seen: dict[int, Any] = {}  # holds each object, so that its id is not used again
     stack = [root]
@@ -30,7 +31,8 @@ def reachable(root: Any) -> Iterator[Any]:
             continue
         seen[id(thing)] = thing
         yield thing
-        stack.extend(reversed(_parts(thing)))
+        if stop is None or not stop(thing):
+            stack.extend(reversed(_parts(thing)))
 
 
 def _parts(thing: Any) -> list[Any]:
@@ -84,3 +86,15 @@ def replaced(thing: Any, **attributes: Any) -> Any:
     twin = object.__new__(type(thing))
     vars(twin).update(vars(thing), **attributes)
     return twin
+
+
+@contextmanager
+def overridden(thing: Any, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: vars(thing)[name] for name in values if name in vars(thing)}
+    vars(thing).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            vars(thing).pop(name, None)
+        vars(thing).update(before)

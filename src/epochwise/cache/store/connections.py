@@ -72,7 +72,7 @@ def connect(folder: str, user: str, *, in_memory: bool) -> Store:
             _process.stores[folder] = Store(folder, in_memory=in_memory)
         if _process.exit_hook is None:
             # Unlike `atexit`, this also runs in the children of multiprocessing, and after their own workers end.
-            _process.exit_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=-10)
+            _process.exit_hook = multiprocessing.util.Finalize(None, close_all, exitpriority=-10)
         return _process.stores[folder]
 
 
@@ -106,7 +106,7 @@ def _close(folder: str) -> None:
         _process.stores.pop(folder).close()
 
 
-def _close_all() -> None:
+def close_all() -> None:
     with _process.lock:
         for folder in list(_process.stores):
             _close(folder)

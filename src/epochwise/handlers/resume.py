@@ -1,0 +1,53 @@
+"""`ResumeHandler`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+
+from epochwise.engines.adapter import Adapter, adapter_of
+from epochwise.resume.parts import part_of
+from epochwise.resume.resumer import Resumer
+from epochwise.utils.messages import EpochwiseError, brief, require_count
+
+
+class ResumeHandler:
+    """Saves all that a job needs, and starts from it if it is there. Attach it to the trainer on every rank.
+
+    It saves after each epoch, before each validation, and on SIGTERM or Ctrl-C. It needs a `PipelineHandler`.
+
+    Args:
+        directory: Where the checkpoints are kept. Rank 0 writes, and every rank must be able to read.
+        every: Also save every so many steps.
+        parts: More state, by name: anything with `state_dict` and `load_state_dict`, or a tensor. A plain Ignite
+            engine names its networks and optimizers here. None leaves out the part that was found under that name.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
+    ) -> None:
+        require_count("every", every, 1, optional=True)
+        if not isinstance(directory, str | os.PathLike) or os.path.isfile(directory):
+            raise ValueError(f"directory must be the path of a folder, got {brief(directory)}.")
+        if not isinstance(parts, Mapping | None):
+            raise TypeError(f"parts must be a dict from names to what is saved, got {brief(parts)}.")
+        for name, thing in (parts or {}).items():
+            if not isinstance(thing, torch.Tensor | None) and part_of(thing) is None:
+                raise TypeError(f"parts[{name!r}] must have state_dict and load_state_dict, got {brief(thing)}.")
+        self._folder, self._every, self._parts = Path(directory).expanduser().absolute(), every, dict(parts or {})
+        self._built: Mapping[str, Any] = {}  # a bundle's items by id, which format 1 refers to
+
+    def attach(self, engine: Engine) -> None:
+        """In any order with other handlers."""
+        adapter = adapter_of(engine)
+        if adapter.make_companion not in (None, self._begin):
+            raise ValueError("An engine takes one ResumeHandler, and this one has it already.")
+        adapter.make_companion, adapter.feed.prompt = self._begin, True
+
+    def _begin(self, engine: Engine, adapter: Adapter) -> Resumer:
+        if adapter.feed.run.shard is None:
+            raise EpochwiseError("ResumeHandler needs a PipelineHandler on the same engine, to keep the data's order.")
+        return Resumer(engine, adapter, self._folder, self._every, self._parts, self._built)

@@ -1,0 +1,1 @@
+"""Saving all that a job needs, and going on from it."""

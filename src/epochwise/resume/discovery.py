@@ -1,0 +1,129 @@
+"""Finds what holds a job's state, under names that do not depend on the rank or the layout."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric
+from monai.engines import Workflow
+from monai.handlers import ValidationHandler
+from monai.transforms import Randomizable
+from torch.utils.data import DataLoader, Dataset
+
+from epochwise.engines.internals import all_handlers, owner_of, step_values
+from epochwise.resume.parts import Network, Optimizer, Part, Scores, Tensor, part_of
+from epochwise.resume.plain import SCHEDULERS, why_unloadable
+from epochwise.utils.code import mentions
+from epochwise.utils.generators import GENERATOR_TYPES
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.walk import reachable
+
+_RUN = re.compile("^run$")
+_TRAINING = (torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
+
+
+class Inventory:
+    def __init__(self, trainer: Engine, given: Mapping[str, Any]) -> None:
+        self.parts: dict[str, Part] = {}
+        self.generators: list[Any] = []  # that the step may draw from, besides the global ones
+        self._seen = {id(trainer)}
+        self._numbers: Counter[str] = Counter()
+        for name, thing in given.items():
+            if thing is not None and thing is not trainer:
+                self._add(thing, name, Tensor(thing) if isinstance(thing, torch.Tensor) else part_of(thing))
+        self.parts.setdefault("scores", Scores(trainer))
+        self._search(trainer, "")
+        self._unnamed = [each for each in _within(step_values(trainer)) if id(each) not in self._seen]
+        self._left_out = [self.parts.pop(name) for name in given if given[name] is None and name in self.parts]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [part for part in self.parts.values() if isinstance(part, Optimizer)]
+
+    def check(self) -> None:
+        """Now, and not when a checkpoint is needed."""
+        if missed := [type(each).__name__ for each in self._unnamed if isinstance(each, _TRAINING)]:
+            raise EpochwiseError(
+                f"The step uses a {missed[0]} that ResumeHandler would not save. A plain engine names its own state: "
+                "pass parts={'network': ..., 'optimizer': ...}, with each scheduler and scaler too."
+            )
+        covered = {id(each) for part in (*self.parts.values(), *self._left_out) for each in part.tensors()}
+        for name, part in self.parts.items():
+            if isinstance(part, Optimizer) and (lost := [each for each in part.trained if id(each) not in covered]):
+                raise EpochwiseError(
+                    f"ResumeHandler must save all that is trained, but {len(lost)} of the parameters of {name!r} are "
+                    f"in no network that it has found, the first of shape {tuple(lost[0].shape)}. Add their module, or "
+                    "the parameter itself, to parts=."
+                )
+            if reason := why_unloadable(part.save()):
+                raise EpochwiseError(
+                    f"A checkpoint must load with weights_only=True, but the state of {name!r} does not: {reason}. "
+                    "Let its state_dict() return tensors, numbers, strings, lists and dicts only."
+                )
+
+    def _search(self, engine: Engine, prefix: str) -> None:
+        is_monai = isinstance(engine, Workflow)
+        held = {name: each for name, each in (vars(engine.state) | vars(engine)).items() if _may_hold_state(name)}
+        # Networks that the trainer holds by name come first, and the largest of them, which may hold the others.
+        for name, thing in sorted(held.items(), key=lambda pair: -_size(pair[1])) if is_monai else ():
+            if not isinstance(thing, Engine):
+                self._add(thing, prefix + name, part_of(thing))
+        roots = [*held.values(), *step_values(engine)] if is_monai else []
+        self.generators += [each for each in _within([*held.values(), *step_values(engine)]) if _draws(each)]
+        for thing in _within([*roots, *all_handlers(engine)]):
+            if not isinstance(thing, Metric | DataLoader | Dataset) and id(thing) not in self._seen:
+                self._add(thing, None, part_of(thing), prefix)
+
+    def _add(self, thing: Any, name: str | None, part: Part | None, prefix: str = "") -> None:
+        if part is None or id(thing) in self._seen:
+            return
+        self._seen.add(id(thing))
+        if isinstance(part, Network):
+            tensors = {id(each) for each in (*thing.parameters(), *thing.buffers())}
+            self._seen, news = self._seen | tensors, tensors - self._seen
+            if not news:
+                return
+        if name is None:
+            kind = prefix + (
+                "evaluator" if isinstance(thing, Engine) else type(getattr(thing, "module", thing)).__name__
+            )
+            kind += f" {thing.score_name}" if getattr(thing, "score_name", None) else ""
+            self._numbers[kind] += 1
+            name = f"{kind} {self._numbers[kind]}"
+        self.parts[name + "'" * (name in self.parts)] = part
+        if isinstance(thing, SCHEDULERS):  # its state holds that of those inside it
+            self._seen.update(id(each) for each in reachable(thing) if isinstance(each, SCHEDULERS))
+        if isinstance(thing, Engine):
+            self._search(thing, f"{name}/")
+
+
+def evaluators_run_by(handler: Any, args: tuple[Any, ...], trainer: Engine) -> list[Engine]:
+    owner = owner_of(handler)
+    runs = isinstance(owner, ValidationHandler) or mentions(owner, _RUN) or getattr(handler, "__name__", "") == "run"
+    return [each for each in _within([owner, args] if runs else []) if isinstance(each, Engine) and each != trainer]
+
+
+def _within(roots: Iterable[Any]) -> Iterator[Any]:
+    """The walk ends at each part, and at data."""
+    for root in roots:
+        yield from reachable(root, stop=lambda thing: isinstance(thing, Dataset) or part_of(thing) is not None)
+
+
+def _may_hold_state(name: str) -> bool:
+    return (
+        name not in ("state", "batch", "output", "dataloader", "data_loader", "runtime_cache") and name not in _IGNITES
+    )
+
+
+_IGNITES = {*vars(Engine(lambda engine, batch: None)), "_epochwise"}
+
+
+def _size(thing: Any) -> int:
+    return len(list(thing.parameters())) if isinstance(thing, torch.nn.Module) else 0
+
+
+def _draws(thing: Any) -> bool:
+    return isinstance(thing, (*GENERATOR_TYPES, Randomizable))

@@ -1,0 +1,83 @@
+"""Tensors that are spread over ranks, as under FSDP2. `torch.distributed.checkpoint` keeps them beside the file."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from epochwise.ranks.control import ControlGroup
+from epochwise.resume.parts import Part
+from epochwise.step.sharding import is_sharded
+from epochwise.utils.messages import EpochwiseError, summary
+
+_TAG = "epochwise shard"
+
+
+def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> tuple[dict[str, Any], str | None]:
+    """The states with a note in place of each spread tensor, and the name of the folder that has those."""
+    spread: dict[str, Any] = {}
+
+    def take_out(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not is_sharded(leaf):
+            return leaf
+        spread[repr(path)] = leaf
+        return {_TAG: repr(path), "shape": tuple(leaf.shape), "dtype": leaf.dtype}
+
+    states = _map(states, (), take_out)
+    if not spread:
+        return states, None
+    name = control.exchange(f"shards-{secrets.token_hex(6)}")[0]
+    try:
+        _checkpointing().save(spread, checkpoint_id=folder / name)
+    except _checkpointing().CheckpointException as error:
+        shutil.rmtree(folder / name, ignore_errors=True)
+        raise EpochwiseError(
+            f"The checkpoint could not be written to {folder} ({summary(error).splitlines()[-1]}). The earlier ones "
+            "are intact. Make room or mend the folder, and start the job again."
+        ) from error
+    return states, name
+
+
+def load_shards(states: dict[str, Any], parts: Mapping[str, Part], folder: Path | None) -> dict[str, Any]:
+    """The states with each tensor spread as this job's are, whatever the job that saved them did."""
+    wanted: dict[str, Any] = {}
+
+    def put_in(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not (torch.is_tensor(leaf) or isinstance(leaf, dict)):
+            return leaf
+        like: Any = parts[path[0]].like(path[1:]) if path[0] in parts else None
+        shape = leaf["shape"] if isinstance(leaf, dict) else tuple(leaf.shape)
+        spread = is_sharded(like) and tuple(like.shape) == shape
+        if isinstance(leaf, dict):
+            empty = torch.empty_like(like, dtype=leaf["dtype"]) if spread else torch.empty(shape, dtype=leaf["dtype"])
+            return wanted.setdefault(leaf[_TAG], empty)
+        return torch.distributed.tensor.distribute_tensor(leaf, like.device_mesh, like.placements) if spread else leaf
+
+    states = _map(states, (), put_in)
+    if wanted:
+        try:
+            _checkpointing().load(wanted, checkpoint_id=folder)
+        except _checkpointing().CheckpointException as error:
+            raise OSError(f"its shards in {folder} cannot be read") from error
+    return states
+
+
+def remove_shards(folder: Path, keep: list[str | None]) -> None:
+    for path in folder.glob("shards-" + "[0-9a-f]" * 12):
+        if path.name not in keep:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _checkpointing() -> Any:
+    import torch.distributed.checkpoint  # it takes a second, and few jobs need it
+
+    return torch.distributed.checkpoint
+
+
+def _map(value: Any, path: tuple[Any, ...], change: Callable[[tuple[Any, ...], Any], Any]) -> Any:
+    if isinstance(value, dict) and _TAG not in value:
+        return {key: _map(each, (*path, key), change) for key, each in value.items()}
+    return change(path, value)

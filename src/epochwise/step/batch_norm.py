@@ -1,0 +1,95 @@
+"""BatchNorm over the real samples of all ranks. The module's own code runs, and only `F.batch_norm` is another."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from epochwise.step.running import Running, dressed, plain
+
+
+def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not module.training and module.running_mean is not None:
+        return forward(*args, **kwargs)
+    with _Mode(running):
+        synced = isinstance(module, torch.nn.SyncBatchNorm)  # it would count a filler's samples
+        return _BatchNorm.forward(module, *args, **kwargs) if synced else forward(*args, **kwargs)
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, running: Running) -> None:
+        super().__init__()
+        self._running = running
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._normalize if func is torch.nn.functional.batch_norm else func)(*args, **kwargs or {})
+
+    def _normalize(
+        self,
+        input: torch.Tensor,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any = None,
+        bias: Any = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> torch.Tensor:
+        mean, variance, count = _statistics(plain(input).detach(), self._running)
+        if running_mean is not None:
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
+        return dressed(_Normalize.apply(plain(input), weight, bias, mean, variance, count, eps, self._running), input)
+
+
+def _precise(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _statistics(values: torch.Tensor, running: Running) -> tuple[torch.Tensor, ...]:
+    """Ranks exchange means and variances. Sums of squares would cancel in float32."""
+    own = values.new_zeros((3, values.shape[1]), dtype=torch.float64)
+    if not running.step.filler and values.numel():
+        own[0], own[1] = torch.batch_norm_update_stats(values.to(_precise(values.dtype)), None, None, 0.0)
+        own[2] = values.numel() // values.shape[1]
+    means, variances, counts = running.control.gather(own).unbind(1)
+    count = counts.sum(0)
+    mean = (means * counts).sum(0) / count
+    return mean, ((variances + (means - mean) ** 2) * counts).sum(0) / count, count
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
+        mean, variance, ctx.count, ctx.eps, ctx.running = rest
+        dtype = _precise(values.dtype) if weight is None else weight.dtype
+        ctx.mean, ctx.variance = mean.to(dtype), variance.to(dtype)
+        ctx.save_for_backward(values, weight)
+        return torch.nn.functional.batch_norm(values, ctx.mean, ctx.variance, weight, bias, False, 0.0, ctx.eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        (values, weight), running = ctx.saved_tensors, ctx.running
+        dtype, shape = _precise(values.dtype), (1, -1, *[1] * (values.ndim - 2))
+        mean, inverse = ctx.mean.to(dtype), (ctx.variance.to(dtype) + ctx.eps).rsqrt()
+        scale = inverse if weight is None else inverse * weight
+        whole, gradient = values.to(dtype), plain(gradient).to(dtype)
+        _, along, across = torch.ops.aten.native_batch_norm_backward(
+            gradient, whole, torch.ones_like(mean), None, None, mean, inverse, True, ctx.eps, [False, True, True]
+        )
+        result = None
+        if ctx.needs_input_grad[0]:
+            # Each rank's gradient gets its weight later, so the others' sums are put on this rank's scale.
+            own, pending = torch.stack([along, across]), running.weigher.pending
+            sums = running.control.gather(torch.zeros_like(own) if running.step.filler else own * pending).sum(0)
+            result = torch.zeros_like(values) if running.step.filler else None
+            if result is None:
+                slope, offset = (sums * scale / (ctx.count * pending)).to(dtype)
+                result = (whole - mean.view(shape)).mul_((-slope * inverse).view(shape)).sub_(offset.view(shape))
+                result = result.addcmul_(gradient, scale.to(dtype).view(shape)).to(values.dtype)
+        wanted = ctx.needs_input_grad
+        return result, along if wanted[1] else None, across if wanted[2] else None, *[None] * 5

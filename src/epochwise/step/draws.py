@@ -1,0 +1,130 @@
+"""Random numbers that belong to a sample, and not to its place in some rank's batch.
+
+The layer's own code runs once for each sample, with the generator seeded from that sample's id and the number of the
+call. That number is kept in the seed field of torch's generator, which activation checkpointing saves and restores.
+So a recomputed call has the number that it had.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from monai.networks.layers import DropPath
+from torch.nn.modules.dropout import _DropoutNd
+
+from epochwise.order.seeds import derive
+from epochwise.step.running import Running, current, dressed, plain
+from epochwise.utils.generators import GlobalState, device_states, globals_kept, seed_globals
+from epochwise.utils.messages import warn
+from epochwise.utils.walk import leaves_of, overridden
+
+_MOST_CALLS = 2**24
+
+
+def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+    """`draw(*tensors)`, with random numbers that do not depend on how the batch is split between ranks.
+
+    Under `invariant=True`, `draw` gets one sample at a time, as a batch of one, with the global generators seeded
+    for that sample. The results are concatenated. Elsewhere it is called once.
+
+    Args:
+        draw: Such as `torch.randn_like`.
+        *tensors: One or more, each with this rank's samples along its first axis.
+    """
+    if not tensors or not all(torch.is_tensor(each) and each.ndim for each in tensors):
+        raise TypeError("per_sample takes a function and at least one tensor with the samples on its first axis.")
+    running = current()
+    if running is None or not running.invariant:
+        return draw(*tensors)
+    return _by_sample(running, "per_sample", draw, tensors, 0, everything=True)
+
+
+def is_dropout(module: torch.nn.Module) -> bool:
+    return isinstance(module, _DropoutNd | DropPath) or type(module).__name__ in ("DropPath", "StochasticDepth")
+
+
+def draws_inside(module: torch.nn.Module) -> bool:
+    """Whether it draws in a kernel that cannot be given one sample at a time."""
+    fused = isinstance(module, torch.nn.MultiheadAttention | torch.nn.RNNBase) and module.dropout > 0
+    return fused or isinstance(module, torch.nn.RReLU)
+
+
+def sequence_first(networks: Sequence[torch.nn.Module]) -> set[int]:
+    """The ids of the layers that have the samples on their second axis."""
+    parents = (each for net in networks for each in net.modules() if hasattr(each, "self_attn"))
+    return {id(x) for each in parents if getattr(each.self_attn, "batch_first", None) is False for x in each.children()}
+
+
+def dropping(second_axis: set[int], running: Running, module: Any, forward: Any, values: Any, *rest: Any) -> Any:
+    if not module.training or not getattr(module, "p", getattr(module, "drop_prob", 1)):
+        return forward(values, *rest)
+    name, axis = running.replaced[id(module)], int(id(module) in second_axis)
+    with overridden(module, {"inplace": False}):
+        return dressed(_by_sample(running, name, lambda each: forward(each, *rest), [values], axis), values)
+
+
+@contextlib.contextmanager
+def counting_calls(running: Running, networks: Sequence[torch.nn.Module], *, watch: bool) -> Iterator[None]:
+    """Around a step. With `watch`, say if anything else has drawn."""
+    seed, before, on_devices = torch.initial_seed(), GlobalState.capture(), device_states()
+    running.first_call = seed
+    with contextlib.ExitStack() as hooks:
+        for network in networks:
+            hooks.enter_context(network.register_forward_pre_hook(_note_input))
+        try:
+            yield
+        finally:
+            if 0 < (torch.initial_seed() - seed) % 2**64 < _MOST_CALLS:  # else the step has set a seed of its own
+                _set_seed_field(torch.get_rng_state(), seed)
+    if watch and (before.moved() or device_states()[: len(on_devices)] != on_devices):
+        running.once.warn(
+            "A global random generator has moved in a step with invariant=True, so the result depends on the number "
+            "of ranks. Use dropout layers and not F.dropout, and draw other numbers with epochwise.per_sample."
+        )
+
+
+def _note_input(network: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    first = next((each for each in leaves_of(args) if torch.is_tensor(each) and each.ndim), None)
+    if (running := current()) is not None and first is not None and torch.is_tensor(args[0]):
+        running.foreign_input = len(first) != running.step.count
+
+
+def _set_seed_field(state: torch.Tensor, value: int) -> None:
+    state.numpy()[:8].view("uint64")[0] = value % 2**64
+    torch.set_rng_state(state)
+
+
+def _by_sample(
+    running: Running, name: str, draw: Any, tensors: Sequence[torch.Tensor], axis: int, *, everything: bool = False
+) -> torch.Tensor:
+    state, field = torch.get_rng_state(), torch.initial_seed()
+    call, ids, size = (field - running.first_call) % 2**64, running.ids, tensors[0].shape[axis]
+    if ids and not _folds(running, name, call, size) and running.once.first("folding"):
+        warn(
+            f"{name} gets a tensor whose first axis does not seem to hold the step's samples one after the other, so "
+            "its draws may depend on the number of ranks."
+        )
+    if not ids or size % len(ids) or not size:  # a filler's draws do not matter
+        ids = [derive(running.step.seed, *ids)]
+    device = tensors[0].device
+    generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+    before, results = generator.get_state(), []
+    try:
+        with globals_kept() if everything else contextlib.nullcontext():
+            for sample, *pieces in zip(ids, *(plain(each).tensor_split(len(ids), axis) for each in tensors)):
+                generator.manual_seed(seed := derive(sample, call))
+                if everything:
+                    seed_globals(seed)
+                results.append(draw(*(piece.contiguous() for piece in pieces)))
+    finally:
+        generator.set_state(before)
+        _set_seed_field(state, field + 1)
+    return results[0] if len(results) == 1 else torch.cat(results, axis)
+
+
+def _folds(running: Running, name: str, call: int, size: int) -> bool:
+    """Whether an axis of this size holds the samples one after the other, each perhaps as several windows."""
+    count, seen = running.step.count, running.calls.setdefault((name, call), {})
+    ignores_count = seen.setdefault(size, count) != count and size != count and len(seen) == 1
+    return size % count == 0 and not ignores_count and not (running.foreign_input and name != "per_sample")

@@ -1,0 +1,141 @@
+"""A loss over the real samples of all ranks.
+
+Every rank gets the whole value. Its gradient flows into that rank's own samples only, scaled so that the step's
+weights and DDP's mean over ranks add the parts up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from monai import losses
+from torch.overrides import TorchFunctionMode
+
+from epochwise.step.running import Running, current, plain
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.walk import leaves_of, map_leaves, overridden
+
+_OVERLAPS = (losses.DiceLoss, losses.GeneralizedDiceLoss, losses.TverskyLoss)
+_BY_SAMPLE = (*_OVERLAPS, losses.FocalLoss, torch.nn.MSELoss, torch.nn.L1Loss, torch.nn.BCEWithLogitsLoss)
+_SUMS_OF_PARTS = (losses.DiceCELoss, losses.DiceFocalLoss, losses.GeneralizedDiceFocalLoss, losses.DeepSupervisionLoss)
+
+
+class GlobalLoss(torch.nn.Module):
+    """Gives a loss the value and gradient that it has in one process, on the whole step. Call it on every rank.
+
+    Each tensor argument must have this rank's samples, or rows of them, along its first axis. Bind other tensors
+    with `functools.partial`. Outside a step on several ranks, such as in evaluation, it just calls the loss.
+
+    Args:
+        loss: A module or a function. For MONAI's Dice family and for cross-entropy, ranks exchange a few sums.
+            For any other, they exchange its arguments.
+    """
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
+        if not callable(loss):
+            raise TypeError(f"loss must be a module or a function, got {loss!r}.")
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        running = current()
+        if running is None or not running.shared:
+            return self.loss(*args, **kwargs)
+        with overridden(running, {"shared": False}):  # for one inside another
+            return _whole(running, self.loss, self.loss, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "loss" or name.startswith("_"):
+                raise
+            return getattr(self.loss, name)
+
+
+def _whole(running: Running, loss: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    kind, reduction = type(loss), getattr(loss, "reduction", None)
+    if kind in _SUMS_OF_PARTS and "loss" not in vars(loss):  # which a plain function would be in
+        with running.replacing([("", part) for part in loss.children()], _whole):
+            return call(*args, **kwargs)
+    if kind is torch.nn.CrossEntropyLoss and reduction != "none" and not kwargs and not args[1].is_floating_point():
+        return _cross_entropy(running, loss, call, *args)
+    if kind in _OVERLAPS and loss.batch:
+        if not (getattr(loss, "soft_label", False) or getattr(loss, "squared_pred", False)):  # these take norms
+            with _SumsOverRanks(running):
+                return call(*args, **kwargs)
+    elif kind in _BY_SAMPLE and reduction in ("mean", "sum") and getattr(loss, "ignore_index", None) is None:
+        share = running.step.count / sum(running.step.counts) if reduction == "mean" else 1
+        return _total(running, call(*args, **kwargs) * share)
+    gathered_args, gathered_kwargs = _gathered(running, (args, kwargs))
+    return call(*gathered_args, **gathered_kwargs)
+
+
+def _own_part(running: Running, tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, with the gradient that makes up for this rank's weight."""
+    step = running.step
+    return _Scaled.apply(plain(tensor), 0.0 if step.filler else len(step.counts) / step.weight)
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, factor: float) -> torch.Tensor:
+        ctx.factor = factor
+        return tensor.view_as(tensor) if factor else torch.zeros_like(tensor)  # a filler's may not be finite
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient * ctx.factor, None
+
+
+def _total(running: Running, tensor: torch.Tensor) -> torch.Tensor:
+    own = _own_part(running, tensor)
+    total = running.control.gather(own).sum(0, dtype=own.dtype)
+    return total + (own - own.detach()) if own.requires_grad else total
+
+
+class _SumsOverRanks(TorchFunctionMode):
+    """A sum over the batch and space becomes a sum over all ranks' batches."""
+
+    def __init__(self, running: Running) -> None:
+        super().__init__()
+        self._running = running
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        axes = (kwargs or {}).get("dim", args[1] if len(args) > 1 else None) if func is torch.sum else None
+        return _total(self._running, result) if isinstance(axes, list) and 0 in axes else result
+
+
+def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    with overridden(loss, {"reduction": "sum"}):
+        summed = plain(call(scores, target))
+    counted = plain(target) != loss.ignore_index
+    mass = counted.sum() if loss.weight is None else loss.weight[plain(target)[counted].long()].sum()
+    summed, mass = _total(running, torch.stack([summed, mass.to(summed.dtype)]))
+    return summed / mass if loss.reduction == "mean" else summed
+
+
+def _gathered(running: Running, arguments: Any) -> Any:
+    """Each tensor with the rows of all ranks, in the order that one process has them in."""
+    step, control = running.step, running.control
+    tensors = [each for each in leaves_of(arguments) if torch.is_tensor(each) and each.ndim]
+    own = list(step.batch.rows[: step.count]), [tuple(each.shape) for each in tensors]
+    everyone = (control.in_step or control).exchange(own)
+    if len({tuple(shape[1:] for shape in shapes) for _, shapes in everyone}) > 1:
+        found = [shapes for _, shapes in everyone]
+        raise EpochwiseError(f"A loss over all ranks needs tensors that differ in their first axis only, got {found}.")
+    order = sorted((row, rank, index) for rank, (rows, _) in enumerate(everyone) for index, row in enumerate(rows))
+    results = []
+    for number, tensor in enumerate(tensors):
+        sizes = [shapes[number][0] if rows else 0 for rows, shapes in everyone]
+        mine = _own_part(running, tensor)[: sizes[control.rank]]
+        padded = torch.cat([mine.detach(), mine.new_zeros((max(sizes) - len(mine), *mine.shape[1:]))])
+        parts = [each[:size] for each, size in zip(control.gather(padded), sizes)]
+        parts[control.rank] = mine
+        if all(size % len(rows) == 0 for size, (rows, _) in zip(sizes, everyone) if rows):
+            samples = [part.tensor_split(len(rows) or 1) for part, (rows, _) in zip(parts, everyone)]
+            parts = [mine[:0], *(samples[rank][index] for _, rank, index in order)]
+        results.append(torch.cat(parts))
+    left = iter(results)
+    return map_leaves(arguments, lambda each: next(left) if torch.is_tensor(each) and each.ndim else each)

@@ -1,0 +1,44 @@
+"""Networks whose parameters are spread over the ranks."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from epochwise.utils.walk import overridden
+
+_UNKNOWN = ("FullyShardedDataParallel", "DeepSpeedEngine")  # autograd does not run on their `parameters()`
+
+
+def is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def fsdp_modules(networks: Sequence[torch.nn.Module]) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())  # importing it takes a second
+    return list(dict.fromkeys(each for network in networks for each in network.modules() if isinstance(each, kind)))
+
+
+def unknown_wrapper(networks: Sequence[torch.nn.Module]) -> str | None:
+    names = (base.__name__ for network in networks for each in network.modules() for base in type(each).__mro__)
+    return next((name for name in names if name in _UNKNOWN), None)
+
+
+@contextlib.contextmanager
+def kept_whole(networks: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Gather FSDP2's parameters once. Then ranks can evaluate at their own pace, on any number of windows."""
+    modules = fsdp_modules(networks)
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            module.unshard()
+            stack.callback(module.reshard)
+            for group in _parameter_groups(module):
+                stack.enter_context(overridden(group, {"reshard": lambda: None}))
+        yield
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
