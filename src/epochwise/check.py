@@ -28,10 +28,11 @@ class CheckReport:
     same_shuffle: bool = False
     cannot_restart: bool = False
     notes: list[str] = field(default_factory=list)
+    bad_records: list[str] = field(default_factory=list)  # each with its error, if they were loaded
 
     @property
     def ok(self) -> bool:
-        return not any(getattr(self, name) for name in _FINDINGS)
+        return not self.bad_records and not any(getattr(self, name) for name in _FINDINGS)
 
     def __str__(self) -> str:
         steps = self.steps[0] if len(set(self.steps)) == 1 else f"{min(self.steps)} to {max(self.steps)}"
@@ -40,6 +41,7 @@ class CheckReport:
             found = getattr(self, name)
             shown = ("yes" if found else "no") if isinstance(found, bool) else found
             lines.append(f"  {label:<28}{shown:>7}   {remedy if found else ''}".rstrip())
+        lines += [f"  failed to load: {each}" for each in self.bad_records]
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 
@@ -63,10 +65,11 @@ def check(
     presharded: bool = False,
     key: Callable[[Any], Any] | None = None,
     max_steps: int = 100_000,
+    load: bool = False,
 ) -> CheckReport:
     """Go through a loader as each of `world_size` ranks would, print a short table, and return the findings.
 
-    Where a dataset splits into records and a transform, the transform is not run.
+    Where a dataset splits into records and a transform, the transform is run only with `load=True`.
 
     Args:
         make_loader: Builds the loader afresh: `f()`, `f(rank)` or `f(rank, world_size)`. Meanwhile,
@@ -77,6 +80,7 @@ def check(
         presharded: As for `ShardHandler`.
         key: Maps a record to its identity. An opaque dataset whose items are random needs it.
         max_steps: Stop each epoch here. Lost records are then not counted.
+        load: Also load every record once, with a progress bar, and list those that fail.
     """
     if not callable(make_loader):
         raise TypeError(f"make_loader must be a function that builds the loader, got a {type(make_loader).__name__}.")
@@ -100,7 +104,11 @@ def check(
             [as_rank(rank, lambda loader, epoch=epoch: dry.read_whole(loader, epoch)) for epoch in range(1, epochs + 1)]  # type: ignore[misc]
             for rank in range(world_size)
         ]
+        bad = [
+            each for rank in range(world_size if presharded else 1) if load for each in as_rank(rank, dry.bad_records)
+        ]
     report = _judge(seen, whole, dealt=handlers and not presharded, handlers=handlers)
+    report.bad_records = bad
     report.not_repeatable = again.records != seen[0][0].records
     report.notes += dict.fromkeys(notes)
     print(report)

@@ -79,7 +79,16 @@ def test_passes_of_different_lengths(handler, legacy_loop):
     assert ends == [(items[-1], len(items)) for items in expected]
     assert (state.epoch, state.iteration) == (4, 28)
     assert [report["records"] for report in json.loads(json.dumps(found))] == LENGTHS
-    assert list(found[0]) == ["records", "steps", "fillers", "dropped", "wait_seconds", "cache_hits", "cache_misses"]
+    assert list(found[0]) == [
+        "records",
+        "steps",
+        "fillers",
+        "dropped",
+        "wait_seconds",
+        "cache_hits",
+        "cache_misses",
+        "skipped",
+    ]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

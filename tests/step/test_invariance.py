@@ -228,9 +228,9 @@ def test_what_cannot_be_invariant_is_said_once(network, run, message):
 def log_losses():
     trainer = trainer_for(DataLoader(Dataset(records(7), Sample()), batch_size=6 // world()), PipelineHandler())
     RunningAverage(output_transform=lambda output: output["loss"]).attach(trainer, "mean")
-    RunningAverage(Loss(nn.L1Loss(), lambda output: (output["pred"], output["label"])), output_transform=None).attach(
-        trainer, "of a metric"
-    )
+    average = RunningAverage(Loss(nn.L1Loss(), lambda output: (output["pred"], output["label"])))
+    average.required_output_keys = ("pred", "label")
+    average.attach(trainer, "of a metric")
     plain, logged = Engine(lambda engine, batch: batch.double().mean().item()), []
     PipelineHandler(network=nn.Identity()).attach(plain)
     for engine in (trainer, plain):

@@ -68,6 +68,7 @@ def _main(index, count, port, folder, group, function, args, kwargs):
     if WITH_LOCAL_RANK:
         os.environ.update(LOCAL_RANK=str(index), LOCAL_WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no test talks to another host
     try:
         if group:
             join_group()

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from monai.data import Dataset
-from monai.utils import optional_import
 from torch.utils.data import DataLoader
 
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
 from epochwise.cache.store.handle import ABSENT
 from epochwise.cache.transform import CachedTransform
 from epochwise.utils.generators import globals_kept
-from epochwise.utils.messages import require_count
+from epochwise.utils.messages import EpochwiseError, brief, is_skippable, require_count, summary, with_progress
 
 
 def own_copy(record: Any) -> Any:
@@ -68,6 +67,8 @@ class SharedCacheDataset(Dataset):
     def warm(self, num_workers: int | None = None, *, progress: bool = True) -> None:
         """Fill the cache now. Ranks that call this share the work, and each returns when all of it is done.
 
+        Records that fail do not stop it. At the end, an `EpochwiseError` lists them all.
+
         Args:
             num_workers: Processes to fill with. By default this rank's share of the cores, up to 8.
             progress: Show a progress bar, if tqdm is installed.
@@ -77,12 +78,15 @@ class SharedCacheDataset(Dataset):
             num_workers = min((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 8)
         filler = _Filler(self)
         loader = DataLoader(filler, batch_size=None, num_workers=min(num_workers, len(filler)))
-        tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
         with globals_kept():
-            results = tqdm(loader, desc="Filling the cache") if progress and has_tqdm else loader
+            results = list(with_progress(loader, "Filling the cache", len(filler)) if progress else loader)
             # Records that another rank was at: wait for them, or take over if that rank has died.
-            for index in [index for index, done in enumerate(results) if not done]:
-                self._current().start(own_copy(self.data[index]))
+            results = [filler.fill(index, wait=True) if each is False else each for index, each in enumerate(results)]
+        if bad := [f"\n  {each}" for each in results if isinstance(each, str)]:
+            raise EpochwiseError(
+                f"{len(bad)} of {len(results)} records failed to load, and the rest are cached. Mend or remove them, "
+                f"or train with max_skipped={len(bad)}.{''.join(bad)}"
+            )
 
     def _current(self) -> CachedTransform:
         if self._cached.transform is not self.transform or self._cached.cache is not self.cache:
@@ -103,7 +107,18 @@ class _Filler(Dataset):
     def __len__(self) -> int:
         return self.dataset.cache_num
 
-    def _transform(self, index: int) -> bool:
+    def _transform(self, index: int) -> bool | str:
+        return self.fill(index, wait=False)
+
+    def fill(self, index: int, *, wait: bool) -> bool | str:
+        """Whether the record is done, or why it failed."""
         if handle_of(self.dataset.cache).full:
             return True
-        return self.dataset._current().start(own_copy(self.dataset.data[index]), wait=False)[0] is not ABSENT
+        record = None
+        try:
+            record = own_copy(self.dataset.data[index])
+            return self.dataset._current().start(own_copy(record), wait=wait)[0] is not ABSENT
+        except Exception as error:
+            if not is_skippable(error):
+                raise
+            return f"record {index}, {brief(record)}: {summary(error)}"

@@ -5,7 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from ignite.engine import DeterministicEngine, Engine, Events
 from monai.engines import IterationEvents
@@ -102,7 +102,7 @@ class Adapter:
 
     def __init__(self, engine: Engine) -> None:
         self._real: Any = weakref.ref(engine)
-        self._engine: Any = weakref.proxy(engine)
+        self._engine = cast(Any, weakref.proxy(engine))
         self.feed = DataFeed()
         self.counters = Counters(self._engine, self.feed)
         self.checkpoints = Checkpoints(self._engine, self.feed, self.counters)

@@ -40,7 +40,9 @@ def step_values(engine: Engine) -> list[Any]:
     step = getattr(engine._process_function, "__wrapped__", None)
     if isinstance(step, FunctionType):
         return [*closure_values(step).values(), *global_values(step).values()]
-    return list(getattr(getattr(step, "__self__", engine if step is None else None), "__dict__", {}).values())
+    owner = engine if step is None else getattr(step, "__self__", step)
+    held = getattr(owner, "__dict__", {})
+    return [each for name, each in held.items() if owner is not engine or not (name[0] == "_" or name == "state")]
 
 
 def nesting(thread: int) -> int:

@@ -14,6 +14,7 @@ from epochwise.order.seeds import derive
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.samplers import chain_of
 from epochwise.sources.spec import LoaderSpec, spec_of
+from epochwise.utils.messages import EpochwiseError, with_progress
 from epochwise.utils.walk import replaced
 
 
@@ -57,6 +58,20 @@ class DryRun:
         """All that the source holds: one rank, no workers, nothing dropped."""
         return self._epoch(loader, PassConfig(0, PassPosition(epoch), deal=True), whole=True)
 
+    def bad_records(self, loader: Any) -> list[str]:
+        """Load all that the source holds, one record at a time, with the loader's own workers."""
+        feed, config = DataFeed(), PassConfig(0, PassPosition(1), deal=True, seeded=True, skips=True)
+        spec = feed.spec(loader, config)
+        most = None if spec.source.length else self._max_steps * (spec.batch_size or 1)  # it may be endless
+        spec = replace(spec, source=spec.source.every_record(), batch_size=spec.batch_size and 1, collate=_nothing)
+        spec.drop_last, spec.repeats, bad = False, 1, []
+        try:
+            for batch in with_progress(islice(feed.read(spec, config), most), "Loading", spec.steps(config)[0]):
+                bad += batch.failures.values()
+        except EpochwiseError as error:  # such as a shard that cannot be read
+            bad.append(f"{error} What follows it was not loaded.")
+        return bad
+
     def _epoch(self, loader: Any, config: PassConfig, *, whole: bool) -> Epoch:
         config = replace(config, seeded=self._handlers, set_epochs=self._handlers, key=self._key)
         spec = spec_of(loader, config, lambda load: load)
@@ -90,6 +105,10 @@ class DryRun:
             options: dict[str, Any] = (spec.options if workers else {}) | own
             self._bare = loader, DataLoader(dataset, spec.batch_size, num_workers=workers, **options)
         yield from self._bare[1]
+
+
+def _nothing(items: Any) -> int:
+    return 0
 
 
 def _described(loader: Any, spec: LoaderSpec) -> Epoch:

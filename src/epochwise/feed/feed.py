@@ -15,6 +15,7 @@ from epochwise.feed.options import CacheOptions, EpochOptions, Options
 from epochwise.feed.passes import Pass, PassSummary, TimedBatches
 from epochwise.feed.report import EpochCounts, check_not_empty, compare_passes, log_report, report_of
 from epochwise.feed.run import Role, Run, pass_config, ranks_of
+from epochwise.feed.skips import log_skipped, require_few
 from epochwise.loading.pool import WorkerPool, close_all_pools
 from epochwise.loading.reader import BatchReader
 from epochwise.order.position import PassPosition, Position
@@ -167,6 +168,7 @@ class DataFeed:
                 self._counts.empty_pass = not self.position.current.begun
                 self._end_pass()
             elif any(step.counts):
+                require_few([*self.position.skipped, *step.skipped], self.run.epoch.max_skipped, self.position.epoch)
                 return step
             else:
                 self.commit(step)
@@ -189,6 +191,11 @@ class DataFeed:
         position.iteration += ran
         position.steps += ran or not (self.run.in_lockstep or self.run.control.ranks == 1)  # free ranks count alike
         position.fillers += step.counts.count(0) if ran else 0
+        if step.skipped:
+            position.skipped += step.skipped
+            speaks = self.run.control.rank == 0 or not self.run.in_lockstep
+            log_skipped(self.run.logger, list(filter(self.once.first, step.skipped)) if speaks else [])
+            require_few(position.skipped, self.run.epoch.max_skipped, position.epoch)
         self._counts.hits += step.batch.hits
         self._counts.misses += step.batch.misses
         if source is None:  # the step itself has called `set_data`
@@ -199,7 +206,7 @@ class DataFeed:
         if current.repeats == 0:
             position.records += step.records
             current.steps += 1
-            current.taken += step.batch.taken
+            current.taken += step.taken
             current.fingerprint = step.fingerprint
             current.shards.consume(step.origins)
         if step.last and not (step.empty_after and (self.epoch_length or failed)):
@@ -229,12 +236,20 @@ class DataFeed:
         counts = self.hear_counts(self._send_counts(stop))
         with self.once.filtering():
             if run.control.ranks > 1 and not any(each.left for each in counts):
+                if not run.in_lockstep and self.report["skipped"]:
+                    everyone = [each for names in run.control.exchange(position.skipped) for each in names]
+                    require_few(everyone, run.epoch.max_skipped, position.epoch)
                 compare_passes(self._summary, position.current, run.control, whole=all(each.whole for each in counts))
                 if run.in_lockstep and run.role.trains:
                     compare_replicas(run.role.networks, run.control)
             needs_steps |= run.role.trains and bool(self.epoch_length)
             check_not_empty(counts, run.role, position.epoch, needs_steps=needs_steps)
         if run.control.rank == 0 and (run.control.members == [0] or run.control.ranks > 1 or self.options.local):
+            if self.report["skipped"] and not run.role.trains:
+                cases = self.report["records"] + self.report["skipped"]
+                run.logger.warning(
+                    f"epochwise: the scores lack {self.report['skipped']} of {cases} cases, which failed to load."
+                )
             log_report(run.logger, self.once, position.epoch, self.report, time.perf_counter() - self._began)
         return functools.reduce(operator.or_, (each.stop for each in counts))
 
@@ -387,6 +402,7 @@ class DataFeed:
         position, whole = self.position, not stop and self.epoch_is_over()
         position.epoch_done = stop < StopRequest.END_RUN
         own = replace(self._counts, records=position.records, steps=position.steps, fillers=position.fillers)
+        own.skipped = len(position.skipped)
         return self.run.control.post(list(vars(replace(own, stop=stop, whole=whole)).values()))
 
 

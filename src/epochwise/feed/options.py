@@ -21,6 +21,7 @@ class EpochOptions:
     epoch_length: int | None = None
     roll_call_timeout: float | None = None
     invariant: bool = False
+    max_skipped: int = 0
 
     def __post_init__(self) -> None:
         if self.restart is not None and not callable(self.restart):
@@ -34,6 +35,7 @@ class EpochOptions:
             raise ValueError(
                 f"invariant=True needs the same steps on any layout, which uneven={self.uneven!r} rules out."
             )
+        require_count("max_skipped", self.max_skipped, 0)
         require_count("epoch_length", self.epoch_length, 1, optional=True)
         if self.roll_call_timeout is not None:
             _require_seconds("roll_call_timeout", self.roll_call_timeout)

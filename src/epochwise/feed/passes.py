@@ -48,7 +48,6 @@ class PassSummary:
     """What the ranks compare when the epoch ends. Unlike the pass, it holds no data."""
 
     facts: dict[str, Any]
-    dealt: bool
     sameness: Sameness | None  # if ranks share the source
     survey: Survey | None = None
 
@@ -59,22 +58,22 @@ class Pass:
         cursor = self.cursor = batches.reader.cursor
         config = self.config = cursor.config
         self.source_facts, self.layout_facts = self.spec.source.facts(config), cursor.layout_facts()
-        facts = self.source_facts | self.layout_facts | {"batch size": cursor.layout.batch_size}
+        facts = self.source_facts | self.layout_facts | cursor.shared_facts()
         facts |= self.spec.source.settings() | {"drop_last": config.drop_last, "repeats": self.spec.repeats}
         sameness = Sameness(self.spec, config, control, batches.once) if config.deal and control.ranks > 1 else None
-        self.summary = PassSummary(facts, cursor.dealt, sameness)
+        self.summary = PassSummary(facts, sameness)
         control = ControlGroup() if config.uneven == "free" else control
         fingerprint = cursor.replayed[1] if cursor.replayed else 0
-        everyone = control.exchange((facts, fingerprint))
+        everyone = control.exchange((facts, fingerprint, cursor.layout.batch_size))
         if config.deal:
-            compare_ranks([facts for facts, _ in everyone], control, dealt=cursor.dealt)
+            compare_ranks([each[0] for each in everyone], control)
         if sameness is not None:
             sameness.before_loading()
         if config.start.begun:
-            self._check_resume(fingerprint if config.shared else sum(each for _, each in everyone))
+            self._check_resume(fingerprint if config.shared else sum(each[1] for each in everyone))
         elif config.start.source:
             self._check_new_pass()
-        slots = max(facts["batch size"] for facts, _ in everyone) if cursor.has_origins else 0
+        slots = max(each[2] for each in everyone) if cursor.has_origins else 0
         self.lockstep = Lockstep(
             batches, control, config.uneven, config.record_seed, cursor.dealt, slots, fingerprint, prompt
         )
@@ -118,11 +117,11 @@ class Pass:
             )
 
 
-def compare_ranks(facts: list[dict[str, Any]], control: ControlGroup, *, dealt: bool) -> None:
+def compare_ranks(facts: list[dict[str, Any]], control: ControlGroup) -> None:
     for name in sorted({name for each in facts for name in each}):
         values = [each.get(name) for each in facts]
         odd_ones = [rank for rank, value in enumerate(values) if value != values[0]]
-        if not odd_ones or (not dealt and name == "batch size"):
+        if not odd_ones:
             continue
         found = f"the {name} is {values[0]} on the one and {values[odd_ones[0]]} on the other"
         if name in ("batch size", "global batch size", "number of workers", "drop_last", "repeats"):

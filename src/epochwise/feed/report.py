@@ -22,6 +22,7 @@ class EpochCounts:
     steps: int = 0
     fillers: int = 0
     dropped: int = 0
+    skipped: int = 0
     hits: int = 0
     misses: int = 0
     wait_microseconds: int = 0
@@ -36,7 +37,7 @@ def compare_passes(own: PassSummary | None, position: PassPosition, control: Con
     everyone = control.exchange(own and own.sameness and (own.facts, position.fingerprint, position.done))
     if own is None or own.sameness is None or None in everyone:
         return
-    compare_ranks([facts for facts, _, _ in everyone], control, dealt=own.dealt)
+    compare_ranks([facts for facts, _, _ in everyone], control)
     augmented = own.sameness.at_end(own.survey, closed=all(done for _, _, done in everyone))
     odd_ones = [rank for rank, each in enumerate(everyone) if each[1] != everyone[0][1]]
     if whole and odd_ones and not augmented:
@@ -54,6 +55,7 @@ def report_of(counts: list[EpochCounts], role: Role) -> dict[str, Any]:
         "wait_seconds": max(each.wait_microseconds for each in counts) / 1e6,
         "cache_hits": sum(each.hits for each in counts),
         "cache_misses": sum(each.misses for each in counts),
+        "skipped": counts[0].skipped if in_lockstep else sum(each.skipped for each in counts),
     }
 
 
@@ -77,6 +79,7 @@ def log_report(logger: logging.Logger, once: Once, epoch: int, report: dict[str,
     line = (
         "{records} records in {steps} steps, {fillers} fillers, {dropped} dropped, waited {wait_seconds:.1f} s for data"
     )
+    line += ", {skipped} skipped" if report["skipped"] else ""
     if report["cache_hits"] or report["cache_misses"]:
         line += ", cache {cache_hits} hits and {cache_misses} misses"
     logger.info(f"Epoch[{epoch}] {line.format(**report)}")

@@ -53,6 +53,7 @@ def pass_config(options: Options, position: Position, uneven: str) -> PassConfig
         key=shard.key if shard else None,
         shard_sizes=position.shard_sizes,
         rank_seeds=position.rank_seeds,
+        skips=(options.get(EpochOptions) or EpochOptions()).max_skipped > 0,
     )
 
 
@@ -80,6 +81,7 @@ class Run:
             "uneven": self.role.uneven,
             "dealing (a ShardHandler without presharded)": self.shard is not None and not self.shard.presharded,
             "seed": explicit,
+            "option max_skipped": self.epoch.max_skipped,
             "option invariant": self.epoch.invariant,
             "epoch to start from": epoch,
             "iteration to start from": iteration if self.in_lockstep else None,

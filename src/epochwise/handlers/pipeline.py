@@ -21,6 +21,7 @@ class PipelineHandler(Handler):
         local: This rank runs the engine alone, such as an evaluator on rank 0.
         invariant: Dropout, BatchNorm and a MONAI trainer's loss come out as in one process, on any layout. It
             costs a small exchange for each BatchNorm layer and for the loss.
+        max_skipped: How many records of an epoch, on all ranks together, may fail to load and be left out.
     """
 
     _is_pipeline = True
@@ -32,6 +33,7 @@ class PipelineHandler(Handler):
         cache: bool | SharedCache = False,
         local: bool = False,
         invariant: bool = False,
+        max_skipped: int = 0,
         uneven: str = "auto",
         network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
         epoch_length: int | None = None,

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from epochwise.sources.protocol import RecordFailed, Result, Task
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
 from epochwise.utils.batches import STACKING_COLLATES, got_no_items, leading_size, sample_rows
-from epochwise.utils.messages import EpochwiseError, collecting, summary, warn
+from epochwise.utils.messages import EpochwiseError, collecting, is_skippable, summary, warn
 from epochwise.utils.walk import leaves_of, replaced
 
 TRACK_META_RACE = (
@@ -27,10 +28,18 @@ TRACK_META_RACE = (
 )
 
 
+@dataclass
+class Skipped:
+    """Stands for an item that failed to load."""
+
+    why: str
+
+
 class Job:
     """Holds all that a worker needs, and is copied to it once."""
 
-    def __init__(self, spec: LoaderSpec, load: Any, context: Any, stage: DeviceStage | None) -> None:
+    def __init__(self, spec: LoaderSpec, load: Any, context: Any, stage: DeviceStage | None, *, skips: bool) -> None:
+        self.skips, self.collates_late = skips, stage is not None or spec.source.collates_late
         self.load, self.dataset, self.context = load, spec.source.dataset, context
         self.stage = stage  # with one, the training process finishes the records and collates them
         self.marks: MutableSequence[int] = [0, 0]  # where it is, for stall reports
@@ -85,23 +94,45 @@ class Job:
         if not len(items):
             return Batch()
         batch = Batch(items, loaded=True, records=len(items))
-        return batch if self.stage else self.collate(batch)
+        return batch if self.collates_late else self.collate(batch)
 
     def collate(self, batch: Batch) -> Batch:
         """Turn the batch's list of items into its data."""
-        items = batch.data if self._batched else batch.data[0]
+        items, kept = batch.data, range(len(batch.data))
+        if self.skips and isinstance(items, list):
+            batch.failures = {index: item.why for index, item in enumerate(items) if isinstance(item, Skipped)}
+        rows = [index for index in kept if index not in batch.failures] if batch.failures else kept
+        items = [items[index] for index in rows] if batch.failures else items
         try:
-            batch.data = items if self._collate is None else self._collate(items)
+            batch.data, batch.rows = self._collated(items) if rows else (None, ())
         except Exception as error:
-            if self._batched and (all(item is None for item in items) or got_no_items(error)):
-                batch.data, batch.loaded, batch.records = None, False, 0
-                return batch
             cause = EpochwiseError(f"They could not be collated by collate_fn. {summary(error)}")
             cause.__cause__ = error
-            raise RecordFailed(*range(len(batch.data))) from cause
-        batch.rows = sample_rows(items, batch.data) if self._batched else [0] * leading_size(batch.data)
+            raise RecordFailed(*rows) from cause
+        batch.rows = [rows[row] for row in batch.rows] if batch.failures else batch.rows
         batch.records, batch.loaded = len(set(batch.rows)), bool(batch.rows)
         return batch
+
+    def guarded(self, index: int, fetch: Callable[..., Any], *args: Any) -> Any:
+        """The item, or what stands for it if it fails and may be skipped."""
+        try:
+            return fetch(*args)
+        except Exception as error:
+            if self.skips and is_skippable(error):
+                return Skipped(summary(error))
+            raise RecordFailed(index) from error
+
+    def _collated(self, items: list[Any]) -> tuple[Any, Sequence[int]]:
+        if not self._batched:
+            data = items[0] if self._collate is None else self._collate(items[0])
+            return data, [0] * leading_size(data)
+        try:
+            data = items if self._collate is None else self._collate(items)
+        except Exception as error:
+            if all(item is None for item in items) or got_no_items(error):
+                return None, ()
+            raise
+        return data, sample_rows(items, data)
 
     def _result(self, task: Task) -> Result:
         if task.epoch not in (None, self._epoch):  # a persistent worker's copy has not heard of it
@@ -123,9 +154,10 @@ class Job:
             if not self._draws:
                 whole = self._item(keys, 0, seeds[0], self.load.__getitems__)
                 self._draws = seeds[0] is not None and self.seeder.has_drawn(seeds[0])
-                if not self._draws:
+                if not self._draws and not isinstance(whole, Skipped):
                     return whole
         parts = [self._item([key], index, seeds[index], self.load.__getitems__) for index, key in enumerate(keys)]
+        parts = [[part] if isinstance(part, Skipped) else part for part in parts]
         items = [part[0] for part in parts if isinstance(part, list) and len(part) == 1]
         if len(items) == len(keys) and (_fit_together(items) or self._collate not in STACKING_COLLATES):
             return items
@@ -137,17 +169,16 @@ class Job:
         self.marks[0] = index
         if seed is not None:
             self.seeder.seed(seed)
-        try:
-            item = self.load[key] if fetch is None else fetch(key)
-        except Exception as error:
-            raise RecordFailed(index) from error
+        item = self.guarded(index, fetch or self.load.__getitem__, key)
         if self.in_thread and get_track_meta() != self._track_meta:
             warn(TRACK_META_RACE)
         return item
 
 
 def _fit_together(items: Any) -> bool:
-    return len({tuple(np.shape(leaf) for leaf in leaves_of(item)) for item in items}) == 1
+    return (
+        len({tuple(np.shape(leaf) for leaf in leaves_of(item)) for item in items if not isinstance(item, Skipped)}) <= 1
+    )
 
 
 def _fetches_batches(data: Any) -> bool:

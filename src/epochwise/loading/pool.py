@@ -64,7 +64,7 @@ class WorkerPool:
             self._close()
 
     def _new_workers(self, spec: LoaderSpec, config: PassConfig) -> Workers:
-        source, count = spec.source, spec.workers
+        source, count = spec.source, min(spec.workers, spec.source.most_workers(config))
         load, stage = source.load, None
         opaque = not source.separable
         if (count or self.memory) and targets_accelerator(source.dataset if opaque else load):
@@ -78,7 +78,7 @@ class WorkerPool:
                         "transforms on a MONAI Dataset, a SharedCacheDataset or a Stream."
                     )
                 load, stage = source.load, None
-        job = Job(spec, load, source.for_workers(config), stage)
+        job = Job(spec, load, source.for_workers(config), stage, skips=config.skips)
         if count == 0:
             return Workers(job)
         if spec.threads:

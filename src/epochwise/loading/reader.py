@@ -1,6 +1,7 @@
 """One rank's batches for one pass: the cursor says what to load, and the workers load it."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
@@ -10,8 +11,9 @@ import torch
 
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
+from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, fresh
-from epochwise.sources.protocol import PassConfig, RecordFailed, Result, Task
+from epochwise.sources.protocol import PassConfig, Result, Task
 from epochwise.sources.spec import LoaderSpec
 from epochwise.utils.messages import warn
 from epochwise.utils.walk import map_leaves
@@ -34,7 +36,7 @@ class BatchReader:
         done = self.config.start.repeats
         for batch in self.cursor.batches(self):
             for left in range(self.spec.repeats - done - 1, 0, -1):
-                yield replace(batch, data=fresh(batch.data), repeats_left=left, hits=0, misses=0)
+                yield replace(batch, data=fresh(batch.data), repeats_left=left, hits=0, misses=0, failures={})
             yield batch
             done = 0
 
@@ -49,15 +51,15 @@ class BatchReader:
     def finish(self, batch: Batch) -> Batch:
         """Run the device's transforms and collate, if the worker has left that to this process."""
         job = self.workers.job
-        if batch.loaded and job.stage is not None:
+        if batch.loaded and job.collates_late:
             with job.seeder.active() if self.config.seeds_records else contextlib.nullcontext():
-                for index, item in enumerate(batch.data):
-                    try:
-                        batch.data[index] = job.stage.finish(item, job.seeder, self._memory)
-                    except Exception as error:
-                        raise RecordFailed(index) from error
+                if job.stage is not None:
+                    finish = functools.partial(job.stage.finish, seeder=job.seeder, memory=self._memory)
+                    batch.data = [job.guarded(index, finish, item) for index, item in enumerate(batch.data)]
+                elif self.config.seeds_records:  # `collate_fn` may draw
+                    job.seeder.seed(derive(self.config.record_seed, "collate", *batch.places[0]))
                 job.collate(batch)
-        elif self.spec.options.get("pin_memory") and torch.cuda.is_available():
+        if job.stage is None and self.spec.options.get("pin_memory") and torch.cuda.is_available():
             batch.data = map_leaves(batch.data, _pinned)
         return batch
 

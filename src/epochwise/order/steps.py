@@ -36,6 +36,7 @@ class Batch:
     taken: int = 0  # this and the next two say how the step moves the position
     fingerprint: int = 0  # of the pass up to and including this step
     origins: list[Origin] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)  # by place in `places`: why that record was skipped
     repeats_left: int = 0
     hits: int = 0
     misses: int = 0
@@ -51,9 +52,11 @@ class Step:
     counts: tuple[int, ...]  # each rank's real samples
     filler: bool  # this rank holds no record of its own
     weight: float  # of this rank's gradient
-    records: int  # this and the next two are for all ranks together
+    records: int  # this and the next three are for all ranks together
     origins: list[Origin]
+    taken: int
     fingerprint: int
+    skipped: list[str]  # the records that failed to load, on any rank
     last: bool  # of the pass
     empty_after: int  # steps that follow, but in which no rank holds anything
 

@@ -36,6 +36,8 @@ class _Status(NamedTuple):
     samples: int
     fingerprint: int
     stop: int
+    failures: int
+    taken: int
     origins: list[int]
 
 
@@ -146,7 +148,9 @@ class Lockstep:
         batch = slot.batch
         origins = [number for origin in batch.origins for number in origin]
         samples = len(batch.rows) if batch.records else 0
-        status = _Status(slot.state, batch.records, samples, batch.fingerprint, stop, origins)
+        status = _Status(
+            slot.state, batch.records, samples, batch.fingerprint, stop, len(batch.failures), batch.taken, origins
+        )
         if self.control.ranks == 1:
             slot.statuses = [status]
         else:
@@ -185,7 +189,8 @@ class Lockstep:
         counts = tuple(each.samples for each in statuses)
         if len(counts) > 1 and any(counts):
             self._keep_a_batch(batch, statuses)
-        own = counts[self.control.rank]
+        own, failed = counts[self.control.rank], any(each.failures for each in statuses)
+        failures = self.control.exchange(batch.failures) if failed else []
         return Step(
             data=batch.data if batch.loaded or not self._held else fresh(self._held[0]),
             batch=batch,
@@ -200,7 +205,9 @@ class Lockstep:
                 for index in range(0, len(each.origins), 3)
                 if each.origins[index] >= 0
             ],
+            taken=max(each.taken for each in statuses),  # a rank that has run out has none
             fingerprint=statuses[0].fingerprint if self.dealt else sum(each.fingerprint for each in statuses),
+            skipped=[text for _, text in sorted((row, text) for each in failures for row, text in each.items())],
             last=last and any(counts),
             empty_after=empty_after,
         )

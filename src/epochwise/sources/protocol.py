@@ -1,5 +1,6 @@
 """What the rest of epochwise knows about any source. Each kind is a `Source` and a `Cursor` in one file."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
@@ -31,6 +32,7 @@ class PassConfig:
     shard_sizes: dict[int, int] = field(default_factory=dict)
     set_epochs: bool = True  # else calling `set_epoch` is left to the user's own loop
     rank_seeds: bool = True  # ranks with data of their own each get their own order
+    skips: bool = False  # a record that fails to load leaves a hole
     batch_size: int = 1  # this and the rest come from the loader
     drop_last: bool = False
     threads: bool = False
@@ -94,6 +96,11 @@ class RecordFailed(Exception):
         return load_error(" and ".join(map(name, self.args[:8])) + more, self.__cause__ or self)
 
 
+def name_failures(batch: Batch, name: Callable[[int], str]) -> None:
+    """A worker knows why a record failed, and the cursor knows which it is."""
+    batch.failures = {index: f"{name(index).rstrip(',')}: {why}" for index, why in batch.failures.items()}
+
+
 def load_error(what: Any, cause: BaseException) -> EpochwiseError:
     error = EpochwiseError(f"Loading {what} failed. {summary(cause)}")
     error.__cause__ = cause
@@ -121,7 +128,12 @@ class Source:
 
     kind: ClassVar[str]  # checkpoints hold this name
     separable: ClassVar[bool] = True  # `load` does the costly work, and not the dataset as it yields
+    collates_late: ClassVar[bool] = False  # a batch comes from several workers, so this process collates
     dealt_first: ClassVar[bool] = False  # the order does not depend on the workers
+
+    def most_workers(self, config: PassConfig) -> int:
+        """How many can be kept busy."""
+        return sys.maxsize
 
     def open(self, config: PassConfig, workers: int) -> "Cursor":
         raise NotImplementedError
@@ -159,6 +171,10 @@ class Source:
     def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]] | None:
         """A reader that surveys the same few items twice, if they can be had again."""
 
+    def every_record(self) -> "Source":
+        """This source without a sampler that draws only some of the records."""
+        return self
+
     def unloaded(self, config: PassConfig) -> tuple["Source", Callable[[Any], Any] | None]:
         """For a dry run: this source without its costly half, and what turns the items that it gives into records."""
         raise NotImplementedError
@@ -189,6 +205,10 @@ class Cursor:
         """What must be the same after a resume, if the position is only a count of steps."""
         sizes = {"number of ranks": self.config.ranks, "batch size": self.layout.batch_size}
         return {"sharing of the source": "one for all ranks"} if self.config.shared else sizes
+
+    def shared_facts(self) -> dict[str, Any]:
+        """What must be the same on all ranks that share the source, but may change at a resume."""
+        return {"batch size": self.layout.batch_size} if self.dealt else {}
 
     def records_left(self, batches: Iterator[Batch]) -> int:
         """Count this rank's records that have not come out yet. No batch comes after that."""

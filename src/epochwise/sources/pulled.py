@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from epochwise.order.steps import Batch
-from epochwise.sources.protocol import Cursor, Loading, RecordFailed, Result, Task
+from epochwise.order.steps import Batch, Place
+from epochwise.sources.protocol import Cursor, Loading, RecordFailed, Result, Task, name_failures
 
 
 class PullCursor(Cursor):
@@ -22,11 +22,21 @@ class PullCursor(Cursor):
 
     def batches(self, loading: Loading) -> Iterator[Batch]:
         for batch in islice(self._pull(loading), 0 if self.seeks else self.config.start.steps, None):
-            try:
-                yield loading.finish(batch)
-            except RecordFailed as failed:
-                names = [f"the record at {place}" for place in batch.places]
-                raise failed.named(names.__getitem__) from failed.__cause__
+            yield self.finish(batch, loading)
+
+    def finish(self, batch: Batch, loading: Loading) -> Batch:
+        def name(index: int) -> str:
+            return self.name(batch.places[index])
+
+        try:
+            batch = loading.finish(batch)
+        except RecordFailed as failed:
+            raise failed.named(name) from failed.__cause__
+        name_failures(batch, name)
+        return batch
+
+    def name(self, place: Place) -> str:
+        return f"item {place[-1]}"
 
     def _pull(self, loading: Loading) -> Iterator[Batch]:
         ended: set[int] = set()

@@ -16,7 +16,7 @@ from epochwise.order.steps import Batch, Place
 from epochwise.sources.holdings import Holdings, hands_out_in_turn, holdings_of
 from epochwise.sources.indexed import parts_of
 from epochwise.sources.load import Load
-from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Source, Task
+from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Source, Task, name_failures
 from epochwise.sources.survey import FIRST, Survey
 from epochwise.utils.messages import EpochwiseError, brief
 
@@ -67,6 +67,12 @@ class Scanned(Source):
             return None
         return lambda job: iter([Result(surveys=[Survey.of(self.scan(config, config.order_seed)) for _ in range(2)])])
 
+    def every_record(self) -> Source:
+        if not self.indexed or self.size is not None or not hasattr(self.load, "__len__"):
+            return self
+        count = len(self.load)
+        return replace(self, scan=lambda config, seed: range(count), length=count, grouped=False, kept=None)
+
     def unloaded(self, config: PassConfig) -> tuple[Source, Callable[[Any], Any] | None]:
         # `key` needs the record, and not just its index.
         return replace(self, load=Load()), self.record or (config.key and self.load.record)
@@ -101,10 +107,14 @@ class _ScanCursor(Cursor):
             except RecordFailed as failed:
                 raise failed.named(self._namer(task)) from failed.__cause__
             self._note_rewritten(share, texts)
+            if batch.failures:
+                own = len(task.places) - len(self._flattened(share.padding)[0])
+                batch.failures = {index: why for index, why in batch.failures.items() if index < own}
+                name_failures(batch, self._namer(task))
             if batch.loaded and self.source.size is not None:
                 batch.records = self._count(share)
             elif share.padding:
-                batch.records = min(batch.records, self._count(share))
+                batch.records = min(batch.records, self._count(share) - len(batch.failures))
             batch.places, batch.fingerprint = task.places, fingerprint
             batch.taken = len(share.step) if self.config.shared else 0
             yield batch

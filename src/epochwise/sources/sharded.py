@@ -1,6 +1,7 @@
 """A stream of shards, of which each worker opens its own."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,12 +11,14 @@ from epochwise.order.deal import Layout, deal
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress, assign
 from epochwise.order.shuffle import buffered, permutation
+from epochwise.order.steps import Place
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source
 from epochwise.sources.pulled import PullCursor
 from epochwise.utils.messages import EpochwiseError, brief, summary
 
 _END = object()
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 @dataclass
@@ -23,11 +26,12 @@ class Sharded(Source):
     shards: Sequence[Any] = ()
     read: Callable[[Any], Iterable[Any]] = iter
     sizes: dict[int, int] = field(default_factory=dict)
+    retries: int = 0
 
     kind = "sharded"
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
-        return _ShardCursor(self, config, workers)
+        return ShardCursor(self, config, workers)
 
     def facts(self, config: PassConfig) -> dict[str, Any]:
         by_name = config.key is not None  # then paths may differ by machine
@@ -56,7 +60,7 @@ class Sharded(Source):
         return replace(self, load=Load()), None
 
 
-class _ShardCursor(PullCursor):
+class ShardCursor(PullCursor):
     def __init__(self, source: Sharded, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
         self.seeks = self.has_origins = config.shared
@@ -67,6 +71,9 @@ class _ShardCursor(PullCursor):
 
     def doing(self, marks: Sequence[int]) -> str:
         return f"reading or loading records of shard {brief(self.source.shards[marks[1]])}"
+
+    def name(self, place: Place) -> str:
+        return f"record {place[1]} of shard {brief(self.source.shards[place[0]])}"
 
     def shard_sizes(self, progress: ShardProgress) -> dict[int, int]:
         return {shard: progress.count(shard) for shard in range(len(self.source.shards))} if self.seeks else {}
@@ -101,12 +108,12 @@ class _Reader:
             try:
                 batch = job.fetch(records, places, self.record_seed)
             except RecordFailed as failed:
-                names = [_name(job.context, *pair) for pair in share.step]
+                names = [name_of(job.context, *pair) for pair in share.step]
                 raise failed.named(names.__getitem__) from failed.__cause__
             yield Result(replace(batch, places=places, origins=origins))
 
 
-def _name(source: Sharded, origin: Origin, record: Any) -> str:
+def name_of(source: Sharded, origin: Origin, record: Any) -> str:
     return f"record {origin.offset} of shard {brief(source.shards[origin.shard])}, {brief(record)},"
 
 
@@ -129,21 +136,51 @@ def read_shards(
 ) -> Iterator[tuple[Origin, Any]]:
     """One reader's records that have not been consumed, through its shuffle buffer."""
     records = (
-        pair for shard in share for pair in _read(source, shard, opening) if not progress.holds(shard, pair[0].offset)
+        pair
+        for shard in share
+        for pair in read_shard(source, shard, opening)
+        if not progress.holds(shard, pair[0].offset)
     )
     return buffered(records, source.shuffle, derive(seed, "buffer", *share[:1]))
 
 
-def _read(source: Sharded, shard: int, opening: Callable[[int], None] | None) -> Iterator[tuple[Origin, Any]]:
+def read_shard(source: Sharded, shard: int, opening: Callable[[int], None] | None) -> Iterator[tuple[Origin, Any]]:
     if opening is not None:
         opening(shard)
-    offset = 0
-    try:
-        records = iter(source.read(source.shards[shard]))
-        record = next(records, _END)
-        while record is not _END:
-            following = next(records, _END)
-            yield Origin(shard, offset, following is _END), record
-            record, offset = following, offset + 1
-    except Exception as error:
-        raise EpochwiseError(f"Reading shard {brief(source.shards[shard])} failed. {summary(error)}") from error
+    records, offset = _retried(source, shard), 0
+    record = next(records, _END)
+    while record is not _END:
+        following = next(records, _END)
+        yield Origin(shard, offset, following is _END), record
+        record, offset = following, offset + 1
+
+
+def _retried(source: Sharded, shard: int) -> Iterator[Any]:
+    """After an `OSError` it opens the shard again, and passes over the records that it has given."""
+    given = failures = 0
+    while True:
+        try:
+            count = 0
+            for count, record in enumerate(source.read(source.shards[shard]), 1):
+                if count > given:
+                    yield record
+                    given, failures = count, 0
+            if count < given:
+                raise OSError(f"it had at least {given} records, and now has {count}")
+            return
+        except Exception as error:
+            if failures == source.retries or not any(isinstance(each, OSError) for each in _origins(error)):
+                tries = f" {failures + 1} times in a row" if failures else ""
+                raise EpochwiseError(
+                    f"Reading shard {brief(source.shards[shard])} failed{tries}. {summary(error)}"
+                ) from error
+        time.sleep(min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE))
+        failures += 1
+
+
+def _origins(error: BaseException | None) -> Iterator[BaseException]:
+    """Clients of remote storage and `tarfile` raise errors of their own while they handle the connection's."""
+    for _ in range(20):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__

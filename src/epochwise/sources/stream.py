@@ -19,6 +19,7 @@ from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
 from epochwise.sources.holdings import splits_by_rank
+from epochwise.sources.lanes import Laned
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.scanned import Scanned
@@ -66,6 +67,8 @@ class Stream(IterableDataset):
         self.shuffle = int(shuffle or 0)
         self._read: Callable[[Any], Iterable[Any]] | None = None
         self._sizes: dict[int, int] = {}
+        self._lanes: int | None = None
+        self._retries = 0
         self._told = torch.tensor([-1, 0], device="cpu")  # the epoch, and whether it has warned
         with contextlib.suppress(RuntimeError):  # so that persistent workers hear of both
             self._told.share_memory_()
@@ -80,11 +83,13 @@ class Stream(IterableDataset):
         *,
         shuffle: int = 0,
         sizes: Sequence[int] | Mapping[Any, int] | None = None,
+        lanes: int | None = None,
+        retries: int = 0,
     ) -> "Stream":
         """A stream that is too big for each rank to scan: each reader opens only its own shards.
 
-        The order of the shards changes each epoch. Which records share a step depends on the numbers of
-        ranks and workers.
+        The order of the shards changes each epoch. Without `lanes`, which records share a step depends on the
+        numbers of ranks and workers.
 
         Args:
             shards: The same list on every rank, such as sorted paths.
@@ -92,6 +97,10 @@ class Stream(IterableDataset):
             transform: As for `Stream`.
             shuffle: The size of each reader's shuffle buffer.
             sizes: The records in each shard, to balance the first pass. Later passes use the sizes found.
+            lanes: Read the shards in this many lanes, each with its own buffer. Then the steps are the same on any
+                number of ranks that divides it, with any workers.
+            retries: How often in a row a shard is opened again after an `OSError`, with a pause that doubles from
+                a quarter of a second.
         """
         if isinstance(shards, str | bytes | os.PathLike) or not isinstance(shards, Iterable):
             raise TypeError(
@@ -99,9 +108,11 @@ class Stream(IterableDataset):
             )
         if not callable(read):
             raise TypeError(f"read must be a function that yields one shard's records, got {brief(read)}.")
+        require_count("lanes", lanes, 1, optional=True)
+        require_count("retries", retries, 0)
         listed = list(shards)
         stream = cls(listed, transform, shuffle=shuffle)
-        stream._read = read
+        stream._read, stream._lanes, stream._retries = read, lanes, retries
         if sizes is not None:
             counts = [sizes.get(shard) for shard in listed] if isinstance(sizes, Mapping) else list(sizes)
             if len(counts) != len(listed):
@@ -174,7 +185,8 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
     data: Any = stream.source
     if stream._read is not None:
         length = sum(stream._sizes.values()) or None
-        return Sharded(Load(None, stream.transform), None, stream.shuffle, length, data, stream._read, stream._sizes)
+        fields = Load(None, stream.transform), None, stream.shuffle, length, data, stream._read, stream._sizes
+        return Laned(*fields, stream._retries, stream._lanes) if stream._lanes else Sharded(*fields, stream._retries)
     if isinstance(data, Iterable) or not callable(data):
         source = adapt(data)
     else:

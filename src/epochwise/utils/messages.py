@@ -1,5 +1,7 @@
 """Errors and warnings, and the way that warnings travel from a worker to the training process."""
 
+import errno
+import re
 import reprlib
 import threading
 import warnings
@@ -7,6 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from monai.utils import optional_import
+
+_NO_MEMORY = re.compile(r"out ?of ?memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
 _collecting = threading.local()
 
 
@@ -85,6 +90,21 @@ def summary(error: BaseException) -> str:
         return str(error)
     root = causes(error)[-1]
     return f"{type(root).__name__}: {root}"
+
+
+def is_skippable(error: BaseException) -> bool:
+    """Running out of memory says nothing about the record, and would not repeat on another layout."""
+    for each in causes(error):
+        no_memory = isinstance(each, MemoryError) or getattr(each, "errno", None) == errno.ENOMEM
+        if no_memory or not isinstance(each, Exception) or _NO_MEMORY.search(f"{type(each).__name__}: {each}"):
+            return False
+    return True
+
+
+def with_progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+    """With a bar, if tqdm is installed."""
+    tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
+    return tqdm(items, desc=label, total=total) if has_tqdm else items
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -4,7 +4,9 @@ import contextlib
 import os
 import re
 import secrets
+import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
@@ -14,6 +16,7 @@ import numpy as np
 from epochwise.cache.store.locks import LockFile
 from epochwise.cache.store.pack import Pack, Totals
 from epochwise.cache.store.pages import map_privately, use_huge_pages
+from epochwise.cache.store.usage import UseTimes, last_use, note_use
 
 SMALL = 64 * 1024  # a smaller entry goes into the pack and is copied when read
 
@@ -31,6 +34,7 @@ class Store:
         self._in_memory = in_memory  # it is removed when its last user leaves
         self._user = _USERS + secrets.randbelow(_USER_COUNT)
         self._writing = threading.RLock()
+        self._times = UseTimes(os.path.join(folder, "used"))
         self.refusal: OSError | None = None  # why it can only be read
         self._locks: Any = None
         try:
@@ -63,10 +67,14 @@ class Store:
         """An entry's bytes, free to be written to, and the status of its file if it has one of its own."""
         payload = self._pack.find(key)
         if payload is not None:
+            if not self._in_memory:
+                self._times.note(key)
             return np.frombuffer(bytearray(payload), np.uint8), None
         path = self._path(key, "entry")
         try:
             status = os.stat(path)
+            if not self._in_memory:
+                note_use(path, status)
             return map_privately(path, status.st_size), status
         except (FileNotFoundError, RuntimeError, MemoryError):  # torch's word for a missing file is RuntimeError
             return None
@@ -95,7 +103,7 @@ class Store:
                 if self._in_memory:
                     use_huge_pages(file.fileno(), size)
                 file.writelines(pieces)
-            with self._write_lock():
+            with self._write_lock(), contextlib.suppress(FileNotFoundError):  # the cache was cleared meanwhile
                 os.replace(self._path(key, "part"), self._path(key, "entry"))
                 totals = self._totals()
                 self._pack.set_totals(Totals(totals.entries + 1, totals.bytes))
@@ -126,6 +134,21 @@ class Store:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(os.path.join(self.folder, name))
             self._pack.clear()
+            self._times.clear()
+
+    def prune(self, before: float) -> None:
+        """Remove what has not been used since then, and what killed writers have left."""
+        for name in self._entry_files():
+            key, _, suffix = name.partition(".")
+            with (
+                self.claim(bytes.fromhex(key), wait=False) as free,
+                self._write_lock(),
+                contextlib.suppress(FileNotFoundError),
+            ):
+                if free and (suffix == "part" or last_use(os.path.join(self.folder, name)) < before):
+                    self._remove(bytes.fromhex(key), suffix)
+        with self._write_lock():
+            self._prune_pack(before)
 
     def close(self) -> None:
         if self._locks is not None:
@@ -139,6 +162,23 @@ class Store:
         self._pack.close()
         if self._locks is not None:
             self._locks.close()
+
+    def _prune_pack(self, before: float) -> None:
+        """Readers take no lock, so the file is emptied and filled again in place. They see a miss meanwhile."""
+        latest = {key: (offset, size) for key, offset, size in reversed(list(self._pack.entries()))}
+        unknown = os.path.getmtime(os.path.join(self.folder, _PACK))  # for one that has not been read since its writing
+        now = time.time() - 1
+        kept = {key: place for key, place in latest.items() if min(self._times.get(key) or unknown, now) >= before}
+        if len(kept) == len(latest):
+            return
+        totals, gone = self._totals(), [size for key, (_, size) in latest.items() if key not in kept]
+        with tempfile.TemporaryFile(dir=self.folder) as spare:
+            spare.writelines(self._pack.read(*place) for place in kept.values())
+            spare.seek(0)
+            self._pack.clear()
+            for key, (_, size) in kept.items():
+                self._pack.append(key, spare.read(size))
+        self._pack.set_totals(Totals(max(totals.entries - len(gone), 0), max(totals.bytes - sum(gone), 0)))
 
     def _reserve(self, key: bytes, size: int) -> BinaryIO:
         """The file's size is its share of the totals, which whoever removes the file gives back."""

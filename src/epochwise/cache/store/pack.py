@@ -11,6 +11,7 @@ import os
 import struct
 import threading
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _TOTALS = struct.Struct("<qq")
@@ -38,18 +39,26 @@ class Pack:
         self._seeking = threading.Lock()
 
     def find(self, key: bytes) -> bytes | None:
-        offset = self._head(key)
-        while offset >= _TABLE_END and (fields := self._read_checked(offset, _RECORD)):
-            before, found, size = fields
+        for found, offset, size in self._chain(self._head(key)):
             if found == key:
-                return self._read(offset + _RECORD.size + _CHECK.size, size)
-            offset = before if before < offset else 0
+                payload = self._read(offset, size)
+                # The file may have been emptied and filled again meanwhile.
+                return payload if self._read(offset - _CHECK.size - 20, 16) == key else None
         return None
 
     def append(self, key: bytes, payload: bytes) -> None:
         offset = max(self.size(), _TABLE_END)
         self._write(offset, _checked(_RECORD.pack(self._head(key), key, len(payload))) + payload)
         self._write(_slot(key), _OFFSET.pack(offset))
+
+    def entries(self) -> Iterator[tuple[bytes, int, int]]:
+        """Each key with the offset and size of its payload. Of two with one key, the later comes first."""
+        table = self._read(_TABLE_START, _TABLE_END - _TABLE_START).ljust(_TABLE_END - _TABLE_START, b"\0")
+        for (head,) in _OFFSET.iter_unpack(table):
+            yield from self._chain(head if head < 2**48 else 0)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._read(offset, size)
 
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -70,6 +79,12 @@ class Pack:
 
     def close(self) -> None:
         self._file.close()
+
+    def _chain(self, offset: int) -> Iterator[tuple[bytes, int, int]]:
+        while offset >= _TABLE_END and (fields := self._read_checked(offset, _RECORD)):
+            before, key, size = fields
+            yield key, offset + _RECORD.size + _CHECK.size, size
+            offset = before if before < offset else 0
 
     def _head(self, key: bytes) -> int:
         offset = int.from_bytes(self._read(_slot(key), _OFFSET.size), "little")
