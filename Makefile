@@ -5,14 +5,14 @@ CONSTRAINTS ?= constraints.txt
 RANKS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench package oldest
+.PHONY: demo test lint docs bench package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
 		--nproc_per_node $(RANKS) examples/mri_segmentation.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -29,8 +29,20 @@ bench: $(VENV)/has-test
 package:
 	PYTHON=$(PYTHON) bash .ci/package
 
-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+chaos: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python -c "from support.chaos import main; main()" $(ARGS)
+
+ray: $(VENV)/has-test $(VENV)/has-ray
+	$(BIN)/pytest -o addopts= tests/ray
+
+oldest: .venv-python3.10/bin/python
+	WITH_LOCAL_RANK=1 $(MAKE) test PYTHON=$< VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+newest: .venv-python3.14/bin/python
+	$(MAKE) test PYTHON=$< VENV=.venv-newest CONSTRAINTS=constraints-newest.txt
+
+.venv-python%/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-python$* --channel conda-forge python=$*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -18,6 +18,9 @@ from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedTrainer
 
 import epochwise
+
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on the loopback interface
+
 import ray
 
 
@@ -93,9 +96,11 @@ def run(folder, disturb):
 
 
 if __name__ == "__main__":
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
     with tempfile.TemporaryDirectory() as folder:
+        # Without this file in the home folder, Ray asks cloud metadata servers where it runs, even with statistics off.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(HOME=folder, RAY_USAGE_STATS_ENABLED="0")
+        ray.init(num_cpus=3, include_dashboard=False)
         (calm, scores), (disturbed, _) = (run(Path(folder, str(each)), each) for each in (False, True))
         print("A worker was lost:", Path(folder, "True/lost").exists())
     print(f"{len(scores)} cases, accuracy {sum(scores) / len(scores):.2f}")

@@ -15,10 +15,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs, test, package, oldest]
+        targets: [lint docs, test, package, oldest, newest, ray]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: make ${{ matrix.targets }}

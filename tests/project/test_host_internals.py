@@ -16,13 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from epochwise import PipelineHandler
 from epochwise.bundle.workflow import _WatchingResolver
-from epochwise.cache.keys.drift import _times_written
 from epochwise.engines import internals as host
 from epochwise.engines import metric_state
 from epochwise.engines.idist import alone
 from epochwise.loading.processes import _disown, _forget_pass, _shut_down
 from epochwise.step.weights import batch_norms
 from epochwise.utils.distributed import job_store
+from epochwise.utils.tensors import times_written
 from support.ranks import rank, run_ranks
 from support.toys import echo, model
 
@@ -105,7 +105,7 @@ def test_torchs_loader_modules_and_tensors():
     _shut_down(iterator)
     assert [process.is_alive() for process in processes] == [False, False]
     assert len(batch_norms([torch.nn.Sequential(torch.nn.BatchNorm3d(1), torch.nn.SyncBatchNorm(1))])) == 2
-    assert _times_written(torch.zeros(1).add_(1)) == 1
+    assert times_written(torch.zeros(1).add_(1)) == 1
 
 
 def test_monais_datasets_have_the_methods_that_we_check_or_extend():

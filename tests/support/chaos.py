@@ -190,5 +190,5 @@ def campaign(trials=300, first=0):
     return outcomes["FAILED"]
 
 
-if __name__ == "__main__":
+def main():
     sys.exit(bool(campaign(*map(int, sys.argv[1:]))))

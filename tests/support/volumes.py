@@ -37,7 +37,8 @@ def assert_same(found, expected, path="value"):
             expected.shape,
             expected.requires_grad,
         ), path
-        assert repr(found.to_dense().tolist()) == repr(expected.to_dense().tolist()), path
+        bits = (each.detach().to_dense().resolve_conj().contiguous().flatten().clone() for each in (found, expected))
+        assert torch.equal(*(each.view(torch.uint8) for each in bits)), path
     elif isinstance(expected, np.ndarray | np.generic):
         assert (found.dtype, found.shape, repr(found.tolist())) == (
             expected.dtype,

@@ -5,17 +5,18 @@ import functools
 import itertools
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from monai.data import get_track_meta
 from monai.transforms import RandomizableTrait, Transform
 
+from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Watch
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
-from epochwise.cache.store.handle import ABSENT
+from epochwise.cache.store.handle import ABSENT, counts
 from epochwise.cache.traces import release_traces
 from epochwise.utils.generators import GlobalState
 from epochwise.utils.walk import reachable
@@ -38,6 +39,12 @@ class _Stretch:
     run: Any
     watched: str | None  # the names of the leaves to watch
     trusted: bool = False  # it has run here without a draw
+
+
+class Started(NamedTuple):
+    value: Any
+    done: int  # how many leaves it has been through
+    key: bytes | None = None  # if it came out of the cache
 
 
 class CachedTransform:
@@ -84,17 +91,17 @@ class CachedTransform:
     def __call__(self, record: Any) -> Any:
         return self.finish(self.start(record))
 
-    def start(self, record: Any, *, wait: bool = True) -> tuple[Any, int]:
-        """The record after the cached part, and how many leaves that part has."""
+    def start(self, record: Any, *, wait: bool = True) -> Started:
+        """The record after the cached part."""
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
-            return record, 0
+            return Started(record, 0)
         try:
             described = describe_record(record, files=self._handle.directory is not None)
         except Undescribable as reason:
             self._handle.warn_once(f"Records are not cached: they hold {reason}, so they have no reliable key.")
-            return record, 0
+            return Started(record, 0)
         done = stretches[-1].stop
 
         def compute() -> tuple[Any, bytes | None]:
@@ -105,14 +112,19 @@ class CachedTransform:
             release_traces(value)
             return value, self._key(done, described)
 
-        value = self._handle.fetch(self._key(done, described), compute, wait=wait)
-        return value, done
+        key = self._key(done, described)
+        value = self._handle.fetch(key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value))
+        return Started(value, done, key if counts.served and done == stretches[-1].stop else None)
 
-    def finish(self, started: tuple[Any, int]) -> Any:
-        value, done = started
+    def finish(self, started: Started, *, lean: bool = False) -> Any:
+        value, done, key = started
+        remember = None if key is None else functools.partial(self._handle.remember, key)
+        return self._tail(done)(value, remember, lean=lean)
+
+    def _tail(self, done: int) -> Tail:
         if done not in self._tails:
-            self._tails[done] = part(self.transform, done)
-        return self._tails[done](value)
+            self._tails[done] = Tail(part(self.transform, done))
+        return self._tails[done]
 
     def _key(self, cut: int, described_record: str) -> bytes:
         return digest(f"{self._prefix(cut)}{get_track_meta()}{described_record}{self._handle.version}")
@@ -133,7 +145,7 @@ class CachedTransform:
         self._leaves = leaves(self.transform)
         self._texts = []
         self._foreign: list[bool] = []
-        self._tails: dict[int, Any] = {}
+        self._tails: dict[int, Tail] = {}
         for index, leaf in enumerate(self._leaves):
             if not is_deterministic(leaf) or targets_accelerator(leaf.transform):
                 break

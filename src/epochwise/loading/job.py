@@ -11,10 +11,14 @@ from torch.utils.data import Subset
 
 from epochwise.cache.store.handle import counts
 from epochwise.cache.traces import release_traces
+from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceStage
+from epochwise.loading.stacking import collate_into
+from epochwise.loading.unseeded import Unseeded
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
 from epochwise.sources.epochs import datasets_with_epochs
+from epochwise.sources.load import Load
 from epochwise.sources.protocol import RecordFailed, Result, Task
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
@@ -43,13 +47,18 @@ class Job:
         self.load, self.dataset, self.context = load, spec.source.dataset, context
         self.stage = stage  # with one, the training process finishes the records and collates them
         self.marks: MutableSequence[int] = [0, 0]  # where it is, for stall reports
+        self.buffers = Buffers()
         self.in_thread = False
         self.copied = False  # its transforms are copies, with other ids than the user's
         self.stopping = False
         self.reader: Iterator[Result] = iter(())
         self._collate, self._batched = spec.collate, spec.batched
         self._seeder: RecordSeeder | None = None
+        self._unseeded: Unseeded | None = None
         self._epoch, self._track_meta = spec.epoch, get_track_meta()
+        self._lean = (
+            type(load) is Load and spec.batched and spec.collate in STACKING_COLLATES and not self.collates_late
+        )
         self._at_once, self._draws = spec.batched and _fetches_batches(load), False
 
     @property
@@ -81,12 +90,23 @@ class Job:
     def fetch(self, keys: list[Any], places: Sequence[Place], seed: int | None) -> Batch:
         if self.stage is not None:
             self.stage.seeder = None if seed is None else self.seeder
-        with contextlib.nullcontext() if seed is None else self.seeder.active():
-            return self.assemble(self._items(keys, places, seed) if keys else [])
+        if seed is None or not keys:
+            return self.assemble(self._items(keys, places, None) if keys else [])
+
+        def seeded() -> Batch:
+            with self.seeder.active():
+                return self.assemble(self._items(keys, places, seed))
+
+        if self._unseeded is None:
+            ruled_out = self.seeder.has_generators or self.in_thread or self.stage is not None
+            self._unseeded = Unseeded((self.load, self._collate), has_generators=ruled_out)
+        return self._unseeded.fetch(len(keys), seeded, lambda: self.assemble(self._items(keys, places, None)))
 
     def items(self, keys: list[Any], places: Sequence[Place], seed: int) -> list[Any]:
         with self.seeder.active():
-            return [self._item(key, index, derive(seed, *places[index])) for index, key in enumerate(keys)]
+            return [
+                self._item(key, at, derive(seed, *places[at]), self.load.__getitem__) for at, key in enumerate(keys)
+            ]
 
     def assemble(self, items: list[Any]) -> Batch:
         if self.copied:
@@ -127,6 +147,8 @@ class Job:
             data = items[0] if self._collate is None else self._collate(items[0])
             return data, [0] * leading_size(data)
         try:
+            if self._collate in STACKING_COLLATES and type(items) is list:
+                return collate_into(self.buffers, self._collate, items)
             data = items if self._collate is None else self._collate(items)
         except Exception as error:
             if all(item is None for item in items) or got_no_items(error):
@@ -148,7 +170,8 @@ class Job:
     def _items(self, keys: list[Any], places: Sequence[Place], seed: int | None) -> list[Any]:
         seeds: list[int | None] = [None if seed is None else derive(seed, *place) for place in places]
         if not self._at_once:
-            return [self._item(key, index, seeds[index]) for index, key in enumerate(keys)]
+            fetch = self.load.lean if self._lean else self.load.__getitem__
+            return [self._item(key, index, seeds[index], fetch) for index, key in enumerate(keys)]
         # `__getitems__` may do more than save time, such as pad a batch. So it is split only if it draws or fails.
         with contextlib.suppress(RecordFailed):
             if not self._draws:
@@ -163,13 +186,13 @@ class Job:
             return items
         return self._item(keys, 0, seeds[0], self.load.__getitems__)
 
-    def _item(self, key: Any, index: int, seed: int | None, fetch: Callable[[Any], Any] | None = None) -> Any:
+    def _item(self, key: Any, index: int, seed: int | None, fetch: Callable[[Any], Any]) -> Any:
         if self.stopping:
             raise EpochwiseError("The loader was closed.")
         self.marks[0] = index
         if seed is not None:
             self.seeder.seed(seed)
-        item = self.guarded(index, fetch or self.load.__getitem__, key)
+        item = self.guarded(index, fetch, key)
         if self.in_thread and get_track_meta() != self._track_meta:
             warn(TRACK_META_RACE)
         return item

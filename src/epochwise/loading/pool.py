@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from epochwise.cache.pipeline import is_sequence, leaves, targets_accelerator
 from epochwise.cache.transform import CachedTransform, is_deterministic
+from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceMemory, DeviceStage
 from epochwise.loading.job import Job
 from epochwise.loading.processes import ProcessWorkers
@@ -38,6 +39,7 @@ class WorkerPool:
         self.memory = DeviceMemory(device_bytes) if device_bytes else None
         self._workers: Workers | None = None
         self._version: Any = None
+        self._buffers = Buffers()  # they outlast a pass
         _pools.add(self)
         if os.getpid() not in _exit_hooks:  # else multiprocessing would end the workers, which torch takes for a crash
             _exit_hooks[os.getpid()] = multiprocessing.util.Finalize(None, close_all_pools, exitpriority=10)
@@ -79,6 +81,8 @@ class WorkerPool:
                     )
                 load, stage = source.load, None
         job = Job(spec, load, source.for_workers(config), stage, skips=config.skips)
+        if count == 0 or spec.threads:
+            job.buffers = self._buffers
         if count == 0:
             return Workers(job)
         if spec.threads:

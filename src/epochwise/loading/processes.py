@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from epochwise.loading.buffers import SharedBuffers, SharedFiles, Ticket
 from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.workers import Workers, process_state
@@ -27,7 +28,7 @@ _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
 _GRACE_SECONDS = 1.0
 _SLOTS = 3  # per worker: its pid, then the job's marks
 
-Parcel = tuple[bytes, list[torch.Tensor]]
+Parcel = tuple[bytes, list[torch.Tensor | Ticket]]
 
 
 class ProcessWorkers(Workers):
@@ -41,6 +42,7 @@ class ProcessWorkers(Workers):
         self._stacks, stack_writer = context.Pipe(duplex=False)
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
         self._lifeline = remote.lifeline = Lifeline(context)
+        self._files = remote.files = SharedFiles(count)
         remote.copied = context.get_start_method() != "fork"
         self._tasks = _Tasks()
         own: dict[str, Any] = {
@@ -58,7 +60,7 @@ class ProcessWorkers(Workers):
             self._iterator = iter(self._loader)
         for parcel in self._iterator:
             self._lifeline.pass_on_ctrl_c()
-            result, chain = _unpack(parcel)
+            result, chain = decode(parcel[0], None, outside=[self._received(each) for each in parcel[1]])
             result.error = _rebuilt(chain) if chain else None
             yield result
         if self._tasks.error is not None:
@@ -83,11 +85,15 @@ class ProcessWorkers(Workers):
             _shut_down(self._iterator)
         self.end_pass()
         self._iterator = None
+        self._files.close()
 
     def end_pass(self) -> None:
         self._tasks.current = iter(())
         if self._iterator is not None:
             _forget_pass(self._iterator)
+
+    def _received(self, tensor: Any) -> torch.Tensor:
+        return self._files.redeem(tensor) if isinstance(tensor, Ticket) else tensor
 
     def _stack(self, pid: int) -> str:
         """faulthandler writes it from a signal handler in C, so the worker need not hold or free the GIL."""
@@ -106,12 +112,14 @@ class _Tasks:
 
     current: Iterator[Task] = iter(())
     error: BaseException | None = None
+    _passes = 0
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        self._passes += 1
         for task in self.current:
             try:
                 # Packed here: the loader's queue would print a pickling error, and then wait for ever.
-                yield b"".join(encode(task, None))
+                yield self._passes, b"".join(encode(task, None))
             except Unstorable as reason:
                 self.error = EpochwiseError(
                     f"A record must be picklable to reach a worker, but {reason}. Let the source yield names or "
@@ -127,15 +135,20 @@ class _Remote(Dataset):
         self.job, self.slots, self.stacks, self.users_init = job, slots, stacks, users_init
         self.copied = False
         self.lifeline: Lifeline
+        self.files: SharedFiles
+        self.shared: SharedBuffers | None = None
+        self._pass = 0
 
-    def __getitem__(self, packed: bytes) -> Parcel:
-        result = self.job.run(_unpack((packed, [])))
+    def __getitem__(self, packed: tuple[int, bytes]) -> Parcel:
+        if packed[0] != self._pass and self.shared is not None:
+            self.shared.take_back_unread()
+        self._pass, result = packed[0], self.job.run(decode(packed[1], None))
         chain, result.error = _portable(result.error), None
         try:
-            return _pack((result, chain))
+            return _pack((result, chain), self.shared)
         except Unstorable as reason:
             error = EpochwiseError(f"A batch must be picklable to leave its worker, but {reason}.")
-            return _pack((Result(), _portable(error)))
+            return _pack((Result(), _portable(error)), None)
 
 
 def _start_worker(worker: int) -> None:
@@ -143,6 +156,8 @@ def _start_worker(worker: int) -> None:
     assert info is not None and isinstance(info.dataset, _Remote)
     remote = info.dataset
     remote.lifeline.hold()
+    if remote.files.files:
+        remote.job.buffers = remote.shared = SharedBuffers(remote.files, worker)
     if _STACK_SIGNAL is not None:
         faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
     slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
@@ -194,16 +209,16 @@ def _as_it_is(parcel: Parcel) -> Parcel:
     return parcel
 
 
-def _pack(value: Any) -> Parcel:
+def _pack(value: Any, buffers: SharedBuffers | None) -> Parcel:
     """Large tensors go through shared memory. Each costs a descriptor, so the dozens of small ones in MONAI's
     metadata go as bytes. A small view is copied, or it would take its whole volume along."""
     large: list[torch.Tensor] = []
     data = b"".join(encode(value, None, large))
-    return data, [each.clone() if each.untyped_storage().nbytes() > 2 * each.nbytes else each for each in large]
+    return data, [(buffers and buffers.hand_over(each)) or _trimmed(each) for each in large]
 
 
-def _unpack(parcel: Parcel) -> Any:
-    return decode(parcel[0], None, outside=parcel[1])
+def _trimmed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
 
 
 def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from epochwise.loading.ahead import map_ahead
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.order.seeds import derive
@@ -22,6 +23,8 @@ from epochwise.utils.walk import map_leaves
 class BatchReader:
     def __init__(self, spec: LoaderSpec, config: PassConfig, pool: WorkerPool) -> None:
         self.spec, self.config = spec, spec.configure(config)
+        if spec.workers and not spec.threads:
+            self.config = replace(self.config, map_ahead=functools.partial(map_ahead, spec, config))
         self.workers = pool.acquire(spec, self.config)
         self.last_result_at = 0.0
         self._memory = pool.memory

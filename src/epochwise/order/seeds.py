@@ -1,5 +1,6 @@
 """Seeds and checksums that are the same in every process."""
 
+from collections.abc import Iterable
 from hashlib import blake2b
 
 _MASK = 2**63 - 1  # a result must fit a signed 64-bit tensor
@@ -11,6 +12,9 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") & _MASK
 
 
-def fold(fingerprint: int, position: int, identity: str) -> int:
-    """Add one record to the fingerprint of a pass. The result depends on the order but not on the batch size."""
-    return (fingerprint + derive(position, identity)) & _MASK
+def fold(fingerprint: int, start: int, identities: Iterable[str]) -> int:
+    """Add records to the fingerprint of a pass. The result depends on the order but not on the batch size."""
+    for position, identity in enumerate(identities, start):  # this is `derive(position, identity)`, but sooner
+        text = f"({position}, {identity!r})".encode("utf-8", "backslashreplace")
+        fingerprint += int.from_bytes(blake2b(text, digest_size=8).digest(), "little")
+    return fingerprint & _MASK

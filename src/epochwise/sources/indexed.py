@@ -46,7 +46,7 @@ def load_of(data: Any) -> Load:
 def record_finder(dataset: Any) -> Callable[[Any], Any] | None:
     """A function from an index to something cheap and stable that stands for the record, if there is one."""
     find = _finder(dataset)
-    return find and (lambda index: find(index) if isinstance(index, numbers.Integral) else index)
+    return find and (lambda index: find(index) if type(index) is int or isinstance(index, numbers.Integral) else index)
 
 
 def _finder(dataset: Any) -> Callable[[Any], Any] | None:

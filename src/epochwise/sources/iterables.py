@@ -1,7 +1,7 @@
 """Adapters for iterable datasets. One whose loading methods are overridden stays opaque."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,18 +113,29 @@ class _FinishPatch(RandomizableTrait):
         return (result, *patch.coordinates) if patch.coordinates else result
 
 
+@dataclass
+class _Cutter:
+    """`cutter[key, seed]` is that image's patches."""
+
+    load: Any
+    cut: Callable[[Any], Iterable[Any]]
+
+    def __getitem__(self, task: tuple[Any, int]) -> list[Any]:
+        seeder = RecordSeeder((self.load, self.cut))
+        with seeder.active():
+            seeder.seed(task[1])
+            return list(self.cut(self.load[task[0]]))
+
+
 def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Any]) -> Scanned:
-    """How many patches an image has is known only once it is loaded, so the scan loads every image."""
-    load = serve(images.load)
+    """How many patches an image has is known only once it is loaded, so the scan needs every image."""
     grid = isinstance(dataset, GridPatchDataset)
-    cut = dataset.patch_iter if grid else dataset.patch_func
+    cutter = _Cutter(serve(images.load), dataset.patch_iter if grid else dataset.patch_func)
 
     def scan(config: PassConfig, seed: int) -> Iterator[Patch]:
-        seeder = RecordSeeder((load, cut))
-        for position, key in enumerate(images.scan(config, seed)):
-            with seeder.active():
-                seeder.seed(derive(seed, "image", position))
-                pieces = list(cut(load[key]))
+        numbered = enumerate(images.scan(config, seed))
+        tasks = ((key, derive(seed, "image", position)) for position, key in numbered)
+        for (key, _), pieces in config.map_ahead(cutter, tasks):
             if not grid and len(pieces) != dataset.samples_per_image:
                 raise ValueError(
                     f"patch_func must return samples_per_image={dataset.samples_per_image} patches, got {len(pieces)}."

@@ -74,7 +74,7 @@ class _LaneCursor(ShardCursor):
         hosted = range(self._rank, lanes, self._ranks)
         start = config.start.taken if config.shared else config.start.steps * config.batch_size
         progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
-        bare = replace(config, key=None)
+        bare = config.portable()
         return [
             _Reader(
                 {lane: shards[lane] for lane in hosted[worker :: self.workers]},

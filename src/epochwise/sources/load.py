@@ -21,6 +21,14 @@ class Load:
             return self.record(key)
         return (self.cached if self.caches(key) else self.transform)(own_copy(self.record(key)))
 
+    def lean(self, key: Any) -> Any:
+        """`self[key]` for `collate_into`, which widens labels itself."""
+        return (
+            self.cached.finish(self.cached.start(own_copy(self.record(key))), lean=True)
+            if self.caches(key)
+            else self[key]
+        )
+
     def __len__(self) -> int:
         return len(self.data)
 

@@ -38,7 +38,7 @@ class Opaque(Source):
         return config.key
 
     def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]]:
-        return _Reader(0, replace(config, key=None), Layout(), 0).probe
+        return _Reader(0, config.portable(), Layout(), 0).probe
 
     def unloaded(self, config: PassConfig) -> tuple[Source, None]:
         return self, None
@@ -69,7 +69,7 @@ class _OpaqueCursor(PullCursor):
                 "dataset splits itself by rank, pass presharded=True."
             )
         skip = config.start.taken if self.seeks else 0
-        return [_Reader(worker, replace(config, key=None), self.layout, skip) for worker in range(self.workers)]
+        return [_Reader(worker, config.portable(), self.layout, skip) for worker in range(self.workers)]
 
     def receive(self, result: Result, worker: int) -> None:
         super().receive(result, worker)
@@ -102,8 +102,7 @@ class _Reader:
         fingerprint, survey, items = 0, Survey(), self._items(job)
         spares = [("", item) for index, item in enumerate(islice(items, self.skip)) if index < self.layout.ranks]
         for share in deal(self._entries(job.context, items, survey), self.layout, self.skip, spares):
-            for position, (identity, _) in enumerate(share.step, share.start):
-                fingerprint = fold(fingerprint, position, identity)
+            fingerprint = fold(fingerprint, share.start, (identity for identity, _ in share.step))
             if share.dropped:
                 yield Result(dropped=len(share.own))
                 continue

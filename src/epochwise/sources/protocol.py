@@ -17,6 +17,10 @@ from epochwise.sources.survey import Survey
 from epochwise.utils.messages import EpochwiseError, summary
 
 
+def map_here(load: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    return ((key, load[key]) for key in keys)
+
+
 @dataclass(frozen=True)
 class PassConfig:
     """What one rank needs to know to read one pass."""
@@ -36,6 +40,12 @@ class PassConfig:
     batch_size: int = 1  # this and the rest come from the loader
     drop_last: bool = False
     threads: bool = False
+    # Each key with `load[key]`, in order, for a scan that must load to know its keys.
+    map_ahead: Callable[[Any, Iterable[Any]], Iterator[tuple[Any, Any]]] = map_here
+
+    def portable(self) -> "PassConfig":
+        """For a worker's reader, without the functions."""
+        return replace(self, key=None, map_ahead=map_here)
 
     @property
     def pass_seed(self) -> int:

@@ -186,11 +186,12 @@ class _ScanCursor(Cursor):
 
     def _add_to_fingerprint(self, keys: Sequence[Any], start: int) -> list[str]:
         """Returns the text that stands for each key's record."""
-        texts = [self._text(key) for key in keys] if self.source.record else []
+        record, is_simple = self.source.record, self.config.key is None and not self.source.grouped
+        texts = self._fingerprinter.texts(list(map(record, keys))) if record and is_simple else []
+        texts = texts or [self._text(key) for key in (keys if record else ())]
         if self.source.rewritten:
             texts = [self.source.rewritten.get((repr(key), text), text) for key, text in zip(keys, texts)]
-        for position, text in enumerate(texts, start):
-            self._fingerprint = fold(self._fingerprint, position, text)
+        self._fingerprint = fold(self._fingerprint, start, texts)
         if (self._fingerprinter.blind or self.source.ready_made) and self.config.deal and self.config.ranks > 1:
             self.survey = self.survey or Survey()
             for key in keys[: max(FIRST - self.survey.count, 0)]:

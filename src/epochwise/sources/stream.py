@@ -25,6 +25,7 @@ from epochwise.sources.protocol import PassConfig
 from epochwise.sources.scanned import Scanned
 from epochwise.sources.scans import scan_of, shuffled
 from epochwise.sources.sharded import Sharded, read_shards, shares
+from epochwise.utils.batches import outside_worker
 from epochwise.utils.distributed import has_group
 from epochwise.utils.generators import isolated
 from epochwise.utils.messages import EpochwiseError, brief, require_count, warn
@@ -168,15 +169,13 @@ def warn_if_undealt(dataset: Any) -> None:
 
 def _unsplit(keys: Iterable[Any]) -> Iterator[Any]:
     """Hide the worker from a source that would split itself, as the stream does that."""
-    iterator, worker = itertools.chain.from_iterable([keys]), torch.utils.data._utils.worker
+    iterator = itertools.chain.from_iterable([keys])
     while True:
-        info, worker._worker_info = worker._worker_info, None
-        try:
-            key = next(iterator)
-        except StopIteration:
-            return
-        finally:
-            worker._worker_info = info
+        with outside_worker():
+            try:
+                key = next(iterator)
+            except StopIteration:
+                return
         yield key
 
 

@@ -8,7 +8,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from epochwise.step.running import Running, dressed, plain
+from epochwise.step.running import Running
+from epochwise.utils.tensors import dressed, plain
 
 
 def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

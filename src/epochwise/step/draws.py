@@ -14,9 +14,10 @@ from monai.networks.layers import DropPath
 from torch.nn.modules.dropout import _DropoutNd
 
 from epochwise.order.seeds import derive
-from epochwise.step.running import Running, current, dressed, plain
+from epochwise.step.running import Running, current
 from epochwise.utils.generators import GlobalState, device_states, globals_kept, seed_globals
 from epochwise.utils.messages import warn
+from epochwise.utils.tensors import dressed, plain
 from epochwise.utils.walk import leaves_of, overridden
 
 _MOST_CALLS = 2**24

@@ -11,8 +11,9 @@ import torch
 from monai import losses
 from torch.overrides import TorchFunctionMode
 
-from epochwise.step.running import Running, current, plain
+from epochwise.step.running import Running, current
 from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.tensors import plain
 from epochwise.utils.walk import leaves_of, map_leaves, overridden
 
 _OVERLAPS = (losses.DiceLoss, losses.GeneralizedDiceLoss, losses.TverskyLoss)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from monai.data import MetaTensor
 
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup
@@ -70,16 +69,3 @@ def _forward(around: Callable[..., Any], module: torch.nn.Module, own: Any, *arg
     if running is None or id(module) not in running.replaced:
         return forward(*args, **kwargs)
     return around(running, module, forward, *args, **kwargs)
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Without MONAI's metadata, which makes each slice of a batch costly."""
-    return tensor.as_subclass(torch.Tensor)
-
-
-def dressed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    if not isinstance(like, MetaTensor):
-        return tensor
-    result = tensor.as_subclass(type(like))
-    vars(result).update(vars(like))
-    return result

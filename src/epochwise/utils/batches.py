@@ -1,14 +1,28 @@
 """How many samples a batch holds, whatever `collate_fn` has made of the items."""
 
+import contextlib
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
+import torch
 from monai.data import list_data_collate
 from torch.utils.data import default_collate
 
 STACKING_COLLATES = (default_collate, list_data_collate)
+
+
+@contextlib.contextmanager
+def outside_worker() -> Iterator[None]:
+    """Make `get_worker_info()` answer as in the training process."""
+    worker = torch.utils.data._utils.worker
+    info, worker._worker_info = worker._worker_info, None
+    try:
+        yield
+    finally:
+        if info is not None:
+            worker._worker_info = info
 
 
 def got_no_items(error: BaseException) -> bool:

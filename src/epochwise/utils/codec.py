@@ -14,6 +14,7 @@ import pickle
 import struct
 import zlib
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -25,7 +26,7 @@ from monai.data import MetaTensor
 from epochwise.utils.code import qualified
 
 _HEADER = struct.Struct("<8sQQI")  # magic, size of the tree, size of all, CRC-32 of all that follows
-_MAGIC = b"epochw\x00\x01"
+_MAGIC, _MAGIC_2 = b"epochw\x00\x01", b"epochw\x00\x02"  # the last byte is the entry's format
 _ALIGN = 64
 _INLINE = 1024  # a smaller array is stored in the tree
 
@@ -37,6 +38,14 @@ _PATHS = {kind.__name__: kind for kind in vars(pathlib).values() if isinstance(k
 _ENUMS = {name: kind for name, kind in vars(monai.utils.enums).items() if isinstance(kind, type(Enum))}
 _TORCH_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _PRIMITIVES = frozenset({str, int, float, bool, type(None), bytes, bytearray, dict, list, tuple, set, frozenset})
+
+
+@dataclass
+class Narrowed:
+    """A record in which some tensors have a smaller dtype than they should have. It takes format 2."""
+
+    value: dict[Any, Any]
+    dtypes: dict[Any, torch.dtype]
 
 
 class Unstorable(Exception):
@@ -71,6 +80,8 @@ class _Encoder(pickle.Pickler):
 
     def _tag(self, value: Any) -> tuple[Any, ...] | None:
         kind = type(value)
+        if kind is Narrowed:
+            return "narrowed", value.value, value.dtypes
         if kind is MetaTensor:
             return "meta", value.as_tensor(), vars(value)
         if kind is torch.Tensor:
@@ -145,6 +156,8 @@ class _Decoder(pickle.Unpickler):
             tensor = first.as_subclass(MetaTensor)
             vars(tensor).update(second)
             return tensor
+        if kind == "narrowed":
+            return Narrowed(first, second)
         if kind == "outside":
             return self._outside[first]
         if kind == "objects":
@@ -208,7 +221,7 @@ def encode(value: Any, types: Collection[type] | None, outside: list[Any] | None
     if types is not None:
         for piece in pieces:
             checksum = zlib.crc32(piece, checksum)
-    return [_HEADER.pack(_MAGIC, len(tree), size, checksum), *pieces]
+    return [_HEADER.pack(_MAGIC_2 if type(value) is Narrowed else _MAGIC, len(tree), size, checksum), *pieces]
 
 
 def decode(
@@ -220,7 +233,11 @@ def decode(
     if entry.size < _HEADER.size:
         raise Damaged("it is cut short")
     magic, tree_size, size, checksum = _HEADER.unpack_from(entry.data)
-    if magic != _MAGIC or size != entry.size or (verify and zlib.crc32(entry[_HEADER.size :].data) != checksum):
+    if (
+        magic not in (_MAGIC, _MAGIC_2)
+        or size != entry.size
+        or (verify and zlib.crc32(entry[_HEADER.size :].data) != checksum)
+    ):
         raise Damaged("its size or checksum is wrong")
     end = _HEADER.size + tree_size
     try:

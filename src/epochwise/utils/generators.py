@@ -31,8 +31,8 @@ class GlobalState(NamedTuple):
     def moved(self) -> bool:
         """Whether anything has drawn from a global generator since this state was captured."""
         now = self.capture()
-        same_numpy = all(np.array_equal(old, new) for old, new in zip(self.numpy, now.numpy))
-        return not (same_numpy and self.python == now.python and np.array_equal(self.torch, now.torch))
+        same_numpy = self.numpy[2:] == now.numpy[2:] and self.numpy[1].tobytes() == now.numpy[1].tobytes()
+        return not (same_numpy and self.python == now.python and self.torch.tobytes() == now.torch.tobytes())
 
 
 def device_states() -> list[bytes]:

@@ -106,6 +106,9 @@ class Fingerprinter(Describer):
 
     blind = False  # it has met a tensor that it did not look into
 
+    def texts(self, values: list[Any]) -> list[str]:
+        return list(map(repr if _LITERALS.issuperset(map(type, values)) else self.text, values))
+
     def text(self, value: Any) -> str:
         # The usual record, a flat dict of names, is on the path of every step. This gives the same text sooner.
         if type(value) is dict and _LITERALS.issuperset(map(type, (*value, *value.values()))):

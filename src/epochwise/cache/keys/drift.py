@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from epochwise.utils.tensors import times_written
+
 _LONG = 64
 _VALUES = frozenset({str, int, bool, type(None)})
 
@@ -76,9 +78,5 @@ def _mark(value: Any, kept: list[Any], depth: int = 0) -> Any:
         items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONG and depth < 4 else ()
         return id(value), len(value), [_mark(item, kept, depth + 1) for item in items]
     if isinstance(value, torch.nn.Parameter):
-        return id(value), _times_written(value)
+        return id(value), times_written(value)
     return (id(value),)
-
-
-def _times_written(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

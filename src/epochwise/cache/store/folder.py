@@ -112,17 +112,17 @@ class Store:
                 self._remove(key, "part")
             raise
 
-    def mark(self, key: bytes) -> bool:
+    def mark(self, key: bytes, text: bytes = b"") -> bool:
         """Leave a mark that takes no part in the totals. False if it was there already."""
         with self._write_lock():
-            if self.marked(key):
+            if self.marked(key) is not None:
                 return False
             self._pack.set_totals(self._totals())  # totals that are worked out later would count the mark
-            self._pack.append(key, b"")
+            self._pack.append(key, text)
             return True
 
-    def marked(self, key: bytes) -> bool:
-        return self._pack.find(key) is not None
+    def marked(self, key: bytes) -> bytes | None:
+        return self._pack.find(key)
 
     def totals(self) -> Totals:
         with contextlib.nullcontext() if self.refusal else self._write_lock():

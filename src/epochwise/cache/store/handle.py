@@ -30,6 +30,7 @@ class Counts(threading.local):
 
     hits = 0
     misses = 0
+    served = False  # whether the latest value came out of a store
 
 
 counts = Counts()
@@ -68,12 +69,20 @@ class Handle:
         connections.disconnect(self._user)
         self._token, self.full = None, False
 
-    def fetch(self, key: bytes, compute: Callable[[], tuple[Any, bytes | None]], *, wait: bool = True) -> Any:
+    def fetch(
+        self,
+        key: bytes,
+        compute: Callable[[], tuple[Any, bytes | None]],
+        *,
+        wait: bool = True,
+        compact: Callable[[Any], Any] = lambda value: value,
+    ) -> Any:
         """The entry, computed by this process if no other has it or is at it.
 
         `compute` returns the value and the key to store it under. Without `wait`, an entry that another
-        process is computing gives `ABSENT`.
+        process is computing gives `ABSENT`. What is stored, and read back, is `compact(value)`.
         """
+        counts.served = False
         store = self._usable_store()
         value = ABSENT if store is None else self._read(store, key)
         if value is ABSENT:
@@ -81,14 +90,16 @@ class Handle:
                 self._give_up_on(store.refusal)
             if store is None or self.full or store.refusal is not None:
                 self._count(hit=False)
-                return compute()[0]
+                value, counts.served = compute()[0], False
+                return value
             with store.claim(key, wait=wait) as claimed:
                 if not claimed:
                     return ABSENT
                 if (value := self._read(store, key)) is ABSENT:
                     self._count(hit=False)
                     value, final_key = compute()
-                    return value if final_key is None else self._write(store, final_key, value)
+                    counts.served = False  # the transform may have read another cache
+                    return value if final_key is None else self._write(store, final_key, value, compact)
         self._count(hit=True)
         return value
 
@@ -99,9 +110,17 @@ class Handle:
         except OSError:
             return True
 
+    def remember(self, key: bytes, fact: str, work_out: Callable[[], bytes]) -> bytes:
+        """Something small about an entry, which the job's processes on this machine work out once."""
+        key, known = digest(f"{key.hex()} {self.directory} {fact}"), None
+        with contextlib.suppress(OSError):
+            if (known := self._job().marked(key)) is None:
+                self._job().mark(key, known := work_out())
+        return work_out() if known is None else known
+
     def knows(self, fact: str) -> bool:
         try:
-            return self._job().marked(digest(fact))
+            return self._job().marked(digest(fact)) is not None
         except OSError:
             return False
 
@@ -185,12 +204,13 @@ class Handle:
             return ABSENT
         if verify and status is not None:
             self.mark(_verified(key, status))
+        counts.served = True
         return value
 
-    def _write(self, store: Store, key: bytes, value: Any) -> Any:
+    def _write(self, store: Store, key: bytes, value: Any, compact: Callable[[Any], Any]) -> Any:
         self._budget = self._budget or Budget(store.folder, self.max_bytes, in_memory=self.directory is None)
         try:
-            store.write(key, encode(value, self._allowed_types), self._budget.admit)
+            store.write(key, encode(compact(value), self._allowed_types), self._budget.admit)
         except Unstorable as reason:
             self.warn_once(f"A result is not cached: {reason}.")
             return value

@@ -1,0 +1,81 @@
+"""Where a label's voxels of each kind are, without listing them.
+
+MONAI's label-guided crops need only the length of a list of voxels and its k-th entry. A count for each block of the
+volume gives the first, and says which block to search for the second. That takes a few kilobytes for a record.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import RandCropByPosNegLabel
+
+_BLOCK = 2**14
+_CHUNK = 16 * _BLOCK  # what is counted at a time stays in the processor's cache
+
+Voxels = Callable[[int, int], torch.Tensor]  # a range of a volume's voxels, by channel
+
+
+class LabelIndex:
+    """`cropper` is a `RandCropByPosNegLabel` or a `RandCropByLabelClasses`."""
+
+    def __init__(self, cropper: Any, label: Voxels, image: Voxels | None, shape: torch.Size) -> None:
+        self._label, self._image, self._size = label, image, shape[1:].numel()
+        self._threshold, self._channels = cropper.image_threshold, shape[0]
+        self._binary = isinstance(cropper, RandCropByPosNegLabel)
+        self._kinds = 2 if self._binary else cropper.num_classes if shape[0] == 1 else shape[0]
+        self._most = getattr(cropper, "max_samples_per_class", None)
+
+    @property
+    def settings(self) -> str:
+        return repr((self._binary, self._kinds, self._threshold, _BLOCK))
+
+    def count(self) -> bytes:
+        counts = np.zeros((self._kinds, -(-self._size // _BLOCK)), np.uint16)
+        for start in range(0, self._size, _CHUNK):
+            mask_of = self._masks(start, start + _CHUNK)
+            for kind in range(self._kinds):
+                mask = mask_of(kind)
+                found = [np.count_nonzero(mask[at : at + _BLOCK]) for at in range(0, len(mask), _BLOCK)]
+                counts[kind, start // _BLOCK :][: len(found)] = found
+        return counts.tobytes()
+
+    def lists(self, counts: bytes) -> list["_Voxels"]:
+        """The foreground and the background, or each class."""
+        ends = np.frombuffer(counts, np.uint16).reshape(self._kinds, -1).cumsum(1, np.int64)
+        return [_Voxels(self, kind, ends[kind], self._most) for kind in range(self._kinds)]
+
+    def find(self, kind: int, block: int, number: int) -> int:
+        start = block * _BLOCK
+        return start + int(np.flatnonzero(self._masks(start, start + _BLOCK)(kind))[number])
+
+    def _masks(self, start: int, stop: int) -> Callable[[int], Any]:
+        label = self._label(start, stop).numpy()
+        bright = (self._image(start, stop) > self._threshold).numpy().any(0) if self._image else None
+        if self._binary:
+            foreground = (label[1:] if self._channels > 1 else label).any(0)
+            return lambda kind: foreground if kind == 0 else ~foreground if bright is None else bright & ~foreground
+
+        def mask_of(kind: int) -> np.ndarray:
+            mask = label[kind] != 0 if self._channels > 1 else label[0] == kind
+            return mask if bright is None else mask & bright
+
+        return mask_of
+
+
+class _Voxels:
+    """Stands for one of MONAI's lists. It is no `Sequence`, or MONAI would make an array of it."""
+
+    def __init__(self, index: LabelIndex, kind: int, ends: np.ndarray, most: int | None) -> None:
+        self._index, self._kind, self._ends, self._all = index, kind, ends, int(ends[-1])
+        self._length = min(self._all, most or self._all)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, number: int) -> int:
+        if self._length < self._all:  # MONAI keeps evenly spaced ones
+            number = int(np.linspace(0, self._all - 1, self._length)[number].round())
+        block = int(self._ends.searchsorted(number, "right"))
+        return self._index.find(self._kind, block, number - (int(self._ends[block - 1]) if block else 0))

@@ -1,0 +1,53 @@
+"""Labels are small whole numbers that MONAI keeps as float32. They are stored narrow, and only a crop is widened."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+
+from epochwise.utils.codec import Narrowed
+from epochwise.utils.tensors import dressed, plain
+
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64, torch.int32: torch.int32, torch.int64: torch.int64}
+_SMALLEST = 2**14  # voxels
+_CHUNK = 2**18
+
+
+class NarrowSample(dict[Any, Any]):
+    """A finished sample whose labels are widened as they are copied into their batch."""
+
+    dtypes: dict[Any, torch.dtype]
+
+
+def narrowed(record: Any, keys: Iterable[Any]) -> Any:
+    """The record itself if nothing can be saved."""
+    found = {key: each for key in keys if type(record) is dict and (each := _narrow(record.get(key))) is not None}
+    return Narrowed(record | found, {key: record[key].dtype for key in found}) if found else record
+
+
+def widened(record: dict[Any, Any], dtypes: dict[Any, torch.dtype]) -> dict[Any, Any]:
+    return record | {key: dressed(plain(record[key]).to(dtype), record[key]) for key, dtype in dtypes.items()}
+
+
+def _narrow(volume: Any) -> torch.Tensor | None:
+    if type(volume) not in (torch.Tensor, MetaTensor) or volume.layout != torch.strided or not volume.is_cpu:
+        return None
+    values = plain(volume)
+    if values.dtype not in _BITS or values.numel() < _SMALLEST or values.requires_grad:
+        return None
+    # In the order of its memory, which is not that of its axes for a NIfTI file.
+    axes = sorted(range(values.ndim), key=values.stride, reverse=True)
+    flat = values.permute(axes).reshape(-1)
+    for dtype in (torch.uint8, torch.int16):
+        if _fits(flat[:: len(flat) // 4096 | 1].contiguous(), dtype) and all(
+            _fits(x, dtype) for x in flat.split(_CHUNK)
+        ):
+            return dressed(values.to(dtype), volume)
+    return None
+
+
+def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Bit for bit, so that a negative zero does not."""
+    bits = _BITS[values.dtype]
+    return torch.equal(values.to(dtype).to(values.dtype).view(bits), values.view(bits))

@@ -1,0 +1,80 @@
+"""A label-guided crop's samples, made without the dozen copies of the metadata that MONAI takes for each.
+
+MONAI makes the first sample of a process, and this is used only if it has made the very same of it.
+"""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaObj, MetaTensor, get_track_meta
+from monai.data.utils import affine_to_spacing
+from monai.transforms import Crop
+from monai.utils import TraceKeys, fall_back_tuple
+
+from epochwise.cache.keys.describe import Describer, Undescribable
+from epochwise.cache.traces import release_traces
+from epochwise.utils.tensors import plain
+
+_matches: dict[type, bool] = {}  # by kind of cropper
+
+
+class ViewCropper:
+    """Stands in for the cropper of a dictionary transform."""
+
+    def __init__(self, cropper: Any) -> None:
+        self.cropper, self.randomize, self.num_samples = cropper, cropper.randomize, cropper.num_samples
+
+    def __call__(self, volume: Any, randomize: bool, lazy: bool) -> list[Any]:
+        cropper, kind = self.cropper, type(self.cropper)
+        if lazy or not _matches.get(kind, True) or not cropper.tracing or not _is_usual(volume):
+            return cropper(volume, randomize=randomize, lazy=lazy)
+        views = self._views(volume)
+        if kind in _matches:
+            return views
+        stock = cropper(volume, randomize=randomize, lazy=lazy)
+        _matches[kind] = _description(views) == _description(stock) is not None
+        return stock
+
+    def _views(self, volume: Any) -> list[MetaTensor]:
+        values, held, cropper = plain(volume), vars(volume), self.cropper
+        shape, affine = tuple(values.shape[1:]), volume.affine.numpy()
+        size, info, views = fall_back_tuple(cropper.spatial_size, shape), cropper.get_transform_info(), []
+        if "pixdim" in volume.meta:
+            volume.meta["pixdim"][1 : len(affine)] = affine_to_spacing(volume.affine)
+        for number, center in enumerate(cropper.centers):
+            slices = Crop.compute_slices(roi_center=center, roi_size=size)
+            edges = [each.indices(whole)[:2] for each, whole in zip(slices, shape)]
+            view = values[(slice(None), *slices)].as_subclass(MetaTensor)
+            vars(view).update({"_is_batch": False} | {name: MetaObj.copy_items(each) for name, each in held.items()})
+            shift = np.eye(len(affine))
+            shift[: len(edges), -1] = [start for start, _ in edges]
+            moved = volume.affine @ torch.from_numpy(shift)
+            view.meta.update({"affine": moved, "patch_index": number, "crop_center": center})
+            cropped = [edge for (start, stop), whole in zip(edges, shape) for edge in (start, whole - stop)]
+            inner = info | {TraceKeys.CLASS_NAME: "SpatialCrop", TraceKeys.ID: TraceKeys.NONE}
+            view.applied_operations.append(_trace(info, shape, _trace(inner, shape, {"cropped": cropped})))
+            views.append(view)
+        return views
+
+
+def _trace(info: dict[Any, Any], shape: tuple[int, ...], extra: dict[Any, Any]) -> dict[Any, Any]:
+    return info | {TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: False, TraceKeys.EXTRA_INFO: extra}
+
+
+def _is_usual(volume: Any) -> bool:
+    if type(volume) is not MetaTensor or not get_track_meta() or volume.pending_operations or volume.is_batch:
+        return False
+    affine, values = volume.meta.get("affine"), plain(volume)
+    fits = type(affine) is torch.Tensor and affine.dtype == torch.float64 and affine.shape == (values.ndim,) * 2
+    return fits and values.is_cpu and getattr(volume, "spatial_ndim", values.ndim - 1) == values.ndim - 1
+
+
+def _description(samples: list[Any]) -> str | None:
+    held = [dict(sorted(copy.deepcopy(vars(each)).items())) for each in samples]
+    release_traces(held)
+    try:
+        return Describer().text([held, [(each.shape, each.stride(), each.data_ptr()) for each in samples]])
+    except Undescribable:
+        return None

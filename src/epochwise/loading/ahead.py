@@ -1,0 +1,41 @@
+"""Workers for a scan that must load to know its keys, as that of a patch dataset must."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from epochwise.cache.pipeline import targets_accelerator
+from epochwise.loading.pool import WorkerPool
+from epochwise.sources.protocol import PassConfig, RecordFailed, Task, load_error, map_here
+from epochwise.sources.scanned import Scanned
+from epochwise.sources.spec import LoaderSpec
+from epochwise.utils.messages import brief, warn
+from epochwise.utils.walk import replaced
+
+
+def map_ahead(spec: LoaderSpec, config: PassConfig, load: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """As many as the loader has, with its options. They end with the scan."""
+    if targets_accelerator(load):
+        yield from map_here(load, keys)
+        return
+    options = spec.options | {"persistent_workers": False, "prefetch_factor": 1}
+    own = replaced(spec, source=Scanned(load, spec.source.dataset), batched=False, collate=None, options=options)
+    pool, sent = WorkerPool(), deque[Any]()
+
+    def tasks() -> Iterator[Task]:
+        for key in keys:
+            sent.append(key)
+            yield Task([key])
+
+    try:
+        for result in pool.acquire(own, replace(config, skips=False)).run(tasks()):
+            for note in result.notes:
+                warn(note)
+            if isinstance(result.error, RecordFailed):
+                raise load_error(f"the image {brief(sent[0])}", result.error.__cause__ or result.error)
+            if result.error is not None:
+                raise result.error
+            yield sent.popleft(), result.batch.data
+    finally:
+        pool.close()
