@@ -3,12 +3,14 @@ site_description: Whole epochs, exact ranks and one shared cache for PyTorch-Ign
 theme: readthedocs
 nav:
   - Getting started: index.md
+  - Plain loops: loops.md
   - Epochs: epochs.md
   - Ranks: ranks.md
   - Cache: cache.md
   - Resume: resume.md
   - Loaders: loaders.md
   - Bundles: bundles.md
+  - Clusters: clusters.md
   - Moving over: moving.md
   - Symptom to cause: symptoms.md
   - Architecture: architecture.md

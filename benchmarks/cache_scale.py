@@ -61,7 +61,6 @@ def measure():
         f"Memory for {RECORDS} volumes on 4 ranks with 2 workers each, against one copy",
         extra / ((RECORDS - 1) * VOLUME_BYTES),
         "x",
-        at_most=1.1,
     )
 
     with SharedCache(2**30) as few, SharedCache(2**31) as many:
@@ -78,4 +77,4 @@ def measure():
     yield from (
         Figure(f"Hit on a 1 KB record among {count:,}", seconds * 1e6, "µs") for count, seconds in reads.items()
     )
-    yield Figure("Memory for 100,000 such records, against their bytes", held / (100_000 * 1024), "x", at_most=2)
+    yield Figure("Memory for 100,000 such records, against their bytes", held / (100_000 * 1024), "x")

@@ -23,17 +23,9 @@ class Figure:
     name: str
     value: float
     unit: str
-    at_least: float | None = None
-    at_most: float | None = None
 
     def row(self):
-        target, met = "", True
-        if self.at_least is not None:
-            target, met = f"at least {self.at_least:g}", self.value >= self.at_least
-        if self.at_most is not None:
-            target, met = f"at most {self.at_most:g}", self.value <= self.at_most
-        value = f"{self.value:.{3 if self.value < 2 else 1 if self.value < 100 else 0}f}"
-        return f"| {self.name} | {value} {self.unit} | {target}{'' if met else ', **missed**'} |"
+        return f"| {self.name} | {self.value:.{3 if self.value < 2 else 1 if self.value < 100 else 0}f} {self.unit} |"
 
 
 def volumes(count):

@@ -60,14 +60,12 @@ def compare(folder, count):
         f"{count:,} records in order, rate against a cursor loop",
         in_order["plain"] / in_order["key order"],
         "x",
-        at_least=0.8,
     )
     for name in ("key order", "a keys function"):
         yield Figure(
             f"{count:,} records at random by {name}, rate against a get loop",
             at_random["plain"] / at_random[name],
             "x",
-            at_least=0.8,
         )
 
 

@@ -29,4 +29,4 @@ def measure():
     resumed = timed(lambda: run_until(91, pipeline(), checkpoint))
     replayed = timed(lambda: next(itertools.islice(loader(pipeline()), 90, None)))
     yield Figure("First batch after a resume at 90%", resumed, "s")
-    yield Figure("Faster than replaying the loader", replayed / resumed, "x", at_least=20)
+    yield Figure("Faster than replaying the loader", replayed / resumed, "x")

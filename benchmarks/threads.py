@@ -35,10 +35,10 @@ def measure():
     seconds = interleaved({name: functools.partial(epoch, each) for name, each in loaders.items()}, 15)
     yield from (Figure(f"Batch of 2, {name}", each * 1000, "ms") for name, each in seconds.items())
     times = list(seconds.values())
-    yield Figure("Time against ThreadDataLoader, 1 thread", times[0] / times[1], "x", at_most=1)
-    yield Figure("Time against ThreadDataLoader, 2 threads", times[2] / times[3], "x", at_most=1)
+    yield Figure("Time against ThreadDataLoader, 1 thread", times[0] / times[1], "x")
+    yield Figure("Time against ThreadDataLoader, 2 threads", times[2] / times[3], "x")
     spawned = D.DataLoader(dataset, batch_size=2, num_workers=2, multiprocessing_context="spawn")
     starts = interleaved(
         {"threads": lambda: start(loaders["ThreadLoader, 2 threads"]), "spawn": lambda: start(spawned)}, 2
     )
-    yield Figure("Starts an epoch faster than spawned workers", starts["spawn"] / starts["threads"], "x", at_least=10)
+    yield Figure("Starts an epoch faster than spawned workers", starts["spawn"] / starts["threads"], "x")

@@ -59,10 +59,11 @@ def test_the_manuals_snippets_run(tmp_path, page):
 
 
 def test_the_readmes_example_runs_on_two_ranks(tmp_path):
-    (change,) = blocks(ROOT / "README.md", "diff")
+    change, loop = blocks(ROOT / "README.md", "diff")
     imports = "import epochwise\nfrom monai.data import *\nfrom monai.engines import *\n"
-    after = "".join(line[1:] for line in change.splitlines(keepends=True) if not line.startswith("-"))
-    for report in run_ranks(2, run_snippets, tmp_path, [imports + after]):
+    after = "".join(line[1:] for line in (change + loop).splitlines(keepends=True) if not line.startswith("-"))
+    check = "assert loader.report['records'] == 7"
+    for report in run_ranks(2, run_snippets, tmp_path, [imports + after, check]):
         assert (report["records"], report["cache_hits"]) == (7, 7)
 
 
