@@ -37,7 +37,8 @@ class Case(T.Transform):
             "negative zero": -label,
         }[self.kind].to(self.dtype)
         affine = torch.diag(torch.tensor([-2.0, 1.5, 0.7][: len(self.shape)] + [1.0]))
-        wrap = (lambda each: MetaTensor(each, affine, {"pixdim": np.ones(8)})) if self.meta else (lambda each: each)
+        pixdim = np.ones(8) if self.meta == "wrong pixdim" else np.r_[1, affine.diag().abs(), 0, 0]
+        wrap = (lambda each: MetaTensor(each, affine, {"pixdim": pixdim.copy()})) if self.meta else (lambda each: each)
         return {"id": index, "image": wrap(image), "label": wrap(label), "notes": ["kept"]}
 
 
@@ -56,7 +57,7 @@ def pipelines(draw):
     shape = draw(st.sampled_from([(30, 34, 33), (150, 131), (9, 7, 5)]))
     kinds = ["classes", "empty", "full", "one-hot", "soft", "wide", "negative zero"]
     dtypes = [torch.float32, torch.float32, torch.int64, torch.float16]
-    case = Case(shape, *(draw(st.sampled_from(each)) for each in (kinds, dtypes, [True, True, False])))
+    case = Case(shape, *(draw(st.sampled_from(each)) for each in (kinds, dtypes, [True, True, "wrong pixdim", False])))
     size, lazy = [draw(st.sampled_from([8, 11, -1])) for _ in shape], draw(st.sampled_from([False, False, True]))
     options = {
         "num_samples": 3,
@@ -81,7 +82,7 @@ def pipelines(draw):
         st.sampled_from([list, lambda: [T.RandShiftIntensityd(draw_keys, 0.2, prob=0.5)], lambda: [T.RandFlipd(KEYS)]])
     )
     draw_keys = draw(st.sampled_from(["image", KEYS]))
-    return lambda: T.Compose([case, *before(), crop(), *after()], lazy=lazy and case.meta)
+    return lambda: T.Compose([case, *before(), crop(), *after()], lazy=lazy and bool(case.meta))
 
 
 def result_of(read):

@@ -6,11 +6,13 @@ from pathlib import Path
 import monai
 import pytest
 import torch
+from monai import transforms as T
+from monai.data import DataLoader, Dataset
 
 from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream
 from epochwise.cache.shared import handle_of
 from support.bundles import flat_config, run_bundle
-from support.ranks import run_alone
+from support.ranks import rank, run_alone, run_ranks
 from support.toys import gap, resume
 from support.values import Pair, odd_values
 from support.volumes import assert_same
@@ -22,21 +24,45 @@ STREAMS = {
         lambda: [{"path": f"scan{index}"} for index in range(9)], lambda record: record["path"], shuffle=4
     ),
     "shards": lambda: Stream.from_shards(["ab", "cdefg", "hi"], iter, shuffle=3),
+    "lanes": lambda: Stream.from_shards(["ab", "cdefg", "hi"], iter, shuffle=3, lanes=2),
 }
+NESTED = {
+    "scheduler": "$torch.optim.lr_scheduler.SequentialLR(@optimizer, @phases, [1])",
+    "phases": [
+        {"_target_": "torch.optim.lr_scheduler.ExponentialLR", "optimizer": "@optimizer", "gamma": each}
+        for each in (0.9, 0.5)
+    ],
+}
+same_monai = pytest.mark.skipif(monai.__version__ != "1.6.2", reason="a key holds MONAI's version")
 
 
-@pytest.mark.parametrize("name", STREAMS)
-def test_a_position_of_format_1(name):
-    saved = torch.load(FIXTURES / f"position-1-{name}.pt", weights_only=True)
+@pytest.mark.parametrize(("version", "name"), [(1, "stream"), (1, "shards"), (2, "stream"), (2, "lanes")])
+def test_a_position(version, name):
+    saved = torch.load(FIXTURES / f"position-{version}-{name}.pt", weights_only=True)
     rest, second = resume(saved["engine"], STREAMS[name](), PipelineHandler())
-    assert saved["engine"]["epochwise"]["format"] == 1
+    assert saved["engine"]["epochwise"]["format"] == version
     assert sorted(saved["seen"] + rest) == sorted(second) == sorted(STREAMS[name]())
     assert second == saved["second epoch"]
 
 
-def test_a_bundle_checkpoint_of_format_1(tmp_path):
-    shutil.copy(FIXTURES / "bundle-1.pt", tmp_path / "resume.pt")
-    config = flat_config(tmp_path)
+def own_part():
+    dataset = Dataset(list(range(rank(), 16, 2)), lambda number: number + torch.randint(99, ()).item() * 100)
+    return DataLoader(dataset, batch_size=2, shuffle=True)
+
+
+def resume_own_part(checkpoint):
+    return resume(checkpoint, own_part(), PipelineHandler(presharded=True, uneven="drop"))
+
+
+def test_ranks_with_data_of_their_own_keep_the_order_and_draws_of_format_1():
+    saved = torch.load(FIXTURES / "position-1-presharded.pt", weights_only=True)
+    assert run_ranks(2, resume_own_part, saved["engine"]) == saved["rest by rank"]
+
+
+@pytest.mark.parametrize(("name", "more"), [("bundle-1", {}), ("bundle-1-nested", NESTED), ("bundle-2", NESTED)])
+def test_a_resume_file(tmp_path, name, more):
+    shutil.copy(FIXTURES / f"{name}.pt", tmp_path / "resume.pt")
+    config = flat_config(tmp_path) | more
     resumed = run_alone(run_bundle, tmp_path, config, resume_dir=str(tmp_path))
     assert (tmp_path / "calls.log").exists()
     assert gap(resumed[0], run_alone(run_bundle, tmp_path, config)[0]) < 1e-9
@@ -54,7 +80,22 @@ def test_a_cache_directory_of_format_1(tmp_path, monkeypatch):
         assert cache.stats()["entries"] == 2
 
 
-@pytest.mark.skipif(monai.__version__ != "1.6.2", reason="a key holds MONAI's version")
+def labelled():
+    image = torch.arange(32.0**3).reshape(1, 32, 32, 32) % 7 / 4
+    steps = [T.Flipd(("image", "label"), 0), T.RandCropByPosNegLabeld(("image", "label"), "label", 8, num_samples=2)]
+    return [{"image": image, "label": image.floor()}], T.Compose(steps).set_random_state(0)
+
+
+@same_monai
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_labels_entry_hits_whether_it_is_wide_or_narrow(tmp_path, version):
+    shutil.unpack_archive(FIXTURES / f"cache-{version}-labels.tar.gz", tmp_path)
+    with SharedCache(directory=tmp_path) as cache:
+        assert_same(SharedCacheDataset(*labelled(), cache)[0], Dataset(*labelled())[0])
+        assert (cache.stats()["hits"], cache.stats()["misses"]) == (1, 0)
+
+
+@same_monai
 def test_keys_do_not_change_so_that_stored_entries_are_found(tmp_path):
     with SharedCache(directory=tmp_path) as cache:
         SharedCacheDataset([{"image": torch.ones(1, 200, 200)}], monai.transforms.Flipd("image"), cache)[0]

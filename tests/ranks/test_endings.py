@@ -78,9 +78,13 @@ def test_every_process_ends_and_the_next_cache_frees_the_memory(tmp_path, number
         assert survivors(family, 20) == []
     finally:
         survivors(family_of(ranks), 0)
-    with SharedCache(3) as following:
-        following.stats()
-    assert not Path((tmp_path / "ready0").read_text()).exists()
+
+    def is_freed():
+        with SharedCache(3) as following:
+            following.stats()
+        return not Path((tmp_path / "ready0").read_text()).exists()
+
+    wait_for(is_freed, 5)  # another test's cache may be removing it just now
 
 
 def die_around_the_roll_call(when):

@@ -26,7 +26,7 @@ def map_ahead(spec: LoaderSpec, config: PassConfig, load: Any, keys: Iterable[An
     def tasks() -> Iterator[Task]:
         for key in keys:
             sent.append(key)
-            yield Task([key])
+            yield Task([key], [(0,)])
 
     try:
         for result in pool.acquire(own, replace(config, skips=False)).run(tasks()):

@@ -42,7 +42,7 @@ def holdings_of(dataset: Any) -> Holdings:
 def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, str]]:
     """A sample of each list or array in `value` with its length, and each plain value."""
     if isinstance(value, _PLAIN):
-        yield None, repr(value)
+        yield None, "pid" if type(value) is int and value == os.getpid() else repr(value)  # kept to notice a fork
     elif id(value) in seen or depth > 4 or callable(value) or isinstance(value, _NO_DATA):
         return
     elif isinstance(value, np.ndarray | torch.Tensor):

@@ -41,8 +41,6 @@ class ViewCropper:
         values, held, cropper = plain(volume), vars(volume), self.cropper
         shape, affine = tuple(values.shape[1:]), volume.affine.numpy()
         size, info, views = fall_back_tuple(cropper.spatial_size, shape), cropper.get_transform_info(), []
-        if "pixdim" in volume.meta:
-            volume.meta["pixdim"][1 : len(affine)] = affine_to_spacing(volume.affine)
         for number, center in enumerate(cropper.centers):
             slices = Crop.compute_slices(roi_center=center, roi_size=size)
             edges = [each.indices(whole)[:2] for each, whole in zip(slices, shape)]
@@ -68,7 +66,14 @@ def _is_usual(volume: Any) -> bool:
         return False
     affine, values = volume.meta.get("affine"), plain(volume)
     fits = type(affine) is torch.Tensor and affine.dtype == torch.float64 and affine.shape == (values.ndim,) * 2
-    return fits and values.is_cpu and getattr(volume, "spatial_ndim", values.ndim - 1) == values.ndim - 1
+    fits = fits and values.is_cpu and getattr(volume, "spatial_ndim", values.ndim - 1) == values.ndim - 1
+    return fits and ("pixdim" not in volume.meta or _is_up_to_date(volume.meta["pixdim"], volume.affine.numpy()))
+
+
+def _is_up_to_date(pixdim: Any, affine: np.ndarray) -> bool:
+    """Else some releases of MONAI would change it. In 2D they always do, as they take the origin for a third axis."""
+    is_3d = type(pixdim) is np.ndarray and len(affine) == 4
+    return is_3d and np.array_equal(pixdim[1:4], affine_to_spacing(affine).astype(pixdim.dtype))
 
 
 def _description(samples: list[Any]) -> str | None:
