@@ -14,7 +14,7 @@ from monai.networks.nets import UNet
 from common import Figure, interleaved, on_ranks
 from epochwise import PipelineHandler
 
-STEPS, BATCH, SIZE = 5, 2, (64, 64, 64)
+STEPS, BATCH, SIZE = 3, 2, (64, 64, 64)
 
 
 def step_time(network, invariant):
@@ -32,7 +32,7 @@ def step_time(network, invariant):
 def compare():
     unet = UNet(3, 1, 3, (16, 32, 64, 128), (2, 2, 2), num_res_units=2, norm="batch", dropout=0.1)
     network = torch.nn.parallel.DistributedDataParallel(unet)
-    return interleaved({each: functools.partial(step_time, network, each) for each in (False, True)}, 5)
+    return interleaved({each: functools.partial(step_time, network, each) for each in (False, True)}, 11)
 
 
 def measure():

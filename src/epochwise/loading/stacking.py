@@ -6,10 +6,8 @@ The function itself gets a stand-in of one voxel for each, so all else that it d
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from monai.data import MetaTensor, get_track_meta, list_data_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
+from monai.data import MetaTensor, list_data_collate
 
 from epochwise.cache.crops.narrow import NarrowSample, widened
 from epochwise.loading.buffers import Buffers
@@ -37,8 +35,6 @@ def collate_into(buffers: Buffers, collate: Any, items: list[Any]) -> tuple[Any,
         for key in path:
             holder, last = holder[last], key
         holder[last] = dressed(stack, holder[last])
-        if (header := stacker.headers.get(path)) is not None:
-            holder[last].meta = {key: holder[last].meta[key] if each is None else each for key, each in header.items()}
         batch = batch if path else holder[0]
     return batch, [row for row, item in enumerate(items) for _ in item] if splices else range(len(items))
 
@@ -47,7 +43,6 @@ class _Stacker:
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
         self.stacks: dict[Path, torch.Tensor] = {}
-        self.headers: dict[Path, dict[Any, Any]] = {}
 
     def with_stand_ins(self, column: list[Any], path: Path, dtype: torch.dtype | None = None) -> list[Any]:
         """`column` holds what each sample has at `path`. Its tensors should have `dtype`, if one is given."""
@@ -74,10 +69,7 @@ class _Stacker:
         if stack is None:
             return [dressed(plain(each).to(dtype), each) for each in column] if dtype else column
         self.stacks[path] = stack
-        stand_ins = [dressed(stack.new_zeros([1] * (stack.ndim - 1)), each) for each in column]
-        if type(column[0]) is MetaTensor and MetaTensor in default_collate_fn_map and get_track_meta():
-            self._take_header(stand_ins, path)
-        return stand_ins
+        return [dressed(stack.new_zeros([1] * (stack.ndim - 1)), each) for each in column]
 
     def _stack(self, tensors: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor | None:
         first, usual = tensors[0], (False, False, True)
@@ -91,21 +83,6 @@ class _Stacker:
         for index, each in enumerate(() if stack is None else tensors):
             stack[index].copy_(each)
         return stack
-
-    def _take_header(self, stand_ins: list[Any], path: Path) -> None:
-        """A file's header is dozens of small arrays. numpy stacks them ten times as fast as torch's collate."""
-        header = {}
-        for key in set.intersection(*(set(each.meta) for each in stand_ins)):  # in the order that MONAI has them in
-            values, first = [each.meta[key] for each in stand_ins], stand_ins[0].meta[key]
-            numeric = type(first) is np.ndarray and first.dtype.kind in "biuf" and first.dtype.isnative
-            alike = numeric and all(
-                type(x) is np.ndarray and (x.shape, x.dtype) == (first.shape, first.dtype) for x in values
-            )
-            header[key] = torch.from_numpy(np.array(values)) if alike else None
-        if left := [key for key in header if header[key] is None]:
-            self.headers[path] = header
-            for each in stand_ins:
-                each.meta = {key: each.meta[key] for key in left}
 
 
 def _has_large(sample: Any, count: int) -> bool:

@@ -76,7 +76,8 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         (values, weight), running = ctx.saved_tensors, ctx.running
         dtype, shape = _precise(values.dtype), (1, -1, *[1] * (values.ndim - 2))
-        mean, inverse = ctx.mean.to(dtype), (ctx.variance.to(dtype) + ctx.eps).rsqrt()
+        mean, variance = ctx.mean.to(dtype), ctx.variance.to(dtype)
+        inverse = (variance + ctx.eps).rsqrt()
         scale = inverse if weight is None else inverse * weight
         whole, gradient = values.to(dtype), plain(gradient).to(dtype)
         _, along, across = torch.ops.aten.native_batch_norm_backward(
@@ -90,7 +91,7 @@ class _Normalize(torch.autograd.Function):
             result = torch.zeros_like(values) if running.step.filler else None
             if result is None:
                 slope, offset = (sums * scale / (ctx.count * pending)).to(dtype)
-                result = (whole - mean.view(shape)).mul_((-slope * inverse).view(shape)).sub_(offset.view(shape))
+                result = torch.nn.functional.batch_norm(whole, mean, variance, -slope, -offset, False, 0.0, ctx.eps)
                 result = result.addcmul_(gradient, scale.to(dtype).view(shape)).to(values.dtype)
         wanted = ctx.needs_input_grad
         return result, along if wanted[1] else None, across if wanted[2] else None, *[None] * 5
