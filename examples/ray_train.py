@@ -91,7 +91,6 @@ def run(folder, disturb):
             storage_path=str(folder), failure_config=ray.train.FailureConfig(max_failures=1)
         ),
     ).fit()
-    print((folder / "log").read_text())
     return torch.load(folder / "result.pt")
 
 
@@ -102,6 +101,8 @@ if __name__ == "__main__":
         os.environ.update(HOME=folder, RAY_USAGE_STATS_ENABLED="0")
         ray.init(num_cpus=3, include_dashboard=False)
         (calm, scores), (disturbed, _) = (run(Path(folder, str(each)), each) for each in (False, True))
+        ray.shutdown()  # which prints the rest of the workers' logs
+        print(*(Path(folder, str(each), "log").read_text() for each in (False, True)), sep="\n")
         print("A worker was lost:", Path(folder, "True/lost").exists())
     print(f"{len(scores)} cases, accuracy {sum(scores) / len(scores):.2f}")
     print("Largest difference in the weights:", max((calm[name] - disturbed[name]).abs().max().item() for name in calm))

@@ -4,8 +4,10 @@ A buffer is lent as an array. It comes back when that array is freed, which the 
 Buffers are never pinned, so a copy to a GPU has read one by the time that the call returns.
 """
 
+import ctypes
 import mmap
 import os
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ import torch
 _MOST = 48  # buffers of one worker. A user who keeps more batches gets ordinary memory
 _HEADER = 64  # its first byte is its state
 _FREE, _LENT, _SENT, _RECEIVED = range(4)
+_CLOSE_ON_EXEC = 1
 
 
 @dataclass
@@ -85,8 +88,7 @@ class SharedFiles:
 
     def __init__(self, workers: int) -> None:
         # multiprocessing hands a `Connection` to a new process, whatever its descriptor is.
-        count = workers if hasattr(os, "memfd_create") else 0
-        self.files = [Connection(os.memfd_create("epochwise")) for _ in range(count)]
+        self.files = [Connection(_memory_file()) for _ in range(workers if sys.platform == "linux" else 0)]
         self._maps: dict[tuple[int, int], np.ndarray] = {}
         self._lent: weakref.WeakValueDictionary[tuple[int, int, int], Any] = weakref.WeakValueDictionary()
 
@@ -145,6 +147,14 @@ class SharedBuffers(Buffers):
 
     def _discard(self, buffer: _Buffer) -> None:
         _punch(self._file, buffer.offset, len(buffer.memory))
+
+
+def _memory_file() -> int:
+    # conda's builds of Python lack `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"epochwise", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _mapped(file: Any, offset: int, size: int) -> np.ndarray:

@@ -121,7 +121,10 @@ class LMDBRecords(Dataset):
             raise ValueError(f"length is only for a keys function, got length={length} with keys={brief(keys)}.")
         self.path = os.path.abspath(os.path.expanduser(path))
         self.decode = decode
-        self._exclude = frozenset(map(_as_bytes, [exclude] if isinstance(exclude, str | bytes) else exclude))
+        # Not a set, whose order differs by process: ranks compare what their datasets hold.
+        self._exclude = dict.fromkeys(
+            sorted(map(_as_bytes, [exclude] if isinstance(exclude, str | bytes) else exclude))
+        )
         self._database: _Database | None = None
         environment = self._connected().environment
         excluded = sum(self._connected().cursor.set_key(key) for key in self._exclude)
