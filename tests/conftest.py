@@ -1,3 +1,4 @@
+import multiprocessing
 import signal
 
 import pytest
@@ -10,6 +11,8 @@ from epochwise import SharedCache
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# Python 3.14's default pickles each dataset, which lambdas do not allow. Tests of that way ask for it by name.
+multiprocessing.set_start_method("fork", force=True)
 # A shell ignores Ctrl-C in what it starts in the background, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -137,6 +137,29 @@ def test_a_resume_with_a_resize(tmp_path):
     assert gap(run_ranks(2, train, "dropout", saves=tmp_path)[1][0], train("dropout")[0]) < 1e-7
 
 
+def train_compiled(compiled):
+    torch.manual_seed(1)
+    bare = nn.Sequential(nn.Conv3d(1, 3, 1), nn.BatchNorm3d(3), nn.Dropout(0.2)).double()
+    network, loss = wrapped(bare), GlobalLoss(LOSSES["DiceCE"]())
+    optimizer = torch.optim.SGD(bare.parameters(), 0.05)
+
+    def step(image, label):
+        return loss(network(image + per_sample(torch.rand_like, image)), label)
+
+    step = torch.compile(step, backend="aot_eager") if compiled else step
+    loader = DataLoader(Dataset(records(COUNT), scan), batch_size=BATCH // world())
+    for batch in prepare(loader, network=network, invariant=True, seed=3):
+        optimizer.zero_grad()
+        step(batch["image"].as_tensor(), batch["label"].as_tensor()).backward()
+        optimizer.step()
+    return state_of(bare)
+
+
+def test_a_compiled_step_equals_one_process():
+    found, said = run_ranks(2, outcome, train_compiled, True)[1]
+    assert (gap(found, train_compiled(False)) < 1e-7, said) == (True, [])
+
+
 def normalise(autocast):
     """Values of about 1000 with a spread of 1, where a sum of squares in float32 has no digit left."""
     values = 1000 + torch.randn(5, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -169,7 +192,7 @@ def test_the_rate_is_right_and_no_mask_comes_twice(make):
     for _ in range(2):
         for batch in loader:
             for layer in (*layers, *layers):
-                masks += (layer(torch.ones(len(batch), 400, 2)) <= 0).flatten(1).tolist()
+                masks += (layer(input=torch.ones(len(batch), 400, 2)) <= 0).flatten(1).tolist()
     assert len(set(map(tuple, masks))) == len(masks) == 48
     assert torch.tensor(masks).float().mean().item() == pytest.approx(0.3, abs=0.015)
 

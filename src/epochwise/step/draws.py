@@ -14,7 +14,7 @@ from monai.networks.layers import DropPath
 from torch.nn.modules.dropout import _DropoutNd
 
 from epochwise.order.seeds import derive
-from epochwise.step.running import Running, current
+from epochwise.step.running import Running, current, uncompiled
 from epochwise.utils.generators import GlobalState, device_states, globals_kept, seed_globals
 from epochwise.utils.messages import warn
 from epochwise.utils.tensors import dressed, plain
@@ -23,6 +23,7 @@ from epochwise.utils.walk import leaves_of, overridden
 _MOST_CALLS = 2**24
 
 
+@uncompiled
 def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
     """`draw(*tensors)`, with random numbers that do not depend on how the batch is split between ranks.
 
@@ -57,7 +58,8 @@ def sequence_first(networks: Sequence[torch.nn.Module]) -> set[int]:
     return {id(x) for each in parents if getattr(each.self_attn, "batch_first", None) is False for x in each.children()}
 
 
-def dropping(second_axis: set[int], running: Running, module: Any, forward: Any, values: Any, *rest: Any) -> Any:
+def dropping(second_axis: set[int], running: Running, module: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    values, *rest = *args, *kwargs.values()
     if not module.training or not getattr(module, "p", getattr(module, "drop_prob", 1)):
         return forward(values, *rest)
     name, axis = running.replaced[id(module)], int(id(module) in second_axis)

@@ -11,7 +11,7 @@ import torch
 from monai import losses
 from torch.overrides import TorchFunctionMode
 
-from epochwise.step.running import Running, current
+from epochwise.step.running import Running, current, uncompiled
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import leaves_of, map_leaves, overridden
@@ -38,6 +38,7 @@ class GlobalLoss(torch.nn.Module):
         super().__init__()
         self.loss = loss
 
+    @uncompiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         running = current()
         if running is None or not running.shared:

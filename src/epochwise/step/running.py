@@ -16,6 +16,9 @@ from epochwise.utils.messages import Once
 # Not local to a thread, as autograd runs a GPU's backward pass, and what that recomputes, in threads of its own.
 _stack: list["Running"] = []
 
+# torch.compile must not trace what reseeds or talks to other ranks. `torch.compiler.disable` is slow to import.
+uncompiled = torch._disable_dynamo
+
 
 @dataclass
 class Running:
@@ -25,9 +28,7 @@ class Running:
     once: Once
     invariant: bool
     shared: bool  # the other ranks run the other parts of this very step
-    calls: dict[
-        tuple[str, int], dict[int, int]
-    ]  # for each draw of a step: the sizes that it has had, and at what count
+    calls: dict[tuple[str, int], dict[int, int]]  # for each draw: the sizes that it has had, and at what count
     replaced: dict[int, str] = field(default_factory=dict)  # by a module's id: its name
     foreign_input: bool = False  # the network has got another number of samples than the step has
     first_call: int = 0
@@ -63,6 +64,7 @@ def current() -> Running | None:
     return _stack[-1] if _stack else None
 
 
+@uncompiled
 def _forward(around: Callable[..., Any], module: torch.nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
     """A copy of the network that is made during a step takes this along. There it does nothing."""
     forward, running = own or functools.partial(type(module).forward, module), current()

@@ -11,6 +11,7 @@ import datetime
 import io
 import pathlib
 import pickle
+import re
 import struct
 import zlib
 from collections.abc import Collection, Sequence
@@ -210,7 +211,8 @@ def encode(value: Any, types: Collection[type] | None, outside: list[Any] | None
     try:
         encoder.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-        raise Unstorable(f"it cannot be pickled ({error})") from error
+        reason = re.sub(r" at 0x[0-9a-f]+", "", str(error))  # an address would make each warning a new one
+        raise Unstorable(f"it cannot be pickled ({reason})") from error
     tree = file.getvalue()
     pieces: list[Any] = [tree]
     size = _HEADER.size + len(tree)
