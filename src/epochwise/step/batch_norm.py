@@ -20,6 +20,14 @@ def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *
         return _BatchNorm.forward(module, *args, **kwargs) if synced else forward(*args, **kwargs)
 
 
+def keeps_own_statistics(module: torch.nn.Module) -> bool:
+    """Whether it takes statistics over the batch where they cannot be shared, as inside TorchScript."""
+    kind = getattr(module, "original_name", type(module).__name__)
+    if isinstance(module, torch.jit.ScriptModule) and kind.startswith("BatchNorm"):
+        return all(each.requires_grad for each in module.parameters())  # else it is frozen
+    return kind.startswith("InstanceNorm") and getattr(module, "running_mean", None) is not None
+
+
 class _Mode(TorchFunctionMode):
     def __init__(self, running: Running) -> None:
         super().__init__()

@@ -74,7 +74,8 @@ def counting_calls(running: Running, networks: Sequence[torch.nn.Module], *, wat
     running.first_call = seed
     with contextlib.ExitStack() as hooks:
         for network in networks:
-            hooks.enter_context(network.register_forward_pre_hook(_note_input))
+            if not isinstance(network, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(network.register_forward_pre_hook(_note_input))
         try:
             yield
         finally:

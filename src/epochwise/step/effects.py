@@ -8,7 +8,7 @@ import torch
 
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup
-from epochwise.step.batch_norm import over_all_ranks
+from epochwise.step.batch_norm import keeps_own_statistics, over_all_ranks
 from epochwise.step.draws import counting_calls, draws_inside, dropping, is_dropout, sequence_first
 from epochwise.step.running import Running
 from epochwise.step.sharding import unknown_wrapper
@@ -40,6 +40,11 @@ class Effects:
             once.warn(
                 f"{self._fused[0]} draws inside one of torch's kernels, where invariant=True cannot give each sample "
                 "its own numbers, so the result depends on the number of ranks. Set its dropout to 0."
+            )
+        if shared and (apart := [name for layer, name in self._layers.items() if keeps_own_statistics(layer)]):
+            once.warn(
+                f"{apart[0]} keeps statistics that invariant=True cannot share, so the result depends on the number of "
+                "ranks. Train without TorchScript, and without track_running_stats in InstanceNorm."
             )
 
     @contextlib.contextmanager
