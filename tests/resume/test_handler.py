@@ -16,7 +16,7 @@ from monai import transforms as T
 from monai.data import DataLoader, Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
 
-from epochwise import EpochwiseError, PipelineHandler, ResumeHandler
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, Stream
 from support.ranks import family_of, rank, run_alone, run_ranks, start_ranks, survivors, wait_for, world
 from support.toys import (
     Sample,
@@ -169,7 +169,6 @@ def train_plainly(folder, crash=None, leave_out=()):
     return weights(network), [float(metrics[name]) for name in ("loss", "running")]
 
 
-@pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize(("crash", "before", "after"), [(6, 2, 3), (4, 1, 2), (5, 3, 1)])
 def test_a_plain_engine_in_an_accumulation_window_resumes_on_another_layout(tmp_path, crash, before, after):
     expected, metrics = train_plainly(tmp_path / "whole")
@@ -340,3 +339,38 @@ def test_monais_final_saver_does_not_apply_a_step_twice(tmp_path):
         with pytest.raises(ZeroDivisionError):
             run(step)
         assert torch.equal(run(), expected)
+
+
+def accumulate(folder, breaks=False):
+    def source():
+        yield from records(18)  # three steps, so the second window is cut short
+        if breaks:
+            raise ConnectionError("lost at the very end")
+
+    loader = DataLoader(Stream(source, Sample()), batch_size=6 // world())
+    trainer = trainer_for(loader, PipelineHandler(seed=0), ResumeHandler(folder, every=1), accumulation_steps=2)
+    trainer.run()
+    return weights(trainer.network)
+
+
+@needs_accumulation
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_error_that_hides_the_end_of_the_data_loses_no_accumulated_gradient(tmp_path, count):
+    failures = run_ranks(count, accumulate, tmp_path, True, may_fail=True)
+    assert all("lost at the very end" in f"{each.message} {each.causes}" for each in failures)
+    assert gap(accumulate(tmp_path), accumulate(tmp_path / "whole")) < 1e-9
+
+
+@pytest.mark.filterwarnings("error:Detected call")
+def test_a_scheduler_that_steps_first_after_a_resume_does_not_warn(tmp_path):
+    def train(crash):
+        trainer = small_trainer(tmp_path, every=1)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: 1 / (not crash))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.5)
+        H.LrScheduleHandler(scheduler, print_lr=False).attach(trainer)
+        trainer.run()
+        return scheduler.last_epoch
+
+    with pytest.raises(ZeroDivisionError):
+        train(True)
+    assert train(False) == 2

@@ -167,13 +167,16 @@ def trial(seed):
         sent = disturb(folder, options, draw, len(steps))
         (folder / "attempt-last").mkdir()
         found = run_ranks(draw.randint(1, 3), job, folder, options, draw.randint(0, 1), draw.random() < 0.5)
-        assert all(gap(each, expected) < 1e-9 for each in found), (options, sent)
+        assert all(gap(each, expected) < 1e-9 for each in found), f"other weights after {sent}: {options}"
         attempts = steps_in(folder)
-        assert {step: ids for each in attempts for step, ids in each.items()} == steps, (options, sent)
+        assert {step: ids for each in attempts for step, ids in each.items()} == steps, (
+            f"other records after {sent}: {options}"
+        )
         if sent != signal.SIGKILL:
             assert sum(map(len, attempts)) == len(steps), f"a step ran twice after {sent}: {options}"
         if options["validation"]:
-            assert gap(*(flattened(torch.load(each / "best.pt")) for each in (whole, folder))) < 1e-9, (options, sent)
+            best = [flattened(torch.load(each / "best.pt")) for each in (whole, folder)]
+            assert gap(*best) < 1e-9, f"another best model after {sent}: {options}"
     return sent.name if sent else "over before the signal"
 
 

@@ -10,6 +10,7 @@ from monai.handlers import LrScheduleHandler
 
 from epochwise.engines.counters import Counters
 from epochwise.engines.internals import handlers_on, owner_of
+from epochwise.engines.roles import accumulation_steps
 from epochwise.feed.feed import DataFeed
 from epochwise.order.position import KEY, PassPosition, Position
 from epochwise.utils.messages import warn
@@ -25,7 +26,7 @@ class Checkpoints:
 
     def before_step(self) -> None:
         """Accumulated gradients are in no checkpoint, so one from inside a window goes back to the window's start."""
-        window = getattr(self._engine, "accumulation_steps", 1)
+        window = accumulation_steps(self._engine)
         if window > 1 and self._feed.position.steps % window == 0:
             self._window_start = self._feed.state_dict()
 
@@ -39,7 +40,7 @@ class Checkpoints:
 
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
-        window = getattr(self._engine, "accumulation_steps", 1)
+        window = accumulation_steps(self._engine)
         inside = position.steps % window != 0 and not position.epoch_done and not self._feed.epoch_is_over()
         return start if inside and start is not None and start["epoch"] == position.epoch else self._feed.state_dict()
 

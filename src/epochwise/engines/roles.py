@@ -39,7 +39,11 @@ def role_of(engine: Engine, options: EpochOptions | None, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
-    return Role(uneven, trains, tuple(networks or _wrapped_networks(engine)))
+    return Role(uneven, trains, tuple(networks or _wrapped_networks(engine)), accumulation_steps(engine) > 1)
+
+
+def accumulation_steps(engine: Engine) -> int:
+    return getattr(engine, "accumulation_steps", 1)
 
 
 def shows_loss(engine: Engine) -> bool:

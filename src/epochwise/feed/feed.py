@@ -354,7 +354,7 @@ class DataFeed:
         iterator = self._pass.cursor.iterator
         doubtful = iterator is not None and iterator is self._spent and not self.position.current.begun
         try:
-            step = self._pass.lockstep.next(self.stop)
+            step = self._pass.lockstep.next(self.stop, needs_last=self.role.accumulates)
         except Exception as error:
             if doubtful and not isinstance(error, EpochwiseError):
                 raise _spent_error(iterator) from error

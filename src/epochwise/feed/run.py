@@ -30,6 +30,7 @@ class Role:
     uneven: str = "exact"
     trains: bool = True
     networks: tuple[torch.nn.Module, ...] = ()
+    accumulates: bool = False  # so the last step of an epoch differs: it applies the gradients of a short window
 
 
 def ranks_of(options: Options) -> list[int]:

@@ -86,8 +86,11 @@ class Lockstep:
         while len(self._ahead) < (2 if self.prompt or self.control.ranks == 1 else 3):
             self._send(0)
 
-    def next(self, stop: int = 0) -> Step | None:
-        """The next step, or None at the end of the pass. `stop` asks the other ranks to stop."""
+    def next(self, stop: int = 0, *, needs_last: bool = False) -> Step | None:
+        """The next step, or None at the end of the pass. `stop` asks the other ranks to stop.
+
+        A failure in the batch after it may hide that this step is the last. With `needs_last`, that is raised now.
+        """
         if self._owed:
             self.send_stop(stop)
         self.prime()
@@ -104,7 +107,10 @@ class Lockstep:
             empty += 1
             if empty == len(self._ahead):
                 self._send(0)
-        return self._step(slot.batch, statuses, self._ends_pass(self._statuses(self._ahead[empty])), empty)
+        following = self._statuses(self._ahead[empty])
+        if needs_last:
+            self._raise_if_wrong(self._ahead[empty], following)
+        return self._step(slot.batch, statuses, self._ends_pass(following), empty)
 
     def send_stop(self, stop: int) -> None:
         self._carrier, self._owed = self._send(stop), False

@@ -107,6 +107,7 @@ class Optimizer(Part):
         state = from_plain(saved, {"param_groups": self.thing.param_groups})
         gradients = state.pop("gradients", {})
         self.thing.load_state_dict(state)
+        self.thing._opt_called = True  # else a scheduler that is next to step warns that it came first
         for index, parameter in enumerate(self.trained):
             parameter.grad = gradients[index].to(parameter.device, copy=True) if index in gradients else None
 
