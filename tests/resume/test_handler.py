@@ -169,6 +169,7 @@ def train_plainly(folder, crash=None, leave_out=()):
     return weights(network), [float(metrics[name]) for name in ("loss", "running")]
 
 
+@pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize(("crash", "before", "after"), [(6, 2, 3), (4, 1, 2), (5, 3, 1)])
 def test_a_plain_engine_in_an_accumulation_window_resumes_on_another_layout(tmp_path, crash, before, after):
     expected, metrics = train_plainly(tmp_path / "whole")
