@@ -100,6 +100,18 @@ def test_a_rank_that_dies_around_the_roll_call_is_named(when):
     assert "rank 1 has exited" in run_ranks(2, die_around_the_roll_call, when, may_fail=True, seconds=20)[0].message
 
 
+def outlive_the_store():
+    dist.barrier()
+    if rank() == 0:
+        os._exit(1)
+    time.sleep(1)
+    echo(PipelineHandler(uneven="free")).run([1, 2])
+
+
+def test_a_roll_call_after_the_stores_rank_has_died_is_an_error():
+    assert "usually rank 0, has exited" in run_ranks(2, outlive_the_store, may_fail=True, seconds=20)[1].message
+
+
 def be_late():
     roll_call._PATIENCE = 2
     time.sleep(4 * rank())

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -19,7 +19,15 @@ def default_store() -> Any:
 
 def job_store(*, own_connection: bool = False) -> Any:
     """Epochwise's corner of the default group's store. A connection serves one call at a time, even a long one."""
-    return dist.PrefixStore("epochwise", default_store().clone() if own_connection else default_store())
+    return dist.PrefixStore("epochwise", _connected_again(default_store()) if own_connection else default_store())
+
+
+def _connected_again(store: Any) -> Any:
+    """A new connection would keep trying a server that has gone, while the old one raises at once."""
+    made = in_background(store.clone)
+    while not wait([made], timeout=1.0).done:
+        store.check(["epochwise"])
+    return made.result()
 
 
 def device_group(group: Any) -> Any:
