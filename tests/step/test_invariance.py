@@ -197,6 +197,17 @@ def test_the_rate_is_right_and_no_mask_comes_twice(make):
     assert torch.tensor(masks).float().mean().item() == pytest.approx(0.3, abs=0.015)
 
 
+def test_a_layer_gets_its_keyword_arguments_by_name():
+    class Affine(nn.Dropout):
+        def forward(self, values, shift=0, scale=1):
+            return super().forward(values) * scale + shift
+
+    layer = Affine(0.5)
+    for _ in prepare(DataLoader(range(4), batch_size=4), network=layer, invariant=True):
+        assert layer(scale=3, values=torch.ones(4, 50)).unique().tolist() == [0, 6]
+        assert layer(torch.ones(4, 50), scale=3).unique().tolist() == [0, 6]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_recomputed_call_gets_the_mask_that_it_had(reentrant):
     layers = nn.Sequential(nn.Dropout(0.5), DropPath(0.5))

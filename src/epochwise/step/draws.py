@@ -6,6 +6,7 @@ So a recomputed call has the number that it had.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -59,12 +60,14 @@ def sequence_first(networks: Sequence[torch.nn.Module]) -> set[int]:
 
 
 def dropping(second_axis: set[int], running: Running, module: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    values, *rest = *args, *kwargs.values()
     if not module.training or not getattr(module, "p", getattr(module, "drop_prob", 1)):
-        return forward(values, *rest)
+        return forward(*args, **kwargs)
+    if not args:
+        args = (kwargs.pop(next(iter(inspect.signature(forward).parameters))),)
+    values, *rest = args
     name, axis = running.replaced[id(module)], int(id(module) in second_axis)
     with overridden(module, {"inplace": False}):
-        return dressed(_by_sample(running, name, lambda each: forward(each, *rest), [values], axis), values)
+        return dressed(_by_sample(running, name, lambda each: forward(each, *rest, **kwargs), [values], axis), values)
 
 
 @contextlib.contextmanager
