@@ -134,7 +134,7 @@ def test_batches_equal_monais_and_can_be_inverted(tmp_path, workers):
     stock = DataLoader(Dataset(data, steps()), batch_size=2, collate_fn=own_collate)
     for batch, expected in zip(found, batches_of(stock, PipelineHandler(seed=1), epochs=2), strict=True):
         assert_same(batch, expected)
-    if monai.__version__ < "1.6":  # which cannot invert this crop at all
+    if monai.__version__.startswith("1.5."):  # which cannot invert this crop at all
         return
     sample = decollate_batch(found[-1])[0]
     restored = T.Invertd("pred", pipeline, orig_keys="image")(sample | {"pred": sample["image"].clone()})
