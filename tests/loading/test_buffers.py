@@ -1,15 +1,19 @@
 """Batches lie in memory that is used again, but never while anything can still see it."""
 
+import gc
+import multiprocessing
 import os
+import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from ignite.engine import Events
 from monai import data as D
 
-from epochwise import PipelineHandler, ThreadLoader, prepare
-from support.toys import Log, batches_of, echo, flat, logged
+from epochwise import PipelineHandler, Stream, ThreadLoader, prepare
+from support.toys import Log, Numbers, batches_of, chunks, echo, flat, logged
 from support.volumes import assert_same
 
 
@@ -56,20 +60,89 @@ def test_memory_is_used_again_also_after_passes_that_are_cut_short(kind):
     assert (len(places), len(set(places)) <= 8) == (120, True)
 
 
-def test_a_kept_batch_holds_only_its_own_memory():
-    def held():
-        links = {
-            path: os.readlink(path)
-            for each in os.listdir("/proc/self/fd")
-            if os.path.islink(path := f"/proc/self/fd/{each}")
-        }
-        files = {os.stat(path).st_ino: os.stat(path).st_blocks for path, to in links.items() if "memfd:epochwise" in to}
-        return sum(files.values()) * 512
+def mapped_buffers():
+    """The bytes of each buffer that this process maps."""
+    return [each.size for each in psutil.Process().memory_maps(grouped=False) if "memfd:epochwise" in each.path]
 
-    before = held()
+
+def test_a_kept_batch_holds_only_its_own_memory():
+    gc.collect()
+    before = sum(mapped_buffers())
     for batch in prepare(LOADERS["workers"](D.Dataset(range(40), volume))):
         last = batch["image"]
-    assert last.nbytes <= held() - before < 3 * last.nbytes
+    assert last.nbytes <= sum(mapped_buffers()) - before < 2 * last.nbytes
+
+
+def look_later(image, go_on, answers):
+    go_on.wait(30)
+    answers.put(image.as_tensor()[:, 0, 0, 0, 0].tolist())
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_forked_child_keeps_the_batch_that_it_was_given(kind):
+    go_on, answers, children = multiprocessing.Event(), multiprocessing.Queue(), []
+    with prepare(LOADERS[kind](D.Dataset(range(40), volume))) as loader:
+        for step, batch in enumerate(loader):
+            if step in (1, 8):
+                children.append(multiprocessing.Process(target=look_later, args=(batch["image"], go_on, answers)))
+                children[-1].start()
+    go_on.set()
+    assert sorted(answers.get(timeout=30) for _ in children) == [[2, 3], [16, 17]]
+    for child in children:
+        child.join(30)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_an_array_stays_when_its_tensor_moves_to_shared_memory(kind):
+    arrays = []
+    with prepare(LOADERS[kind](D.Dataset(range(40), volume))) as loader:
+        for batch in loader:
+            arrays.append(batch["image"].numpy())
+            batch["image"].share_memory_()
+    del batch, loader
+    gc.collect()
+    assert [np.unique(each).tolist() for each in arrays] == chunks(range(40), 2)
+
+
+def image_and_label(index):
+    time.sleep(index % 3 / 2000)  # Workers must run ahead of the steps by varying amounts.
+    return {
+        "id": index,
+        "image": torch.full((32, 32, 32), float(index)),
+        "label": torch.full((32, 32, 32), -1.0 - index),
+    }
+
+
+class Volumes(Numbers):
+    def __iter__(self):
+        return map(image_and_label, super().__iter__())
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [Volumes(600), Stream.from_shards(chunks(range(600), 50), iter, image_and_label)],
+    ids=["opaque", "shards"],
+)
+def test_each_batch_has_the_voxels_of_its_ids_while_workers_hold_old_batches(dataset):
+    seen = []
+    for batch in prepare(D.DataLoader(dataset, batch_size=2, num_workers=3)):
+        time.sleep(len(seen) % 7 / 4000)
+        ids = batch["id"].view(-1, 1, 1, 1)
+        assert (batch["image"] == ids).all()
+        assert (batch["label"] == -1 - ids).all()
+        seen += batch["id"].tolist()
+    assert sorted(seen) == list(range(600))
+
+
+def test_shapes_that_keep_changing_cost_no_descriptors_and_little_memory():
+    sizes = np.random.RandomState(0).randint(2**16, 2**20, 150).tolist()
+    before, descriptors, buffers = psutil.Process().num_fds(), [], []
+    for size, batch in zip(sizes, prepare(D.DataLoader(D.Dataset(sizes, torch.ones), num_workers=2))):
+        assert batch.sum() == size
+        descriptors.append(psutil.Process().num_fds() - before)
+        buffers.append(len(mapped_buffers()) if len(descriptors) % 30 == 0 else 0)
+    assert max(descriptors) < 30
+    assert max(buffers) < 40
 
 
 @pytest.mark.parametrize("collate", [D.list_data_collate, torch.utils.data.default_collate])

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import threading
 import time
 import traceback
@@ -16,9 +17,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from epochwise.loading.buffers import SharedBuffers, SharedFiles, Ticket
 from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
+from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, Ticket, WorkerBuffers
 from epochwise.loading.workers import Workers, process_state
 from epochwise.sources.protocol import Result, Task
 from epochwise.utils.codec import Unstorable, decode, encode
@@ -42,9 +43,10 @@ class ProcessWorkers(Workers):
         self._stacks, stack_writer = context.Pipe(duplex=False)
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
         self._lifeline = remote.lifeline = Lifeline(context)
-        self._files = remote.files = SharedFiles(count)
+        self._buffers = ReceivedBuffers()
+        remote.buffer_channel = self._buffers.workers_end
         remote.copied = context.get_start_method() != "fork"
-        self._tasks = _Tasks()
+        self._tasks = _Tasks(self._buffers)
         own: dict[str, Any] = {
             "worker_init_fn": _start_worker,
             "collate_fn": _as_it_is,
@@ -60,7 +62,7 @@ class ProcessWorkers(Workers):
             self._iterator = iter(self._loader)
         for parcel in self._iterator:
             self._lifeline.pass_on_ctrl_c()
-            result, chain = decode(parcel[0], None, outside=[self._received(each) for each in parcel[1]])
+            result, chain = decode(parcel[0], None, outside=self._buffers.redeem(parcel[1]))
             result.error = _rebuilt(chain) if chain else None
             yield result
         if self._tasks.error is not None:
@@ -85,15 +87,12 @@ class ProcessWorkers(Workers):
             _shut_down(self._iterator)
         self.end_pass()
         self._iterator = None
-        self._files.close()
+        self._buffers.close()
 
     def end_pass(self) -> None:
         self._tasks.current = iter(())
         if self._iterator is not None:
             _forget_pass(self._iterator)
-
-    def _received(self, tensor: Any) -> torch.Tensor:
-        return self._files.redeem(tensor) if isinstance(tensor, Ticket) else tensor
 
     def _stack(self, pid: int) -> str:
         """faulthandler writes it from a signal handler in C, so the worker need not hold or free the GIL."""
@@ -110,16 +109,17 @@ class ProcessWorkers(Workers):
 class _Tasks:
     """The sampler of the inner loader. Each pass gives it new tasks, which persistent workers get too."""
 
-    current: Iterator[Task] = iter(())
-    error: BaseException | None = None
-    _passes = 0
+    def __init__(self, buffers: ReceivedBuffers) -> None:
+        self.current: Iterator[Task] = iter(())
+        self.error: BaseException | None = None
+        self._buffers = buffers
 
-    def __iter__(self) -> Iterator[tuple[int, bytes]]:
-        self._passes += 1
+    def __iter__(self) -> Iterator[tuple[bytes, Receipt]]:
+        self._buffers.abandon_unread()
         for task in self.current:
             try:
                 # Packed here: the loader's queue would print a pickling error, and then wait for ever.
-                yield self._passes, b"".join(encode(task, None))
+                yield b"".join(encode(task, None)), self._buffers.receipt()
             except Unstorable as reason:
                 self.error = EpochwiseError(
                     f"A record must be picklable to reach a worker, but {reason}. Let the source yield names or "
@@ -135,14 +135,14 @@ class _Remote(Dataset):
         self.job, self.slots, self.stacks, self.users_init = job, slots, stacks, users_init
         self.copied = False
         self.lifeline: Lifeline
-        self.files: SharedFiles
-        self.shared: SharedBuffers | None = None
-        self._pass = 0
+        self.buffer_channel: socket.socket | None = None
+        self.shared: WorkerBuffers | None = None
 
-    def __getitem__(self, packed: tuple[int, bytes]) -> Parcel:
-        if packed[0] != self._pass and self.shared is not None:
-            self.shared.take_back_unread()
-        self._pass, result = packed[0], self.job.run(decode(packed[1], None))
+    def __getitem__(self, packed: tuple[bytes, Receipt]) -> Parcel:
+        task, receipt = packed
+        if self.shared is not None:
+            self.shared.take_back(receipt)
+        result = self.job.run(decode(task, None))
         chain, result.error = _portable(result.error), None
         try:
             return _pack((result, chain), self.shared)
@@ -156,8 +156,8 @@ def _start_worker(worker: int) -> None:
     assert info is not None and isinstance(info.dataset, _Remote)
     remote = info.dataset
     remote.lifeline.hold()
-    if remote.files.files:
-        remote.job.buffers = remote.shared = SharedBuffers(remote.files, worker)
+    if remote.buffer_channel is not None:
+        remote.job.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
     if _STACK_SIGNAL is not None:
         faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
     slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
@@ -209,7 +209,7 @@ def _as_it_is(parcel: Parcel) -> Parcel:
     return parcel
 
 
-def _pack(value: Any, buffers: SharedBuffers | None) -> Parcel:
+def _pack(value: Any, buffers: WorkerBuffers | None) -> Parcel:
     """Large tensors go through shared memory. Each costs a descriptor, so the dozens of small ones in MONAI's
     metadata go as bytes. A small view is copied, or it would take its whole volume along."""
     large: list[torch.Tensor] = []
