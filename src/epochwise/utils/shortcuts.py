@@ -1,0 +1,21 @@
+"""A switch for each shortcut, so that tests can compare its result with that of the slow way.
+
+`EPOCHWISE_SHORTCUTS_OFF` holds "all", or names with commas between them. As a variable of the environment, it reaches
+workers under any start method.
+"""
+
+import os
+
+VARIABLE = "EPOCHWISE_SHORTCUTS_OFF"
+NAMES = (
+    "batch_buffers",
+    "crop_views",
+    "huge_pages",
+    "label_index",
+    "narrow_labels",
+)
+
+
+def is_on(name: str) -> bool:
+    assert name in NAMES, name
+    return {"all", name}.isdisjoint(os.environ.get(VARIABLE, "").split(","))
