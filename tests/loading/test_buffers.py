@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import operator
 import os
 import time
 
@@ -180,6 +181,14 @@ def test_trivial_records_that_draw_after_all_get_their_own_seeds():
 
     assert values(64, rarely_drawing) == values(7, rarely_drawing) == values(64, slowly_seeded)
     assert len(set(values(64, rarely_drawing))) == 4
+
+
+def test_each_trivial_record_sees_a_seed_of_its_own():
+    read_seed = operator.methodcaller("initial_seed")  # No name in any code shows that it reads the seed.
+    loader = D.DataLoader(D.Dataset([torch.default_generator] * 2048, read_seed), batch_size=64, collate_fn=list)
+    seeds = flat(batches_of(loader, PipelineHandler(seed=0, key=lambda record: 0)))
+    assert sorted(seeds) == sorted(set(seeds))
+    assert len(seeds) == 2048
 
 
 def test_a_patch_datasets_images_are_loaded_by_workers(log):

@@ -14,7 +14,6 @@ from epochwise.cache.traces import release_traces
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceStage
 from epochwise.loading.stacking import collate_into
-from epochwise.loading.unseeded import Unseeded
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
 from epochwise.sources.epochs import datasets_with_epochs
@@ -54,7 +53,6 @@ class Job:
         self.reader: Iterator[Result] = iter(())
         self._collate, self._batched = spec.collate, spec.batched
         self._seeder: RecordSeeder | None = None
-        self._unseeded: Unseeded | None = None
         self._epoch, self._track_meta = spec.epoch, get_track_meta()
         self._lean = (
             type(load) is Load and spec.batched and spec.collate in STACKING_COLLATES and not self.collates_late
@@ -92,15 +90,8 @@ class Job:
             self.stage.seeder = None if seed is None else self.seeder
         if seed is None or not keys:
             return self.assemble(self._items(keys, places, None) if keys else [])
-
-        def seeded() -> Batch:
-            with self.seeder.active():
-                return self.assemble(self._items(keys, places, seed))
-
-        if self._unseeded is None:
-            ruled_out = self.seeder.has_generators or self.in_thread or self.stage is not None
-            self._unseeded = Unseeded((self.load, self._collate), has_generators=ruled_out)
-        return self._unseeded.fetch(len(keys), seeded, lambda: self.assemble(self._items(keys, places, None)))
+        with self.seeder.active():
+            return self.assemble(self._items(keys, places, seed))
 
     def items(self, keys: list[Any], places: Sequence[Place], seed: int) -> list[Any]:
         with self.seeder.active():
