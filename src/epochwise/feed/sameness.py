@@ -83,7 +83,7 @@ class Sameness:
         if not all(each and each[0].count for each in everyone):  # a record that fails is named when its turn comes
             return [], Verdict.UNKNOWN
         surveys, repeats = ([each[turn] for each in everyone] for turn in range(2))
-        return surveys, judge(surveys, repeats, strict=self._strict and self.spec.source.holdings() is None)
+        return surveys, judge(surveys, repeats, strict=self._strict and not self.spec.source.hides_records)
 
     def _error(self, surveys: list[Survey]) -> EpochwiseError:
         odd_ones = [rank for rank, each in enumerate(surveys) if differing([surveys[0], each])]

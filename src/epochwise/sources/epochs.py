@@ -1,10 +1,12 @@
 """`set_epoch` on map-style datasets."""
 
+import dis
+from types import CodeType
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from epochwise.utils.walk import reachable
+from epochwise.utils.walk import defines, reachable
 
 
 def datasets_with_epochs(root: Any) -> list[Any]:
@@ -12,7 +14,7 @@ def datasets_with_epochs(root: Any) -> list[Any]:
     found: list[Any] = []
     inner: set[int] = set()
     for thing in reachable(root):
-        map_style = hasattr(type(thing), "__getitem__") and not isinstance(thing, IterableDataset)
+        map_style = defines(thing, "__getitem__") and not isinstance(thing, IterableDataset)
         if map_style and callable(getattr(type(thing), "set_epoch", None)) and id(thing) not in inner:
             found.append(thing)
             inner.update(map(id, reachable(thing)))
@@ -20,16 +22,25 @@ def datasets_with_epochs(root: Any) -> list[Any]:
 
 
 class EpochTeller:
-    """Calls `set_epoch`, unless the user's own code is seen to do so."""
+    """Calls `set_epoch`, unless the user's own code is seen to do so.
+
+    It is seen by a change in a number that `set_epoch` sets. Each call of ours shows which numbers those are. Before
+    the first, they are the attributes that its code assigns.
+    """
 
     def __init__(self) -> None:
-        self._left_at: dict[int, list[Any]] = {}  # by a dataset's id: what its `set_epoch` sets
+        self._left_at: dict[int, dict[Any, int]] = {}  # By a dataset's id: the numbers that its `set_epoch` sets.
         self._users_own = False
 
     def look(self, data: Any) -> list[Any]:
         datasets = datasets_with_epochs(getattr(data, "dataset", data if isinstance(data, IterableDataset) else None))
-        self._left_at = {id(each): self._left_at.get(id(each), _settings(each)) for each in datasets}
-        self._users_own |= any(self._left_at[id(each)] != _settings(each) for each in datasets)
+        left_at = {}
+        for each in datasets:
+            now = _numbers(each)
+            assigned = {place: now[place] for place in _assigned(each) if place in now}
+            left_at[id(each)] = self._left_at.get(id(each), assigned)
+            self._users_own |= any(now.get(place, number) != number for place, number in left_at[id(each)].items())
+        self._left_at = left_at
         return datasets
 
     def tell(self, data: Any, number: int) -> int | None:
@@ -38,11 +49,27 @@ class EpochTeller:
         if self._users_own or not datasets:
             return None
         for each in datasets:
+            before = _numbers(each)
             each.set_epoch(number)
-            self._left_at[id(each)] = _settings(each)
+            self._left_at[id(each)] = {
+                place: now
+                for place, now in _numbers(each).items()
+                if place in self._left_at[id(each)] or (now == number and now != before.get(place))
+            }
         return number
 
 
-def _settings(dataset: Any) -> list[Any]:
-    names = getattr(getattr(dataset.set_epoch, "__code__", None), "co_names", ())
-    return [value for name, value in getattr(dataset, "__dict__", {}).items() if name in names and type(value) is int]
+def _numbers(dataset: Any) -> dict[tuple[int, str], int]:
+    """Each whole number that the dataset or something inside it holds, by its holder's id and its name."""
+    numbers = {}
+    for thing in reachable(dataset):
+        attributes = getattr(thing, "__dict__", None)
+        if isinstance(attributes, dict):
+            numbers.update({(id(thing), name): value for name, value in attributes.items() if type(value) is int})
+    return numbers
+
+
+def _assigned(dataset: Any) -> list[tuple[int, str]]:
+    code = getattr(dataset.set_epoch, "__code__", None)
+    instructions = dis.get_instructions(code) if isinstance(code, CodeType) else ()
+    return [(id(dataset), each.argval) for each in instructions if each.opname == "STORE_ATTR"]

@@ -1,6 +1,5 @@
 """What can be told about a dataset of an unknown class without loading from it."""
 
-import dis
 import logging
 import os
 import re
@@ -16,12 +15,11 @@ from epochwise.cache.keys.describe import digest
 from epochwise.sources.survey import Survey
 from epochwise.utils.code import closure_values, functions_of, global_values, mentions
 from epochwise.utils.generators import GENERATOR_TYPES
-from epochwise.utils.walk import reachable
+from epochwise.utils.walk import defines
 
 _SAMPLED = 64
 _PLAIN = (str, bytes, int, float, range, slice, np.generic, os.PathLike)
 _NO_DATA = (*GENERATOR_TYPES, ModuleType, logging.Logger, type(None))
-_WORLD = re.compile(r"world|replicas|nproc|^(num_|n_)?ranks$", re.IGNORECASE)
 _RANK = re.compile(r"^(get_|local_|global_)?rank$", re.IGNORECASE)
 
 
@@ -47,7 +45,7 @@ def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, 
         return
     elif isinstance(value, np.ndarray | torch.Tensor):
         yield len(value) if value.ndim else None, repr(Survey.of([value]).start()) if value.ndim else repr(value)
-    elif hasattr(value, "iloc"):
+    elif defines(value, "iloc"):
         yield len(value), value.iloc[:: len(value) // _SAMPLED + 1].to_csv()
     elif isinstance(value, list | tuple | set | frozenset | Mapping):
         seen.add(id(value))
@@ -63,17 +61,3 @@ def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, 
         slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
         for name in (*getattr(value, "__dict__", ()), *slots):
             yield from _held(getattr(value, name, None) if name[:2] != "__" else None, depth + 1, seen)
-
-
-def hands_out_in_turn(dataset: Any) -> bool:
-    """Whether `dataset[i]` ignores `i` and takes the next item off a queue."""
-    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
-    if code is None or code.co_argcount < 2 or {"pop", "popleft", "next", "get_nowait"}.isdisjoint(code.co_names):
-        return False
-    used = (each.argval for each in dis.get_instructions(code) if "FAST" in each.opname or "CLOSURE" in each.opname)
-    return all(code.co_varnames[1] not in (names if isinstance(names, tuple) else [names]) for names in used)
-
-
-def splits_by_rank(*roots: Any) -> bool:
-    """Whether a sampler or dataset knows the number of ranks. Then it may shuffle first and take its part after."""
-    return any(mentions(thing, _WORLD) for thing in reachable(roots))

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from monai.data import ArrayDataset, CacheDataset, Dataset, ImageDataset, SmartCacheDataset, ZipDataset
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import Dataset as TorchDataset
 
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.sources.load import Load
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
+_DEEPEST = 100
 _rewritten: dict[int, dict[tuple[str, str], str]] = {}
 
 
@@ -66,7 +68,18 @@ def _finder(dataset: Any) -> Callable[[Any], Any] | None:
     data = dataset.image_files if isinstance(dataset, ImageDataset) else getattr(dataset, "data", None)
     if not isinstance(data, (*_IN_MEMORY, Dataset, Subset, ConcatDataset)) or getattr(data, "ndim", 1) == 0:
         return None
+    if _leads_back(dataset):
+        return None
     return _finder(data) if isinstance(dataset, SmartCacheDataset) or len(data) == len(dataset) else None
+
+
+def _leads_back(dataset: Any) -> bool:
+    """Whether following `data` never comes to an end."""
+    for _ in range(_DEEPEST):
+        if not isinstance(dataset, TorchDataset):
+            return False
+        dataset = getattr(dataset, "dataset" if isinstance(dataset, Subset) else "data", None)
+    return True
 
 
 def _concatenated(dataset: ConcatDataset) -> Callable[[Any], Any]:

@@ -151,4 +151,6 @@ def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Any]) -> Scan
         scan=scan,
         record=lambda patch: patch.origin,
         iterator=images.iterator,
+        users_order=images.users_order,
+        loads_to_scan=True,
     )

@@ -19,6 +19,7 @@ from epochwise.order.shards import Origin, ShardProgress
 from epochwise.order.shuffle import buffered
 from epochwise.order.steps import Batch
 from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Task
+from epochwise.sources.shard_reading import Expected
 from epochwise.sources.sharded import ShardCursor, Sharded, name_of, read_shard, shares
 from epochwise.utils.messages import EpochwiseError
 
@@ -77,7 +78,10 @@ class _LaneCursor(ShardCursor):
         bare = config.portable()
         return [
             _Reader(
-                {lane: shards[lane] for lane in hosted[worker :: self.workers]},
+                {
+                    lane: self.source.expected(shards[lane], config.shard_sizes)
+                    for lane in hosted[worker :: self.workers]
+                },
                 progress,
                 bare,
                 start,
@@ -107,6 +111,7 @@ class _LaneCursor(ShardCursor):
     def _merged(self, parts: list[Batch], loading: Loading) -> Batch:
         entries = sorted((slot, each, index) for each, part in enumerate(parts) for index, slot in enumerate(part.rows))
         origins = [parts[each].origins[index] for _, each, index in entries]
+        self.note_ends(origins)
         batch = Batch([parts[each].data[index] for _, each, index in entries], bool(entries))
         batch.places = [origin[:2] for origin in origins]
         batch.hits, batch.misses = sum(part.hits for part in parts), sum(part.misses for part in parts)
@@ -127,7 +132,7 @@ class _LaneCursor(ShardCursor):
 class _Reader:
     """For each step, it loads the records of this rank that come from this worker's lanes."""
 
-    lanes: dict[int, list[int]]  # the shards of each
+    lanes: dict[int, dict[int, Expected]]  # the shards of each
     progress: ShardProgress
     config: PassConfig
     start: int  # the position
@@ -161,11 +166,13 @@ class _Reader:
             job.marks[1] = shard
 
         def records() -> Iterator[Any]:
-            for shard in self.lanes[lane]:
+            for shard, expected in self.lanes[lane].items():
                 # The buffer's order depends on counts alone, so a shard that is used up need not be read again.
                 finished = self.progress.finished(shard)
                 yield from (
-                    repeat(None, self.progress.count(shard)) if finished else read_shard(job.context, shard, opening)
+                    repeat(None, self.progress.count(shard))
+                    if finished
+                    else read_shard(job.context, shard, expected, opening)
                 )
 
         return buffered(records(), job.context.shuffle, derive(self.config.order_seed, "lane", lane))

@@ -1,7 +1,7 @@
 """An `IterableDataset` that loads as it yields. Each worker iterates it, and its items are dealt afterwards."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -23,6 +23,15 @@ _SAMPLED = 4
 class Opaque(Source):
     kind = "opaque"
     separable = False
+
+    @property
+    def order_is_users(self) -> bool:
+        return True
+
+    def keys(self, config: PassConfig) -> Iterable[Any]:
+        set_epoch(self.dataset, config.start.number)
+        seed_transforms(self.dataset, config.order_seed)
+        return isolated(self.dataset, config.order_seed)
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
         return _OpaqueCursor(self, config, workers)

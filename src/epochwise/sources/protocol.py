@@ -36,6 +36,7 @@ class PassConfig:
     shard_sizes: dict[int, int] = field(default_factory=dict)
     set_epochs: bool = True  # else calling `set_epoch` is left to the user's own loop
     rank_seeds: bool = True  # ranks with data of their own each get their own order
+    seeds_by_names: bool = True  # As up to format 2, names in the data's code may turn `rank_seeds` off.
     skips: bool = False  # a record that fails to load leaves a hole
     batch_size: int = 1  # this and the rest come from the loader
     drop_last: bool = False
@@ -140,6 +141,24 @@ class Source:
     separable: ClassVar[bool] = True  # `load` does the costly work, and not the dataset as it yields
     collates_late: ClassVar[bool] = False  # a batch comes from several workers, so this process collates
     dealt_first: ClassVar[bool] = False  # the order does not depend on the workers
+
+    @property
+    def order_is_users(self) -> bool:
+        """Whether the user's code makes the order, so that it may choose this rank's records by the seed."""
+        return False
+
+    @property
+    def has_cheap_keys(self) -> bool:
+        return self.separable
+
+    @property
+    def hides_records(self) -> bool:
+        """Whether it has `holdings`."""
+        return False
+
+    def keys(self, config: PassConfig) -> Iterable[Any]:
+        """One pass of what the user's code gives, if `order_is_users`."""
+        return ()
 
     def most_workers(self, config: PassConfig) -> int:
         """How many can be kept busy."""

@@ -47,7 +47,17 @@ def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[Any]:
 
 def chain_of(sampler: Any) -> list[Any]:
     """A sampler, the one that it wraps, and so on."""
-    return [] if sampler is None else [sampler, *chain_of(_inner(sampler))]
+    chain: list[Any] = []
+    while sampler is not None and not any(sampler is each for each in chain):
+        chain.append(sampler)
+        sampler = _held_sampler(sampler)
+    return chain
+
+
+def is_torchs_own(sampler: Any) -> bool:
+    """Whether nothing but torch's code, or a plain list, makes the order."""
+    kinds = map(type, chain_of(sampler))
+    return all(kind in (list, tuple, range) or kind.__module__.startswith("torch.") for kind in kinds)
 
 
 def announce_epoch(sampler: Any, number: int) -> None:
@@ -64,6 +74,13 @@ def generator_of(sampler: Any) -> torch.Generator | None:
 
 
 def _inner(sampler: Any) -> Any:
+    """The sampler that this one wraps. One that leads back to it does not count, or the way down would never end."""
+    chain = chain_of(sampler)
+    is_ring = bool(chain) and _held_sampler(chain[-1]) is sampler
+    return None if is_ring else _held_sampler(sampler)
+
+
+def _held_sampler(sampler: Any) -> Any:
     return getattr(sampler, "__dict__", {}).get("sampler")
 
 

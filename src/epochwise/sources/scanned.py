@@ -13,12 +13,13 @@ from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.deal import Share, deal
 from epochwise.order.seeds import fold
 from epochwise.order.steps import Batch, Place
-from epochwise.sources.holdings import Holdings, hands_out_in_turn, holdings_of
+from epochwise.sources.holdings import Holdings, holdings_of
 from epochwise.sources.indexed import parts_of
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Source, Task, name_failures
+from epochwise.sources.queues import require_index_matters
 from epochwise.sources.survey import FIRST, Survey
-from epochwise.utils.messages import EpochwiseError, brief
+from epochwise.utils.messages import brief
 
 
 @dataclass
@@ -34,9 +35,26 @@ class Scanned(Source):
     kept: int | None = None  # the keys that a `DistributedSampler` with `drop_last` keeps
     unknown: Any = None  # the map-style dataset, if `record` does not show all that it holds
     rewritten: dict[tuple[str, str], str] | None = None  # if loading may write to records: what each was before
+    users_order: bool = False  # `scan` runs code of the user's
+    loads_to_scan: bool = False
 
     kind = "scanned"
     dealt_first = True
+
+    @property
+    def order_is_users(self) -> bool:
+        return self.users_order
+
+    @property
+    def has_cheap_keys(self) -> bool:
+        return not self.ready_made and not self.loads_to_scan
+
+    @property
+    def hides_records(self) -> bool:
+        return self.unknown is not None
+
+    def keys(self, config: PassConfig) -> Iterable[Any]:
+        return self.scan(config, config.order_seed)
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
         return _ScanCursor(self, config, workers)
@@ -50,11 +68,8 @@ class Scanned(Source):
     def holdings(self) -> Holdings | None:
         if self.unknown is None:
             return None
-        if queue := next((type(each).__name__ for each in parts_of(self.unknown) if hands_out_in_turn(each)), None):
-            raise EpochwiseError(
-                f"Records are dealt by index, but {queue} ignores the index and hands out the next item of a queue, so "
-                "ranks would repeat some and miss others. Give each rank its own part, and pass presharded=True."
-            )
+        for part in parts_of(self.unknown):
+            require_index_matters(part)
         return holdings_of(self.unknown)
 
     def for_workers(self, config: PassConfig) -> Any:

@@ -51,7 +51,8 @@ def scan_of(data: Any) -> Scanned:
         set_epoch(data, config.start.number)
         return isolated(data, seed) if isinstance(data, IterableDataset) or config.has_own_order else data
 
-    return Scanned(Load(), length=length_of(data), scan=scan, iterator=data if isinstance(data, Iterator) else None)
+    iterator = data if isinstance(data, Iterator) else None
+    return Scanned(Load(), length=length_of(data), scan=scan, iterator=iterator, users_order=True)
 
 
 def shuffled(source: Scanned, size: int) -> Scanned:

@@ -1,7 +1,6 @@
 """A stream of shards, of which each worker opens its own."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,10 +14,10 @@ from epochwise.order.steps import Place
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source
 from epochwise.sources.pulled import PullCursor
-from epochwise.utils.messages import EpochwiseError, brief, summary
+from epochwise.sources.shard_reading import Expected, records_of
+from epochwise.utils.messages import brief
 
 _END = object()
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 @dataclass
@@ -27,6 +26,8 @@ class Sharded(Source):
     read: Callable[[Any], Iterable[Any]] = iter
     sizes: dict[int, int] = field(default_factory=dict)
     retries: int = 0
+    # By index: the shard that a pass of this stream has read there, and how many records it gave.
+    counted: dict[int, tuple[Any, int]] = field(default_factory=dict, kw_only=True)
 
     kind = "sharded"
 
@@ -51,10 +52,17 @@ class Sharded(Source):
         return self.length and self.layout(config).steps(-(-self.length // ranks)), ranks == 1 and workers <= 1
 
     def for_workers(self, config: PassConfig) -> Any:
-        return replace(self, load=None)
+        return replace(self, load=None, counted={})
 
     def version(self) -> Any:
         return self.length, list(map(id, self.shards))
+
+    def expected(self, shards: Iterable[int], saved: Mapping[int, int]) -> dict[int, Expected]:
+        counted = {index: self.counted.get(index, (None, 0)) for index in shards}
+        return {
+            index: Expected(count if shard is self.shards[index] else 0, self.sizes.get(index, 0), saved.get(index, 0))
+            for index, (shard, count) in counted.items()
+        }
 
     def unloaded(self, config: PassConfig) -> tuple[Source, None]:
         return replace(self, load=Load()), None
@@ -65,6 +73,7 @@ class ShardCursor(PullCursor):
         super().__init__(source, config, workers)
         self.seeks = self.has_origins = config.shared
         self.dealt = False
+        self._shards = list(source.shards)  # The user may change the list for the next pass.
 
     def layout_facts(self) -> dict[str, Any]:
         return super().layout_facts() | ({} if self.seeks else {"number of workers": self.workers})
@@ -76,7 +85,19 @@ class ShardCursor(PullCursor):
         return f"record {place[1]} of shard {brief(self.source.shards[place[0]])}"
 
     def shard_sizes(self, progress: ShardProgress) -> dict[int, int]:
-        return {shard: progress.count(shard) for shard in range(len(self.source.shards))} if self.seeks else {}
+        sizes = {shard: progress.count(shard) for shard in range(len(self._shards))} if self.seeks else {}
+        self.note_sizes(sizes)  # The next pass may give this rank a shard that another rank has read.
+        return sizes
+
+    def receive(self, result: Result, worker: int) -> None:
+        self.note_ends(result.batch.origins)
+        super().receive(result, worker)
+
+    def note_ends(self, origins: Iterable[Origin]) -> None:
+        self.note_sizes({origin.shard: origin.offset + 1 for origin in origins if origin.last})
+
+    def note_sizes(self, sizes: Mapping[int, int]) -> None:
+        self.source.counted.update({index: (self._shards[index], size) for index, size in sizes.items()})
 
     def readers(self) -> list[Any]:
         config = self.config
@@ -84,12 +105,13 @@ class ShardCursor(PullCursor):
         rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
         own = shares(self.source, config.shard_sizes, progress, config.order_seed, ranks, self.workers)[rank]
         record_seed = config.record_seed if config.seeds_records else None
-        return [_Reader(share, progress, self.layout, config.order_seed, record_seed) for share in own]
+        expected = [self.source.expected(share, config.shard_sizes) for share in own]
+        return [_Reader(share, progress, self.layout, config.order_seed, record_seed) for share in expected]
 
 
 @dataclass
 class _Reader:
-    shards: list[int]
+    shards: dict[int, Expected]
     progress: ShardProgress
     layout: Layout
     seed: int
@@ -129,7 +151,7 @@ def shares(
 
 def read_shards(
     source: Sharded,
-    share: Sequence[int],
+    share: Mapping[int, Expected],
     progress: ShardProgress,
     seed: int,
     opening: Callable[[int], None] | None = None,
@@ -137,50 +159,21 @@ def read_shards(
     """One reader's records that have not been consumed, through its shuffle buffer."""
     records = (
         pair
-        for shard in share
-        for pair in read_shard(source, shard, opening)
+        for shard, expected in share.items()
+        for pair in read_shard(source, shard, expected, opening)
         if not progress.holds(shard, pair[0].offset)
     )
-    return buffered(records, source.shuffle, derive(seed, "buffer", *share[:1]))
+    return buffered(records, source.shuffle, derive(seed, "buffer", *list(share)[:1]))
 
 
-def read_shard(source: Sharded, shard: int, opening: Callable[[int], None] | None) -> Iterator[tuple[Origin, Any]]:
+def read_shard(
+    source: Sharded, shard: int, expected: Expected, opening: Callable[[int], None] | None
+) -> Iterator[tuple[Origin, Any]]:
     if opening is not None:
         opening(shard)
-    records, offset = _retried(source, shard), 0
+    records, offset = records_of(source.read, source.shards[shard], source.retries, expected), 0
     record = next(records, _END)
     while record is not _END:
         following = next(records, _END)
         yield Origin(shard, offset, following is _END), record
         record, offset = following, offset + 1
-
-
-def _retried(source: Sharded, shard: int) -> Iterator[Any]:
-    """After an `OSError` it opens the shard again, and passes over the records that it has given."""
-    given = failures = 0
-    while True:
-        try:
-            count = 0
-            for count, record in enumerate(source.read(source.shards[shard]), 1):
-                if count > given:
-                    yield record
-                    given, failures = count, 0
-            if count < given:
-                raise OSError(f"it had at least {given} records, and now has {count}")
-            return
-        except Exception as error:
-            if failures == source.retries or not any(isinstance(each, OSError) for each in _origins(error)):
-                tries = f" {failures + 1} times in a row" if failures else ""
-                raise EpochwiseError(
-                    f"Reading shard {brief(source.shards[shard])} failed{tries}. {summary(error)}"
-                ) from error
-        time.sleep(min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE))
-        failures += 1
-
-
-def _origins(error: BaseException | None) -> Iterator[BaseException]:
-    """Clients of remote storage and `tarfile` raise errors of their own while they handle the connection's."""
-    for _ in range(20):
-        if error is not None:
-            yield error
-            error = error.__cause__ or error.__context__

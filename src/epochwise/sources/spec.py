@@ -8,12 +8,12 @@ from typing import Any
 from monai.data import ThreadDataLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from epochwise.sources.holdings import splits_by_rank
 from epochwise.sources.indexed import inherits, record_finder
 from epochwise.sources.iterables import source_of_iterable
 from epochwise.sources.load import Load
+from epochwise.sources.own_order import names_the_world
 from epochwise.sources.protocol import PassConfig, Source
-from epochwise.sources.samplers import announce_epoch, generator_of, kept_by, seeded_order, undistributed
+from epochwise.sources.samplers import announce_epoch, generator_of, is_torchs_own, kept_by, seeded_order, undistributed
 from epochwise.sources.scanned import Scanned
 from epochwise.sources.scans import length_of, set_epoch, with_dataset_checks
 from epochwise.utils.batches import leading_size
@@ -47,9 +47,8 @@ class LoaderSpec:
     epoch: int | None = None  # that the datasets have been told
 
     def configure(self, config: PassConfig) -> PassConfig:
-        if config.has_own_order:
-            parts = [getattr(self.data, name, None) for name in ("dataset", "sampler", "batch_sampler")]
-            config = replace(config, rank_seeds=not splits_by_rank(self.data, *parts))
+        if config.has_own_order and config.seeds_by_names:
+            config = replace(config, rank_seeds=not names_the_world(self.data))
         return replace(config, batch_size=self.batch_size or 1, drop_last=self.drop_last, threads=self.threads)
 
     def steps(self, config: PassConfig) -> tuple[int | None, bool]:
@@ -96,6 +95,7 @@ def _sampled(dataset: Any, sampler: Any, config: PassConfig) -> Scanned:
     find = record_finder(dataset) or (lambda index: index)
     generator = None if config.seeded else generator_of(sampler)
     source = Scanned(dataset, dataset, 0, length_of(sampler), scan, find, indexed=True, generator=generator)
+    source.users_order = not is_torchs_own(sampler)
     return with_dataset_checks(source, dataset)
 
 
@@ -111,7 +111,9 @@ def _ready_made(data: Any, serve: Callable[[Any], Any]) -> Scanned:
     if data is not None:
         serve(data)  # which says that it cannot be cached
     iterator = data if isinstance(data, Iterator) else None
-    return Scanned(Load(), length=length_of(data), scan=scan, iterator=iterator, size=leading_size, ready_made=True)
+    source = Scanned(Load(), length=length_of(data), scan=scan, iterator=iterator, size=leading_size, ready_made=True)
+    source.users_order = not isinstance(data, list | tuple | range | None)
+    return source
 
 
 def _indices_in(key: Any) -> int:

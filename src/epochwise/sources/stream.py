@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -18,9 +18,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
-from epochwise.sources.holdings import splits_by_rank
 from epochwise.sources.lanes import Laned
 from epochwise.sources.load import Load
+from epochwise.sources.own_order import names_the_world
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.scanned import Scanned
 from epochwise.sources.scans import scan_of, shuffled
@@ -68,6 +68,7 @@ class Stream(IterableDataset):
         self.shuffle = int(shuffle or 0)
         self._read: Callable[[Any], Iterable[Any]] | None = None
         self._sizes: dict[int, int] = {}
+        self._counted: dict[int, tuple[Any, int]] = {}
         self._lanes: int | None = None
         self._retries = 0
         self._told = torch.tensor([-1, 0], device="cpu")  # the epoch, and whether it has warned
@@ -98,10 +99,11 @@ class Stream(IterableDataset):
             transform: As for `Stream`.
             shuffle: The size of each reader's shuffle buffer.
             sizes: The records in each shard, to balance the first pass. Later passes use the sizes found.
+                A shard that ends before its size is a warning, or an error if it is a tar stream that is cut off.
             lanes: Read the shards in this many lanes, each with its own buffer. Then the steps are the same on any
                 number of ranks that divides it, with any workers.
-            retries: How often in a row a shard is opened again after an `OSError`, with a pause that doubles from
-                a quarter of a second.
+            retries: How often in a row a shard is opened again after its reader has failed, with a pause that
+                doubles from a quarter of a second.
         """
         if isinstance(shards, str | bytes | os.PathLike) or not isinstance(shards, Iterable):
             raise TypeError(
@@ -115,6 +117,11 @@ class Stream(IterableDataset):
         stream = cls(listed, transform, shuffle=shuffle)
         stream._read, stream._lanes, stream._retries = read, lanes, retries
         if sizes is not None:
+            is_list = isinstance(sizes, Iterable) and getattr(sizes, "ndim", 1) == 1
+            if not is_list or isinstance(sizes, str | bytes | set | frozenset):
+                raise TypeError(f"sizes must be a list or a dict with a count for each shard, got {brief(sizes)}.")
+            if isinstance(sizes, Mapping) and not all(isinstance(shard, Hashable) for shard in listed):
+                raise TypeError(f"sizes must be a list where shards cannot be keys of a dict, got {brief(sizes)}.")
             counts = [sizes.get(shard) for shard in listed] if isinstance(sizes, Mapping) else list(sizes)
             if len(counts) != len(listed):
                 raise ValueError(f"sizes must hold one count for each of the {len(listed)} shards, got {len(counts)}.")
@@ -138,7 +145,7 @@ class Stream(IterableDataset):
         seed = derive(worker.seed - worker.id if worker else torch.initial_seed(), number)
         source = source_of_stream(self, scan_of)
         if isinstance(source, Sharded):
-            share = shares(source, {}, ShardProgress(), seed, 1, workers)[0][index]
+            share = source.expected(shares(source, {}, ShardProgress(), seed, 1, workers)[0][index], {})
             keys: Iterable[Any] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
         else:
             keys = islice(_unsplit(source.scan(PassConfig(start=PassPosition(number)), seed)), index, None, workers)
@@ -159,7 +166,7 @@ def epoch_set_on(dataset: Any) -> int | None:
 
 def warn_if_undealt(dataset: Any) -> None:
     ranks = dist.get_world_size() if has_group() else 1
-    if isinstance(dataset, Stream) and ranks > 1 and not dataset._told[1] and not splits_by_rank(dataset.source):
+    if isinstance(dataset, Stream) and ranks > 1 and not dataset._told[1] and not names_the_world(dataset.source):
         dataset._told[1] = 1
         warn(
             f"This Stream is read without a handler or prepare, so each of the {ranks} ranks gets all of its records. "
@@ -185,11 +192,14 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
     if stream._read is not None:
         length = sum(stream._sizes.values()) or None
         fields = Load(None, stream.transform), None, stream.shuffle, length, data, stream._read, stream._sizes
-        return Laned(*fields, stream._retries, stream._lanes) if stream._lanes else Sharded(*fields, stream._retries)
+        counted = stream._counted
+        if stream._lanes:
+            return Laned(*fields, stream._retries, stream._lanes, counted=counted)
+        return Sharded(*fields, stream._retries, counted=counted)
     if isinstance(data, Iterable) or not callable(data):
         source = adapt(data)
     else:
-        source = Scanned(Load(), scan=functools.partial(_call, data))
+        source = Scanned(Load(), scan=functools.partial(_call, data), users_order=True)
     source.load = source.load.then(stream.transform)
     return shuffled(source, stream.shuffle)
 

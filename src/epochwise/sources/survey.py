@@ -21,6 +21,7 @@ from epochwise.order.seeds import derive
 
 FIRST = 8  # items whose fields are kept one by one
 _ENOUGH = 4  # different values in a row, from which a field is taken to tell records apart
+_DEEPEST = 32
 _WEIGHTS = np.random.RandomState(0).uniform(-1, 1, 2048)
 
 
@@ -115,7 +116,9 @@ def judge(surveys: list[Survey], repeats: list[Survey] | None = None, *, strict:
     return Verdict.LIKELY_SAME if agreeing and not firm else Verdict.UNKNOWN
 
 
-def _fields(value: Any, path: str, *, on_device: bool) -> Iterator[tuple[str, str, str]]:
+def _fields(value: Any, path: str, *, on_device: bool, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, str, str]]:
+    if id(value) in outer or len(outer) > _DEEPEST:
+        return
     parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(value, Mapping):
         parts = value.items()
@@ -140,7 +143,7 @@ def _fields(value: Any, path: str, *, on_device: bool) -> Iterator[tuple[str, st
     else:
         yield path, "name" if isinstance(value, list | tuple) else "array", Fingerprinter().text(value)
     for name, part in parts:
-        yield from _fields(part, f"{path}[{name!r}]", on_device=on_device)
+        yield from _fields(part, f"{path}[{name!r}]", on_device=on_device, outer=(*outer, id(value)))
 
 
 def _stride(size: int) -> int:

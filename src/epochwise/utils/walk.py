@@ -15,27 +15,58 @@ from monai.transforms import Transform
 from torch.utils.data import DataLoader, Dataset
 
 from epochwise.utils.code import closure_values, global_values
+from epochwise.utils.messages import warn
 
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, PurePath)
 _NOT_LOADING = (type, ModuleType, DataLoader, torch.optim.Optimizer, torch.nn.Module, logging.Logger)
 _SHORT = 64
+_LONGEST_SEARCHED = 10_000
+_MOST_THINGS = 1_000_000
 
 
 def reachable(root: Any, stop: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Every object that `root` holds, `root` first, in an order that is the same in every process."""
     seen: dict[int, Any] = {}  # holds each object, so that its id is not used again
     stack = [root]
-    while stack:
+    long_lists: list[Any] = []
+    while stack or long_lists:
+        if not stack:  # These come last, as the order of the walk decides each transform's seed.
+            stack.extend(reversed(_actors_in(long_lists.pop(0))))
+            continue
         thing = stack.pop()
         if isinstance(thing, _DATA) or id(thing) in seen:
             continue
+        if len(seen) == _MOST_THINGS:
+            warn(
+                f"A {type(root).__name__} leads to more than {_MOST_THINGS:,} objects, and the rest were not looked "
+                "at. A random transform among them is not seeded for each record. Keep it closer to the dataset."
+            )
+            return
         seen[id(thing)] = thing
+        parts = parts_in(thing)  # Taken first, as a mock gains a part whenever the caller asks it for one.
         yield thing
         if stop is None or not stop(thing):
-            stack.extend(reversed(_parts(thing)))
+            stack.extend(reversed(parts))
+            if not parts and isinstance(thing, dict | list | tuple):
+                long_lists.append(thing)
 
 
-def _parts(thing: Any) -> list[Any]:
+def defines(thing: Any, name: str) -> bool:
+    """Whether the class of `thing` has this attribute. Unlike `hasattr`, it runs no code that could invent one."""
+    return any(name in vars(base) for base in type(thing).__mro__)
+
+
+def _actors_in(records: Any) -> list[Any]:
+    """The callables and datasets in a long list that begins with something else."""
+    if len(records) > _LONGEST_SEARCHED:
+        return []
+    values = records.values() if isinstance(records, dict) else records
+    kinds = {kind for kind in set(map(type, values)) if issubclass(kind, Dataset | Callable)}
+    return [value for value in values if type(value) in kinds] if kinds else []
+
+
+def parts_in(thing: Any) -> list[Any]:
+    """What `thing` holds directly."""
     if isinstance(thing, dict | list | tuple):
         values = thing.values() if isinstance(thing, dict) else thing
         # A long list of anything but transforms or datasets is a list of records. Walking it would cost seconds.
@@ -49,36 +80,40 @@ def _parts(thing: Any) -> list[Any]:
         return [thing.func, *thing.args, *thing.keywords.values()]
     if isinstance(thing, _NOT_LOADING) and not isinstance(thing, Transform):
         return []
-    if hasattr(type(thing), "fire_event"):  # an engine, which leads to everything
+    if defines(thing, "fire_event"):  # an engine, which leads to everything
         return []
-    if hasattr(type(thing), "walked_parts"):  # our own wrappers leave out their bookkeeping
+    if defines(thing, "walked_parts"):  # our own wrappers leave out their bookkeeping
         return thing.walked_parts()
     return list(getattr(thing, "__dict__", {}).values())
 
 
-def leaves_of(value: Any) -> Iterator[Any]:
-    """All that nested dicts, lists and tuples hold."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves_of(item)
-    else:
+def leaves_of(value: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+    """All that nested dicts, lists and tuples hold. `outer` has the ids of those around it, as one may hold itself."""
+    if not isinstance(value, dict | list | tuple):
         yield value
+    elif id(value) not in outer:
+        outer = (*outer, id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves_of(item, outer)
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, change: Callable[[Any], Any], outer: tuple[int, ...] = ()) -> Any:
     """Apply `change` to all but dicts, lists and tuples. A container in which nothing changes is not copied."""
+    if not isinstance(value, dict | list | tuple):
+        return change(value)
+    if id(value) in outer:
+        return value
+    outer = (*outer, id(value))
     if isinstance(value, dict):
-        changed = {key: new for key, old in value.items() if (new := map_leaves(old, change)) is not old}
+        changed = {key: new for key, old in value.items() if (new := map_leaves(old, change, outer)) is not old}
         if changed:
             value = copy.copy(value)
             value.update(changed)
         return value
-    if isinstance(value, list | tuple):
-        items = [map_leaves(item, change) for item in value]
-        if all(new is old for new, old in zip(items, value)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return change(value)
+    items = [map_leaves(item, change, outer) for item in value]
+    if all(new is old for new, old in zip(items, value)):
+        return value
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
 def replaced(thing: Any, **attributes: Any) -> Any:

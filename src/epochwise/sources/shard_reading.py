@@ -1,0 +1,109 @@
+"""Reads one shard to its real end: it is opened again after a failure, and it may not stop short in silence."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from epochwise.sources.tar_ends import TarEnd
+from epochwise.utils.messages import EpochwiseError, brief, summary, warn
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+# Errors of exactly these classes are mistakes in the reader's code. Remote storage has classes of its own.
+_MISTAKES = (
+    AssertionError,
+    AttributeError,
+    ImportError,
+    IndexError,
+    KeyError,
+    ModuleNotFoundError,
+    NameError,
+    NotImplementedError,
+    TypeError,
+    UnboundLocalError,
+    ValueError,
+    ZeroDivisionError,
+)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What is known of a shard's size. 0 stands for nothing."""
+
+    counted: int = 0  # An earlier pass of this very stream has given that many records.
+    stated: int = 0  # From `sizes=`, which may be a rough figure.
+    saved: int = 0  # From the position, which may be that of other shards.
+
+
+def records_of(read: Callable[[Any], Iterable[Any]], shard: Any, retries: int, expected: Expected) -> Iterator[Any]:
+    """After a failure it opens the shard again, and passes over the records that it has given."""
+    given = failures = 0
+    doubted_at = None
+    while True:
+        try:
+            end = TarEnd()
+            with end.looking():
+                records = iter(read(shard))
+                first = list(islice(records, 1))
+            count = 0
+            for count, record in enumerate(chain(first, records) if first else (), 1):
+                first.clear()  # The record may be large, and must not be held to the end of the shard.
+                if count > given:
+                    yield record
+                    given, failures = count, 0
+            _require_all(count, given, expected, end)
+        except Exception as error:
+            if failures == retries or all(type(each) in _MISTAKES for each in _origins(error)):
+                tries = f" {failures + 1} times in a row" if failures else ""
+                raise EpochwiseError(f"Reading shard {brief(shard)} failed{tries}. {summary(error)}") from error
+            time.sleep(min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE))
+            failures += 1
+            continue
+        doubt = _doubt(count, expected, end)
+        if doubt is None:
+            return
+        if not retries or doubted_at == count:
+            warn(f"Shard {brief(shard)} {doubt}")
+            return
+        doubted_at = count  # A connection that was cut will hardly be cut at the same record again.
+
+
+def _require_all(count: int, given: int, expected: Expected, end: TarEnd) -> None:
+    if count < given:
+        raise OSError(f"it had at least {given} records, and now has {count}")
+    known = max(expected.counted, expected.stated, expected.saved)
+    if end.is_whole is False and count < known:
+        raise OSError(
+            f"its tar stream is cut off after {count} of {known} records. Replace the file, or pass retries= if a "
+            "connection was cut."
+        )
+    if not end.is_whole and count < expected.counted:
+        raise OSError(
+            f"it ends after {count} records, but an earlier pass found {expected.counted}. A shard must give the same "
+            "records each time. Replace the file, or pass retries= if a connection was cut. If it is meant to change, "
+            "build a new Stream for each pass with restart=."
+        )
+
+
+def _doubt(count: int, expected: Expected, end: TarEnd) -> str | None:
+    """What hints at lost records, where nothing proves it."""
+    if end.is_whole is None and count < expected.stated:
+        return (
+            f"ends after {count} records, but sizes= gives it {expected.stated}. If it is cut off, each epoch lacks "
+            "the rest. If not, correct sizes=."
+        )
+    if end.is_whole is False and not expected.stated:
+        return (
+            "is a tar stream that lacks the mark of its end. If it is cut off, each epoch lacks the rest. Pass sizes= "
+            "to have that checked."
+        )
+    return None
+
+
+def _origins(error: BaseException | None) -> Iterator[BaseException]:
+    """A reader may raise an error of its own while it handles the connection's."""
+    for _ in range(20):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__
