@@ -4,15 +4,23 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 RANKS ?= 2
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint docs bench package chaos ray oldest newest
+.PHONY: demo test test-slow test-all lint docs bench package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
 		--nproc_per_node $(RANKS) examples/mri_segmentation.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow $(ARGS)
+
+# Both of those in one run, which starts its processes only once.
+test-all: $(VENV)/has-test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -36,10 +44,10 @@ ray: $(VENV)/has-test $(VENV)/has-ray
 	$(BIN)/pytest -o addopts= tests/ray
 
 oldest: .venv-python3.10/bin/python
-	WITH_LOCAL_RANK=1 $(MAKE) test PYTHON=$< VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	WITH_LOCAL_RANK=1 $(MAKE) test-all PYTHON=$< VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 newest: .venv-python3.14/bin/python
-	$(MAKE) test PYTHON=$< VENV=.venv-newest CONSTRAINTS=constraints-newest.txt
+	$(MAKE) test-all PYTHON=$< VENV=.venv-newest CONSTRAINTS=constraints-newest.txt
 
 .venv-python%/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-python$* --channel conda-forge python=$*

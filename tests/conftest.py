@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import signal
 
@@ -15,6 +16,12 @@ torch.set_num_threads(1)
 multiprocessing.set_start_method("fork", force=True)
 # A shell ignores Ctrl-C in what it starts in the background, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector off all that has been imported. Visiting it takes a forked worker half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

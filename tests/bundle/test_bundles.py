@@ -135,6 +135,7 @@ def test_a_decathlon_dataset_does_not_fill_itself(tmp_path):
     assert logged(tmp_path / "calls.log") == list(range(11))
 
 
+@pytest.mark.slow
 def test_the_command_line_under_torchrun(tmp_path, expected):
     finalize = {"finalize": [f"$dist.get_rank() or torch.save(toys.weights(@network), '{tmp_path}/weights')"]}
     for name, config in (("train", flat_config(tmp_path)), ("multi", MULTI | SAMPLERS | finalize)):
@@ -149,15 +150,35 @@ def test_the_command_line_under_torchrun(tmp_path, expected):
     assert (tmp_path / "resume.pt").exists()
 
 
-def test_repeats_a_batch_loss_and_the_amp_scaler(tmp_path):
-    more = {"dataloader#_target_": "ThreadDataLoader", "dataloader#repeats": 2, "trainer#amp": True}
+def test_repeats_and_a_batch_loss(tmp_path):
+    more = {"dataloader#_target_": "ThreadDataLoader", "dataloader#repeats": 2}
     more["trainer#loss_function"] = {"_target_": "support.bundles.BatchLoss"}
     configs = flat_config(tmp_path), MULTI | SAMPLERS | more
     found = run_ranks(2, run_bundle_and_listen, tmp_path, *configs, group=False, resume_dir=str(tmp_path))
     for (_, _, report), _ in found:
         assert (report["records"], report["steps"]) == (11, 6)
     assert [said.count("BatchLoss(batch=True)") for _, said in found] == [1, 0]
-    assert "scaler" in torch.load(tmp_path / "resume.pt")["parts"]
+
+
+def test_the_amp_scaler_goes_on_from_its_saved_scale(tmp_path, expected):
+    """MONAI's own scaler is disabled without a GPU, so the bundle puts one for the CPU in its place."""
+    scaler = "$setattr(@trainer, 'scaler', torch.amp.GradScaler('cpu', init_scale=1.0, growth_interval=2))"
+    crash = "$@trainer.add_event_handler(ignite.engine.Events.ITERATION_STARTED(once=6), lambda: 1 / 0)"
+
+    def run(*before, **options):
+        more = {"more": "$import ignite", "trainer#amp": True, "run": [scaler, *before, "$@trainer.run()"]}
+        configs = flat_config(tmp_path), MULTI | SAMPLERS | more
+        options |= {"group": False, "resume_dir": str(tmp_path), "resume_every": 1}
+        results = run_ranks(2, run_bundle, tmp_path, *configs, **options)
+        saved = torch.load(tmp_path / "resume.pt")["parts"]["scaler"]
+        return results[0], (saved["scale"], saved["_growth_tracker"])
+
+    failure, scale = run(crash, may_fail=True)
+    assert "ZeroDivisionError" in failure.traceback
+    assert scale == (4.0, 1), "five steps have doubled it twice"
+    (found, _, _), scale = run()
+    assert scale == (16.0, 1), "nine steps have doubled it four times"
+    assert gap(found, expected[0]) < 1e-9
 
 
 def run_bundle_and_listen(*arguments, **options):

@@ -107,7 +107,7 @@ def read_without_an_engine(log, context):
     dist.barrier()
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn", "threads"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow), "threads"])
 def test_a_shared_cache_dataset_needs_no_engine_and_no_collective(log, context):
     run_ranks(3, read_without_an_engine, log, context, group=False, seconds=110)
     assert logged(log) == list(range(N))

@@ -43,8 +43,15 @@ def test_prune_removes_what_has_not_been_used_and_only_the_caches_own_files(tmp_
     assert [line.split(" entries")[0].split()[-1] for line in capsys.readouterr().out.splitlines()] == list("80853")
     assert (run_alone(read, tmp_path, range(3)), run_alone(read, tmp_path, range(3, 8))) == (3, 0)
     assert not list(tmp_path.rglob("*.part"))
-    assert "holds 0 entries" in python("-m", "epochwise", "cache", "clear", tmp_path)
+    main(["cache", "clear", str(tmp_path)])
+    assert "holds 0 entries" in capsys.readouterr().out
     assert [path.read_text() for path in theirs] == ["mine"] * 2
+
+
+@pytest.mark.slow
+def test_it_runs_as_a_module(tmp_path):
+    run_alone(read, tmp_path, range(8))
+    assert "holds 0 entries" in python("-m", "epochwise", "cache", "clear", tmp_path)
 
 
 def read_until_told(folder):

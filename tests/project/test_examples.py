@@ -25,6 +25,7 @@ def datalist(tmp_path_factory):
     return write_slabs(tmp_path_factory.mktemp("slabs"))
 
 
+@pytest.mark.slow
 def test_plain_ignite_under_mp_spawn():
     output = python("examples/plain_ignite.py")
     assert output.count("'records': 101, 'steps': 13") == 8
@@ -32,10 +33,12 @@ def test_plain_ignite_under_mp_spawn():
     assert (slope, intercept) == pytest.approx((3, 1), abs=0.2)
 
 
+@pytest.mark.slow
 def test_tar_shards_under_ignites_launcher():
     assert python("examples/tar_shards.py").count("'records': 136") == 3
 
 
+@pytest.mark.slow
 def test_mri_segmentation_on_two_ranks_resumes_on_one(tmp_path, datalist):
     job = ("examples/mri_segmentation.py", "--out", tmp_path, "--datalist", datalist, "--resume", "--epochs")
     first, later = on_two_ranks(*job, 2), python(*job, 3)
@@ -49,6 +52,7 @@ def test_mri_segmentation_on_two_ranks_resumes_on_one(tmp_path, datalist):
     assert (tmp_path / "prediction.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_plain_loop_on_two_ranks_resumes_on_one(tmp_path, datalist):
     job = ("examples/plain_loop.py", "--out", tmp_path, "--datalist", datalist, "--epochs")
     found = re.findall(
@@ -57,6 +61,7 @@ def test_the_plain_loop_on_two_ranks_resumes_on_one(tmp_path, datalist):
     assert found == [("1", "1"), ("2", "0")]
 
 
+@pytest.mark.slow
 def test_an_unreadable_scan_is_named(tmp_path, datalist):
     (tmp_path / "cut.nii.gz").write_bytes((datalist.parent / "slab00_image.nii.gz").read_bytes()[:999])
     training, validation, _ = read_datalist(datalist)
@@ -96,6 +101,7 @@ def test_a_bad_datalist_is_named(tmp_path, text, message):
         read_datalist(tmp_path / "list.json")
 
 
+@pytest.mark.slow
 def test_the_bundle_trains_alone_resumes_under_torchrun_and_evaluates(tmp_path, datalist):
     def bundle(*names):
         files = str([str(CONFIGS / f"{name}.json") for name in names])

@@ -2,28 +2,39 @@
 
 import subprocess
 import sys
+import warnings
 
 import ignite.distributed as idist
+import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 from ignite.metrics import Accuracy, EpochMetric, Precision
 from monai import data as D
 from monai import handlers as H
+from monai import transforms as T
 from monai.bundle import ConfigParser
 from monai.engines import SupervisedEvaluator
+from monai.metrics import MAEMetric
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import get_worker_info
 
 from epochwise import PipelineHandler
 from epochwise.bundle.workflow import _WatchingResolver
 from epochwise.engines import internals as host
 from epochwise.engines import metric_state
-from epochwise.engines.idist import alone
+from epochwise.engines.idist import alone, pretending
 from epochwise.loading.processes import _disown, _forget_pass, _shut_down
+from epochwise.step.running import uncompiled
+from epochwise.step.sharding import _parameter_groups
 from epochwise.step.weights import batch_norms
-from epochwise.utils.distributed import job_store
+from epochwise.utils.batches import outside_worker
+from epochwise.utils.distributed import has_exited, job_store
 from epochwise.utils.tensors import times_written
-from support.ranks import rank, run_ranks
+from support.ranks import rank, run_alone, run_ranks, wait_for
 from support.toys import echo, model
 
 
@@ -112,6 +123,113 @@ def test_monais_datasets_have_the_methods_that_we_check_or_extend():
     assert all("_transform" in vars(kind) for kind in (D.Dataset, D.CacheDataset, D.ZipDataset))
     assert "_load_cache_item" in vars(D.CacheDataset)
     assert "_flattened" in vars(D.CSVIterableDataset)
+    assert "_generate_patches" in vars(D.GridPatchDataset)
+
+
+def test_a_cache_dataset_keeps_its_records_in_a_list_with_none_for_those_that_it_lacks():
+    assert D.CacheDataset([1, 2], T.Lambda(str), progress=False)._cache == ["1", "2"]
+    assert D.CacheDataset([1, 2], T.Lambda(str), runtime_cache=True)._cache == [None, None]
+
+
+def test_metrics_and_savers_fill_the_lists_that_we_pool(tmp_path):
+    by_epoch = EpochMetric(max, check_compute_fn=False)
+    by_epoch.update((torch.ones(2), torch.zeros(2)))
+    assert [by_epoch._predictions[0].tolist(), by_epoch._targets[0].tolist()] == [[1, 1], [0, 0]]
+    assert by_epoch._device == torch.device("cpu")
+    precision = Precision(average="weighted")
+    precision.update((torch.eye(3), torch.tensor([0, 0, 2])))
+    assert precision._weight.tolist() == [2, 0, 1]
+    assert H.MetricsSaver(tmp_path)._filenames == []
+    assert {"_filenames", "_outputs"} <= set(vars(H.ClassificationSaver(tmp_path)))
+
+
+def test_a_cumulative_metric_that_counts_as_synced_aggregates_its_synced_tensors():
+    metric = MAEMetric()
+    metric(torch.ones(1, 1), torch.zeros(1, 1))
+    metric._synced_tensors, metric._synced = [torch.full((1, 1), 7.0)], True
+    assert metric.aggregate() == 7
+
+
+def test_what_monai_notes_on_its_tensors_and_transforms():
+    assert vars(D.MetaTensor(torch.ones(1)))["_is_batch"] is False
+    flip = T.Flip(0)
+    flip(torch.ones(1, 2))
+    assert "_tracing" in vars(flip)
+
+
+def test_a_scheduler_asks_the_optimizer_whether_it_has_stepped():
+    def step_a_scheduler(*, stepped):
+        optimizer = torch.optim.SGD(model().parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        optimizer._opt_called = stepped
+        scheduler.step()
+
+    with pytest.warns(UserWarning, match="before `optimizer.step"):
+        step_a_scheduler(stepped=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        step_a_scheduler(stepped=True)
+
+
+def look_at_compiled_code():
+    hidden = uncompiled(lambda: torch.compiler.is_compiling())
+    network = model()
+    assert network.state_dict()._metadata["1"] == {"version": 1}
+    assert dict(torch.compile(network, backend="eager").named_children()) == {"_orig_mod": network}
+    before = set(vars(network))
+    network.compile(backend="eager")
+    assert set(vars(network)) - before == {"_compiled_call_impl"}
+    return torch.compile(lambda x: (x + 1, torch.compiler.is_compiling(), hidden()), backend="eager")(torch.ones(1))[1:]
+
+
+def test_what_compiling_adds_to_a_module_and_what_it_leaves_alone():
+    assert run_alone(look_at_compiled_code) == (True, False)
+
+
+def test_each_of_torchs_dropout_layers_has_one_base():
+    kinds = [getattr(torch.nn, name) for name in dir(torch.nn) if "Dropout" in name]
+    assert len(kinds) >= 6
+    assert all(issubclass(kind, _DropoutNd) for kind in kinds)
+
+
+def look_at_the_worker(_):
+    with outside_worker():
+        inside = get_worker_info()
+    return inside, get_worker_info().id
+
+
+def test_a_worker_can_pass_for_the_training_process():
+    assert list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look_at_the_worker)) == [(None, 0)]
+
+
+def look_at_fsdp():
+    network = fully_shard(model(), mesh=init_device_mesh("cpu", (1,)))
+    (group,) = _parameter_groups(network)
+    calls = []
+    group.reshard = lambda: calls.append("reshard")
+    network.reshard()
+    return calls
+
+
+def test_fsdp_reshards_through_its_parameter_groups():
+    assert run_ranks(1, look_at_fsdp) == [["reshard"]]
+
+
+def watch_rank_1_exit():
+    assert not has_exited(1 - rank())
+    dist.barrier()
+    if rank() == 0:
+        wait_for(lambda: has_exited(1), seconds=20)
+
+
+def pretend_to_be_rank_2_of_3():
+    with pretending(2, 3):
+        return dist.get_rank(), dist.get_world_size()
+
+
+def test_the_default_group_and_the_fake_backend():
+    run_ranks(2, watch_rank_1_exit)
+    assert run_alone(pretend_to_be_rank_2_of_3) == (2, 3)
 
 
 SIDE_EFFECTS = """

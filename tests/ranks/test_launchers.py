@@ -8,6 +8,8 @@ from support.launching import TORCHRUN, finish, python, start
 from support.ranks import free_port
 from support.toys import gap, logged
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def undisturbed(tmp_path_factory):

@@ -34,7 +34,7 @@ def test_keys_come_in_key_order_from_a_list_or_from_a_function(tmp_path, subdir)
     assert {each: each.stat().st_mtime_ns for each in tmp_path.rglob("*")} == before
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver", "threads"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow), "forkserver", "threads"])
 def test_it_is_safe_in_every_kind_of_worker_after_the_parent_has_read(path, context):
     first, second = (LMDBRecords(each, int, exclude=EXCLUDE) for each in (path, f"{path}/../db"))
     assert (first[0], second[1]) == (0, 1)

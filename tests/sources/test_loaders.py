@@ -213,6 +213,7 @@ def read_with_spawn(csv):
     return epochs_of(loader)
 
 
+@pytest.mark.slow
 def test_spawned_persistent_workers_give_what_forked_ones_give(csv):
     by_rank, alone = run_ranks(2, read_with_spawn, csv, seconds=110), read_with_spawn(csv)
     assert [interleaved([each[epoch] for each in by_rank]) for epoch in range(3)] == alone

@@ -16,6 +16,7 @@ from support.ranks import free_port, run_alone, wait_for
 from support.toys import echo, flat, watch, write_tars
 
 sys.path.insert(0, str(ROOT / "examples"))
+pytestmark = pytest.mark.slow
 
 # moto keeps its objects in memory, so the server stores the folder's files before it listens.
 SERVER = """

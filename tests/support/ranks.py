@@ -4,9 +4,11 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -20,14 +22,21 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOAD = ["epochwise", "torch._dynamo", "monai.bundle", "pytest", "sklearn.metrics", "psutil"]
+PRELOAD = ["support.warm"]
+# Older Pythons do not give a fork server our `sys.path`, and it ignores a module that it cannot find.
+_TESTS = str(Path(__file__).parents[1])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _TESTS]))
 CONTEXT.set_forkserver_preload(PRELOAD)
+# torch's store asks a name server about each connection, even on loopback, and a lost answer costs five seconds.
+# So the resolver is told to ask nobody, and torch not to warn of that.
+os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
 # Under mp.spawn there is none, which is the harder case. `make oldest` sets this, as torchrun would.
 WITH_LOCAL_RANK = bool(os.environ.get("WITH_LOCAL_RANK"))
 
 # Odd ranks come from a server of their own, so that they have another hash seed, as ranks of a real job do.
 _ODD_SERVER = forkserver.ForkServer()
 _ODD_SERVER.set_forkserver_preload(PRELOAD)
+_STARTING = threading.Lock()  # the choice of a server holds for the whole process
 
 
 @dataclass
@@ -41,12 +50,22 @@ class Failure:
 
 
 def free_port():
+    """From below the ports that the system hands out, so that no other job's gloo takes it before we do."""
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
+
+
+def listens(port):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def join_group():
+    if os.environ["RANK"] != "0":  # torch would pause for up to a second if the store were not there yet
+        wait_for(lambda: listens(int(os.environ["MASTER_PORT"])))
     dist.init_process_group("gloo", timeout=timedelta(seconds=600))
 
 
@@ -86,13 +105,16 @@ def start_ranks(count, folder, function, *args, group=True, **kwargs):
     """Each rank leaves its result in a file in `folder` that has the rank's number for a name."""
     shared = (count, free_port(), folder, group, function, args, kwargs)
     processes = [CONTEXT.Process(target=_main, args=(index, *shared)) for index in range(count)]
-    for index, process in enumerate(processes):
-        usual = forkserver.connect_to_new_process
-        forkserver.connect_to_new_process = _ODD_SERVER.connect_to_new_process if index % 2 else usual
-        try:
-            process.start()
-        finally:
-            forkserver.connect_to_new_process = usual
+    with _STARTING:
+        if count > 1:
+            _ODD_SERVER.ensure_running()  # so that both servers import at the same time
+        for index, process in enumerate(processes):
+            usual = forkserver.connect_to_new_process
+            forkserver.connect_to_new_process = _ODD_SERVER.connect_to_new_process if index % 2 else usual
+            try:
+                process.start()
+            finally:
+                forkserver.connect_to_new_process = usual
     return processes
 
 
@@ -146,11 +168,11 @@ def survivors(family, seconds):
     return left
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, pause=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def kill_tree(pid):
