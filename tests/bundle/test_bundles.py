@@ -161,12 +161,11 @@ def test_repeats_and_a_batch_loss(tmp_path):
 
 
 def test_the_amp_scaler_goes_on_from_its_saved_scale(tmp_path, expected):
-    """MONAI's own scaler is disabled without a GPU, so the bundle puts one for the CPU in its place."""
-    scaler = "$setattr(@trainer, 'scaler', torch.amp.GradScaler('cpu', init_scale=1.0, growth_interval=2))"
     crash = "$@trainer.add_event_handler(ignite.engine.Events.ITERATION_STARTED(once=6), lambda: 1 / 0)"
 
     def run(*before, **options):
-        more = {"more": "$import ignite", "trainer#amp": True, "run": [scaler, *before, "$@trainer.run()"]}
+        more = {"more": "$import ignite", "run": [*before, "$@trainer.run()"]}
+        more |= {"trainer#_target_": "support.bundles.CpuAmpTrainer", "trainer#amp": True}
         configs = flat_config(tmp_path), MULTI | SAMPLERS | more
         options |= {"group": False, "resume_dir": str(tmp_path), "resume_every": 1}
         results = run_ranks(2, run_bundle, tmp_path, *configs, **options)

@@ -91,7 +91,7 @@ def result_of(trainer, folder):
     return weights(trainer.network).tolist(), trainer.state.iteration, trainer.state.metrics["mae"], rank() or best
 
 
-def stop_everywhere(folder, options):
+def stop_everywhere(folder, options, at_edges):
     """For each moment: whether the job ends as the undisturbed one, and how many steps it has run in all."""
     trainer, _ = build(folder / "whole", **options)
     trainer.run()
@@ -99,7 +99,10 @@ def stop_everywhere(folder, options):
     moments = [("step", number) for number in range(1, expected[1] + 1)] + [
         ("validation", number) for number in range(4)
     ]
+    edges = [("step", 1), ("step", 3), ("step", expected[1]), ("validation", 0), ("validation", 1)]
     for index, (kind, number) in enumerate(moments):
+        if ((kind, number) in edges) != at_edges:
+            continue
         steps = []
         for attempt in range(3):  # the last finds the job done
             trainer, evaluator = build(folder / str(index), **options)
@@ -140,8 +143,10 @@ def stop_everywhere(folder, options):
         pytest.param(2, {"window": 2}, marks=needs_accumulation),
     ],
 )
-def test_ctrl_c_at_any_step_or_in_any_validation_loses_nothing(tmp_path, count, options):
-    for steps, found in run_ranks(count, stop_everywhere, tmp_path, options, seconds=170):
+@pytest.mark.parametrize("moments", ["edges", pytest.param("the rest", marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_step_or_in_any_validation_loses_nothing(tmp_path, count, options, moments):
+    for steps, found in run_ranks(count, stop_everywhere, tmp_path, options, moments == "edges", seconds=170):
+        assert len(found) >= 10, "five moments or more, and two restarts after each"
         assert steps == (8 if "by_iteration" in options else 9), "early stopping has ended it"
         assert [each for each in found if each[2:] != (True, steps)] == []
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -107,13 +108,14 @@ def train(network="UNet", loss="DiceCE", *, how="engine", saves=None, crash=None
     return state_of(bare), torch.tensor([float(each) for each in logged], dtype=torch.float64)
 
 
-def train_with_each_loss():
-    return {(loss, how): outcome(train, loss=loss, how=how) for loss in LOSSES for how in ("engine", "loop")}
+def train_with_each_loss(ways):
+    return {(loss, how): outcome(train, loss=loss, how=how) for loss, how in zip(LOSSES, itertools.cycle(ways))}
 
 
-def test_batch_norm_and_losses_over_the_batch_equal_a_stock_trainer():
+@pytest.mark.parametrize("ways", [("engine", "loop"), pytest.param(("loop", "engine"), marks=pytest.mark.slow)])
+def test_batch_norm_and_losses_over_the_batch_equal_a_stock_trainer(ways):
     expected = {loss: train(loss=loss, how="stock") for loss in LOSSES}
-    for found in run_ranks(3, train_with_each_loss, seconds=150):
+    for found in run_ranks(3, train_with_each_loss, ways, seconds=150):
         gaps = {case: max(map(gap, result, expected[case[0]])) for case, (result, _) in found.items()}
         assert {case: each for case, each in gaps.items() if not each < 1e-7} == {}
         assert [said for _, said in found.values() if said] == []

@@ -5,7 +5,7 @@ import os
 
 import torch
 from monai.bundle import create_workflow
-from monai.engines import Trainer
+from monai.engines import SupervisedTrainer, Trainer, Workflow
 from monai.utils import set_determinism
 
 from support.toys import weights
@@ -124,6 +124,14 @@ def run_bundle(
 
 class BatchLoss(torch.nn.MSELoss):
     batch = True
+
+
+class CpuAmpTrainer(SupervisedTrainer):
+    """The scaler that MONAI makes in `run` is disabled without a GPU, and so has no state."""
+
+    def run(self):
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=1.0, growth_interval=2)
+        Workflow.run(self)
 
 
 class DetectorTrainer(Trainer):
