@@ -21,6 +21,7 @@ from epochwise.loading.reader import BatchReader
 from epochwise.order.position import PassPosition, Position
 from epochwise.order.steps import Batch, Step, StopRequest
 from epochwise.ranks.control import ControlGroup, Round
+from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.ranks.roll_call import roll_call
 from epochwise.sources.epochs import EpochTeller
 from epochwise.sources.protocol import PassConfig
@@ -29,8 +30,8 @@ from epochwise.sources.samplers import is_distributed
 from epochwise.sources.scans import continues, length_of
 from epochwise.sources.spec import LoaderSpec, spec_of, uses_processes
 from epochwise.step.replicas import compare_replicas
-from epochwise.step.weights import gloo_groups
-from epochwise.utils.distributed import has_group
+from epochwise.step.weights import ddp_groups
+from epochwise.utils.distributed import gloo_groups, has_group, is_broken, users_groups
 from epochwise.utils.messages import EpochwiseError, Once, brief, summary, warn
 
 
@@ -73,6 +74,7 @@ class DataFeed:
 
     def meet(self, meanwhile: Callable[[float], None] | None = None) -> ControlGroup:
         members = ranks_of(self.options)
+        watch_this_thread()
         if not has_group() and not self.options.local and (size := os.environ.get("WORLD_SIZE", "1")) != "1":
             self.once.warn(
                 f"WORLD_SIZE is {size}, but there is no process group, so each process runs on all the records. Call "
@@ -180,7 +182,7 @@ class DataFeed:
         run = self.run
         run.watchdog.step_began = time.monotonic()
         try:
-            with run.effects.around(step):
+            with run.effects.around(step, self.position.iteration):
                 yield
         finally:
             run.watchdog.step_began = None
@@ -261,7 +263,10 @@ class DataFeed:
             self.run.control.post([StopRequest.END_EPOCH])
         self.cut_epoch_short()
         self._counts.left = True
-        return self._send_counts(StopRequest.END_EPOCH)
+        sent = self._send_counts(StopRequest.END_EPOCH)
+        if self.run.in_lockstep:
+            self.run.control.go_on_without(sent)
+        return sent
 
     def hear_counts(self, sent: Round) -> list[EpochCounts]:
         counts = [EpochCounts(*row) for row in self.meet().collect(sent).tolist()]
@@ -304,10 +309,10 @@ class DataFeed:
         if control is None or control.ranks == 1:
             return None
         close_all_pools()
-        lost_peer = type(error) is RuntimeError and any(word in str(error) for word in ("gloo", "pair closure"))
+        blocking = gloo_groups(ddp_groups(role.networks)) if has_group() and role.uneven != "free" else []
+        lost_peer = type(error) is RuntimeError and has_group() and any(map(is_broken, gloo_groups(users_groups())))
         explained = control.failure() if lost_peer else None
-        networks = role.networks if role.uneven != "free" else ()
-        control.leave(summary(error), gloo_groups(networks), patient=not lost_peer)
+        control.leave(summary(explained or error), blocking, patient=not lost_peer)
         return explained
 
     def end_run(self) -> None:

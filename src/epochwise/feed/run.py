@@ -14,6 +14,7 @@ from epochwise.loading.stall import Watchdog
 from epochwise.order.position import Position
 from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.in_step import StepChannel
 from epochwise.ranks.roll_call import members_of
 from epochwise.sources.protocol import PassConfig
 from epochwise.step.buffers import no_buffer_broadcast, share_buffers
@@ -67,10 +68,11 @@ class Run:
         control.devices = {
             each.device.type: each.device for net in role.networks for each in islice(net.parameters(), 1)
         }
-        control.device_group = device_group(self.shard and self.shard.group) if self.in_lockstep else None
         if self.epoch.invariant and role.trains and not role.networks:
             raise EpochwiseError("invariant=True must know the layers that are trained. Pass network=your_model.")
-        self.effects = Effects(role.networks, control, once, shared=self.in_lockstep, invariant=self.epoch.invariant)
+        on_device = device_group(self.shard and self.shard.group) if self.in_lockstep else None
+        channel = StepChannel(control.in_step or control, on_device)
+        self.effects = Effects(role.networks, channel, once, shared=self.in_lockstep, invariant=self.epoch.invariant)
         stall = options.get(StallOptions) or StallOptions(None, None)
         self.watchdog = Watchdog(stall.warn_after, stall.abort_after, control, logger)
         self.closing = contextlib.ExitStack()

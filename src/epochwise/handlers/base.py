@@ -8,6 +8,7 @@ from ignite.engine import Engine
 from epochwise.cache.shared import default_cache
 from epochwise.engines.adapter import adapter_of
 from epochwise.feed.options import CacheOptions
+from epochwise.ranks.deadlock import watch_this_thread
 
 
 class Handler:
@@ -31,3 +32,4 @@ class Handler:
         if (caching := options.get(CacheOptions)) is not None:
             vars(engine.state)["runtime_cache"] = caching.cache or default_cache()
         self._engine = weakref.ref(engine)
+        watch_this_thread()

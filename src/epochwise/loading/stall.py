@@ -24,7 +24,6 @@ class Watchdog:
         self, warn_after: float | None, abort_after: float | None, control: ControlGroup, logger: logging.Logger
     ) -> None:
         self.nesting: Callable[[int], int] = lambda thread: 0  # how many runs that thread has open, one in another
-        self.during_step: Callable[[], None] | None = None  # called now and then, from the watching thread
         self._reader: BatchReader | None = None
         self.step_began: float | None = None
         self._limits = [limit for limit in (warn_after, abort_after) if limit is not None]
@@ -43,7 +42,7 @@ class Watchdog:
         self._can_wake = False
 
     def start(self) -> None:
-        if not self._limits and self.during_step is None:
+        if not self._limits:
             return
         in_main = threading.current_thread() is threading.main_thread()
         if self._abort_after is not None and _WAKE_SIGNAL is not None and in_main:
@@ -81,10 +80,7 @@ class Watchdog:
         while not self._stopping.wait(tick):
             # The training process moves on meanwhile, and the store goes when its rank does.
             with contextlib.suppress(RuntimeError, LookupError):
-                if self.during_step is not None and self.step_began is not None:
-                    self.during_step()
-                if self._limits:
-                    self._look()
+                self._look()
 
     def _look(self) -> None:
         loading, waiting, stepping = self._loading_since, self._control.waiting_since, self.step_began

@@ -11,11 +11,11 @@ import torch
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.options import EpochOptions, pipeline_parts
 from epochwise.feed.run import Role, pass_config, ranks_of
-from epochwise.loops.early_exit import EarlyExit
 from epochwise.loops.gather import Seen, gather
 from epochwise.order.position import KEY, Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import Round, wait_until
+from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
 from epochwise.utils.messages import EpochwiseError, brief, collecting, require_count, summary
@@ -66,6 +66,7 @@ class PreparedLoader:
         # Ranks with data of their own must ask each other, and `len` may be called on one rank alone.
         self._agreed_steps = [_steps(self._feed, uneven)] if options.get("presharded") else []
         _loaders[next(_numbers)] = self
+        watch_this_thread()
 
     def __iter__(self) -> Iterator[Any]:
         self._close_loop()
@@ -180,7 +181,7 @@ class PreparedLoader:
         self._seen, self._unheard = [], None
         try:
             feed.begin_run(feed.data, self._role(), logging.getLogger("epochwise"))
-            early_exit, epoch = EarlyExit(feed.run), self._next_epoch()
+            epoch = self._next_epoch()
             feed.run.watchdog.nesting = _nesting
             if feed.run.in_lockstep and feed.role.uneven == "exact":
                 feed.run.effects.refuse_without_loss("")
@@ -191,7 +192,7 @@ class PreparedLoader:
                 self._seen += [] if step.filler else [(feed.position.steps, step.batch.rows)]
                 feed.commit(step)
                 self._step = step
-                with early_exit.step(), feed.running(step):
+                with feed.running(step):
                     yield step.data
                 if feed.run.in_lockstep:
                     stop = feed.agree_after_step()

@@ -14,12 +14,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from epochwise.utils.codec import decode, encode, raw_bytes
+from epochwise.ranks.deadlock import detector
+from epochwise.ranks.waits import exchanging
+from epochwise.utils.codec import decode, encode
+from epochwise.utils.distributed import Progress, disconnect
 from epochwise.utils.messages import EpochwiseError, name_ranks
 
 _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and failures get through
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.005
+_AT_A_STEP = "to agree on what comes next"
 
 # Held here and not by its owner: a forked worker that collected a group would wait for threads it does not have.
 _groups: dict[int, Any] = {}
@@ -31,15 +35,20 @@ class Round:
 
     work: Any
     rows: np.ndarray  # one per rank
+    number: int = 0  # among its group's collectives
 
     def arrived(self) -> bool:
-        return self.work is None or self.work.is_completed()
+        work = self.work  # Another thread may be collecting it.
+        return work is None or work.is_completed()
 
 
 class ControlGroup:
     """With one rank there is no group, and each call answers at once."""
 
-    def __init__(self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None, group: Any = None) -> None:
+    def __init__(
+        self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None, group: Any = None, label: str = ""
+    ) -> None:
+        self._label = label  # the same on all ranks
         self.members = list(members)  # ranks in the default group
         self.rank = rank
         self.ranks = len(members)
@@ -47,7 +56,6 @@ class ControlGroup:
         self.devices: dict[str, torch.device] = {}  # this rank's own, by type
         # A rank that fails in a step sends a status next, which must not meet the others' sums.
         self.in_step: ControlGroup | None = None
-        self.device_group: Any = None  # the user's, if it can carry tensors that are on an accelerator
         self.rounds = 0
         self.waiting_since: float | None = None
         self.interruption: BaseException | None = None  # another thread sets it to end a wait
@@ -55,8 +63,10 @@ class ControlGroup:
         self._latest: list[Round] = []
         self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
         if self.ranks > 1:
+            self._detector = detector()
             _groups[id(self)] = group
             weakref.finalize(self, _release, id(self), os.getpid(), self._latest)
+            weakref.finalize(self, self._detector.begun.pop, label, None)
 
     def serves(self, members: Sequence[int]) -> bool:
         """False for other members, or once the process group has been replaced."""
@@ -68,14 +78,14 @@ class ControlGroup:
         if self.ranks == 1:
             return Round(None, own[None])
         rows = np.empty((self.ranks, len(own)), own.dtype)
-        self.rounds += 1
+        number = self._count_round()
         work = _groups[id(self)].allgather([[*map(torch.from_numpy, rows)]], [torch.from_numpy(own)])
-        self._latest[:] = [Round(work, rows)]
+        self._latest[:] = [Round(work, rows, number)]
         return self._latest[0]
 
-    def collect(self, sent: Round) -> np.ndarray:
+    def collect(self, sent: Round, purpose: str = _AT_A_STEP) -> np.ndarray:
         if sent.work is not None:
-            self._wait(sent.work)
+            self._wait(sent.work, sent.number, purpose)
             sent.work = None
         return sent.rows
 
@@ -104,25 +114,22 @@ class ControlGroup:
         data = _pack(value if self.rank == source else None)
         size = self.numbers(len(data))[source]
         data = data if self.rank == source else np.empty(size, np.uint8)
-        self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source))
+        number = self._count_round()
+        self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source), number, _AT_A_STEP)
         return _unpack(data, lambda kind: self.devices.get(kind, kind))
 
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every rank's tensor of one shape, stacked. For use inside a step."""
-        own = tensor.detach().contiguous()
-        if not own.is_cpu and self.device_group is not None:
-            everyone = own.new_empty((self.ranks, *own.shape))
-            dist.all_gather(list(everyone), own, self.device_group)
-            return everyone
-        group = self.in_step or self
-        rows = torch.from_numpy(group.collect(group.post(raw_bytes(own))))
-        return rows.view(own.dtype).view(self.ranks, *own.shape).to(own.device)
+    def go_on_without(self, sent: Round) -> None:
+        """This rank leaves in mid-step and does not wait for `sent`. Others that are inside DDP will never answer."""
+        if self.ranks > 1:
+            self._detector.note_left(self._label, Progress(tuple(self.members), sent.number), sent.arrived)
 
     def name(self, ranks: Sequence[int]) -> str:
         return name_ranks(self.members[rank] for rank in ranks)
 
     def failure(self) -> EpochwiseError | None:
-        """The error of the first rank that has left, if any has."""
+        """The error of the first rank that has left, if any has, or that of a deadlock."""
+        if self.ranks > 1 and (verdict := self._detector.take_verdict()) is not None:
+            return verdict
         with contextlib.suppress(RuntimeError):  # the store has gone with its rank
             if self.store is not None and self.store.check(["failure"]):
                 rank, _, text = self.store.get("failure").decode().partition(" ")
@@ -166,14 +173,20 @@ class ControlGroup:
     def _count(self, name: str) -> int:
         return self.store.add(name, 0)
 
-    def _wait(self, work: Any) -> None:
+    def _count_round(self) -> int:
+        self.rounds += 1
+        self._detector.begun[self._label] = self.rounds
+        return self.rounds
+
+    def _wait(self, work: Any, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()
         try:
-            while not work.is_completed():
-                with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that is raised below
-                    work.wait(_SLICE)
-                if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
-                    raise error
+            with exchanging(purpose, self._label, Progress(tuple(self.members), number)):
+                while not work.is_completed():
+                    with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that is raised below
+                        work.wait(_SLICE)
+                    if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
+                        raise error
         finally:
             self.waiting_since = None
         try:
@@ -197,13 +210,6 @@ def wait_until(
             each_second(waited)
         time.sleep(min(_POLL_SECONDS + waited / 20, 0.5))
     return True
-
-
-def disconnect(group: Any) -> None:
-    """Gloo has no abort, but it closes all of a group's connections when a receive times out."""
-    with contextlib.suppress(RuntimeError, ValueError):
-        peer = (group.rank() + 1) % group.size()
-        group.recv([torch.zeros(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))
 
 
 def _release(key: int, pid: int, latest: list[Round]) -> None:

@@ -1,5 +1,6 @@
 """How the ranks of an engine or a prepared loader first meet. `new_group` would hang on a rank that never calls it."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -9,11 +10,14 @@ import torch.distributed as dist
 
 from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup, wait_until
+from epochwise.ranks.deadlock import detector
 from epochwise.ranks.rendezvous import Handshake
-from epochwise.utils.distributed import default_store, has_exited, has_group, in_background, job_store
+from epochwise.ranks.waits import exchanging
+from epochwise.utils.distributed import Progress, default_store, has_exited, has_group, in_background, job_store
 from epochwise.utils.messages import EpochwiseError, name_ranks, warn
 
 _PATIENCE = 45.0
+_SECONDS_TO_JOIN_IN = 3.0
 _roll_calls: Counter[tuple[int, ...]] = Counter()
 
 
@@ -53,17 +57,23 @@ class _RollCall:
         store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
         self._handshake = Handshake(store, members, dist.get_rank())
         self._seconds = seconds or default_store().timeout.total_seconds()
-        self._warned = False
+        self._warned = self._is_watched = False
+        self._waiting = contextlib.ExitStack()
 
     def meet(self) -> ControlGroup:
-        if not wait_until(self._handshake.is_complete, self._seconds, self._while_waiting):
+        detector().begun[self._prefix] = 1
+        with self._waiting:
+            complete = wait_until(self._handshake.is_complete, self._seconds, self._while_waiting)
+        if not complete:
             raise EpochwiseError(
                 f"{self._absence(self._seconds)} If it is just slow to start, raise roll_call_timeout=."
             )
         _roll_calls[self._members] += 1
         prefix = f"{self._prefix}/{self._handshake.checksum}"
         store = dist.PrefixStore(prefix, job_store(own_connection=True))
-        control, in_step = (ControlGroup(self._members, self._rank, store, self._connect(prefix + x)) for x in "ab")
+        control, in_step = (
+            ControlGroup(self._members, self._rank, store, self._connect(prefix + x), prefix + x) for x in "ab"
+        )
         control.in_step = in_step
         return control
 
@@ -87,6 +97,13 @@ class _RollCall:
         self._require_alive()
         if self._meanwhile is not None:
             self._meanwhile(waited)
+        # Until now, `meanwhile` may have been about to join the collective that another rank is in.
+        if waited >= _SECONDS_TO_JOIN_IN and not self._is_watched:
+            self._is_watched = True
+            purpose = "to answer the roll call of a loop that it begins"
+            self._waiting.enter_context(exchanging(purpose, self._prefix, Progress(self._members, 1)))
+        if (verdict := detector().take_verdict()) is not None:
+            raise verdict
         if waited >= _PATIENCE and not self._warned:
             self._warned = True
             warn(f"{self._absence(_PATIENCE)} This rank waits for up to {self._seconds:g} s.")

@@ -15,7 +15,7 @@ from epochwise.utils.tensors import dressed, plain
 def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not module.training and module.running_mean is not None:
         return forward(*args, **kwargs)
-    with _Mode(running):
+    with _Mode(running, running.replaced[id(module)]):
         synced = isinstance(module, torch.nn.SyncBatchNorm)  # it would count a filler's samples
         return _BatchNorm.forward(module, *args, **kwargs) if synced else forward(*args, **kwargs)
 
@@ -29,9 +29,9 @@ def keeps_own_statistics(module: torch.nn.Module) -> bool:
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: Running, layer: str) -> None:
         super().__init__()
-        self._running = running
+        self._running, self._layer = running, layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._normalize if func is torch.nn.functional.batch_norm else func)(*args, **kwargs or {})
@@ -47,33 +47,36 @@ class _Mode(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> torch.Tensor:
-        mean, variance, count = _statistics(plain(input).detach(), self._running)
+        mean, variance, count = _statistics(plain(input).detach(), self._running, self._layer)
         if running_mean is not None:
-            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
-        return dressed(_Normalize.apply(plain(input), weight, bias, mean, variance, count, eps, self._running), input)
+            rate = ((count > 0).to(count.dtype) * momentum).to(running_mean.dtype)
+            running_mean.lerp_(mean.to(running_mean.dtype), rate)
+            running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), rate)
+        statistics = mean, variance, count, eps
+        return dressed(_Normalize.apply(plain(input), weight, bias, *statistics, self._running, self._layer), input)
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _statistics(values: torch.Tensor, running: Running) -> tuple[torch.Tensor, ...]:
+def _statistics(values: torch.Tensor, running: Running, layer: str) -> tuple[torch.Tensor, ...]:
     """Ranks exchange means and variances. Sums of squares would cancel in float32."""
     own = values.new_zeros((3, values.shape[1]), dtype=torch.float64)
     if not running.step.filler and values.numel():
         own[0], own[1] = torch.batch_norm_update_stats(values.to(_precise(values.dtype)), None, None, 0.0)
         own[2] = values.numel() // values.shape[1]
-    means, variances, counts = running.control.gather(own).unbind(1)
+    means, variances, counts = running.channel.gather(layer, own).unbind(1)
     count = counts.sum(0)
-    mean = (means * counts).sum(0) / count
-    return mean, ((variances + (means - mean) ** 2) * counts).sum(0) / count, count
+    divisor = count.clamp(min=1)  # No rank may have a sample for this layer.
+    mean = (means * counts).sum(0) / divisor
+    return mean, ((variances + (means - mean) ** 2) * counts).sum(0) / divisor, count
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
-        mean, variance, ctx.count, ctx.eps, ctx.running = rest
+        mean, variance, ctx.count, ctx.eps, ctx.running, ctx.layer = rest
         dtype = _precise(values.dtype) if weight is None else weight.dtype
         ctx.mean, ctx.variance = mean.to(dtype), variance.to(dtype)
         ctx.save_for_backward(values, weight)
@@ -88,18 +91,21 @@ class _Normalize(torch.autograd.Function):
         inverse = (variance + ctx.eps).rsqrt()
         scale = inverse if weight is None else inverse * weight
         whole, gradient = values.to(dtype), plain(gradient).to(dtype)
-        _, along, across = torch.ops.aten.native_batch_norm_backward(
-            gradient, whole, torch.ones_like(mean), None, None, mean, inverse, True, ctx.eps, [False, True, True]
-        )
+        along, across = torch.zeros_like(mean), torch.zeros_like(mean)
+        if values.numel():  # The kernel would divide by zero.
+            _, along, across = torch.ops.aten.native_batch_norm_backward(
+                gradient, whole, torch.ones_like(mean), None, None, mean, inverse, True, ctx.eps, [False, True, True]
+            )
         result = None
         if ctx.needs_input_grad[0]:
             # Each rank's gradient gets its weight later, so the others' sums are put on this rank's scale.
             own, pending = torch.stack([along, across]), running.weigher.pending
-            sums = running.control.gather(torch.zeros_like(own) if running.step.filler else own * pending).sum(0)
-            result = torch.zeros_like(values) if running.step.filler else None
+            own = torch.zeros_like(own) if running.step.filler else own * pending
+            sums = running.channel.gather(f"the backward pass of {ctx.layer}", own).sum(0)
+            result = torch.zeros_like(values) if running.step.filler or not values.numel() else None
             if result is None:
                 slope, offset = (sums * scale / (ctx.count * pending)).to(dtype)
                 result = torch.nn.functional.batch_norm(whole, mean, variance, -slope, -offset, False, 0.0, ctx.eps)
                 result = result.addcmul_(gradient, scale.to(dtype).view(shape)).to(values.dtype)
         wanted = ctx.needs_input_grad
-        return result, along if wanted[1] else None, across if wanted[2] else None, *[None] * 5
+        return result, along if wanted[1] else None, across if wanted[2] else None, *[None] * 6

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from epochwise.order.steps import Step
-from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.in_step import StepChannel
 from epochwise.step.batch_norm import keeps_own_statistics, over_all_ranks
 from epochwise.step.draws import counting_calls, draws_inside, dropping, is_dropout, sequence_first
 from epochwise.step.running import Running
@@ -21,19 +21,19 @@ class Effects:
     """For the steps of one run."""
 
     def __init__(
-        self, networks: Sequence[torch.nn.Module], control: ControlGroup, once: Once, *, shared: bool, invariant: bool
+        self, networks: Sequence[torch.nn.Module], channel: StepChannel, once: Once, *, shared: bool, invariant: bool
     ) -> None:
-        self._networks, self._control, self._once = networks, control, once
+        self._networks, self._channel, self._once = networks, channel, once
         self._shared, self.invariant = shared, invariant
-        self.weigher, self.losses = Weigher(networks), LossChannel(control, shared=shared)
+        self.weigher, self.losses = Weigher(networks), LossChannel(channel, shared=shared)
         self._calls: dict[tuple[str, int], dict[int, int]] = {}
         self._layers = {
-            layer: f"{type(layer).__name__} '{name}'"
-            for network in (networks if invariant else ())
+            layer: f"{type(layer).__name__} '{name}'" + (f" of network {number}" if len(networks) > 1 else "")
+            for number, network in enumerate(networks if invariant else (), 1)
             for name, layer in network.named_modules()
         }
         self._dropouts = [(name, layer) for layer, name in self._layers.items() if is_dropout(layer)]
-        self._norms = [("", layer) for layer in batch_norms(networks)] if invariant and shared else []
+        self._norms = [(self._layers[layer], layer) for layer in batch_norms(networks)] if invariant and shared else []
         self._dropping = functools.partial(dropping, sequence_first(networks))
         self._fused = [name for layer, name in self._layers.items() if draws_inside(layer)]
         if self._fused:
@@ -48,8 +48,9 @@ class Effects:
             )
 
     @contextlib.contextmanager
-    def around(self, step: Step) -> Iterator[None]:
-        running = Running(step, self._control, self.weigher, self._once, self.invariant, self._shared, self._calls)
+    def around(self, step: Step, number: int) -> Iterator[None]:
+        self._channel.step = number
+        running = Running(step, self._channel, self.weigher, self._once, self.invariant, self._shared, self._calls)
         with contextlib.ExitStack() as effects:
             effects.enter_context(running.entered())
             if step.weight != 1.0:

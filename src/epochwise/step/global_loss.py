@@ -43,7 +43,8 @@ class GlobalLoss(torch.nn.Module):
         running = current()
         if running is None or not running.shared:
             return self.loss(*args, **kwargs)
-        with overridden(running, {"shared": False}):  # for one inside another
+        name = f"GlobalLoss({getattr(self.loss, '__name__', type(self.loss).__name__)})"
+        with overridden(running, {"shared": False, "loss": name}):  # A GlobalLoss inside this one must do nothing.
             return _whole(running, self.loss, self.loss, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,7 +93,7 @@ class _Scaled(torch.autograd.Function):
 
 def _total(running: Running, tensor: torch.Tensor) -> torch.Tensor:
     own = _own_part(running, tensor)
-    total = running.control.gather(own).sum(0, dtype=own.dtype)
+    total = running.channel.gather(f"a sum for {running.loss}", own).sum(0, dtype=own.dtype)
     return total + (own - own.detach()) if own.requires_grad else total
 
 
@@ -120,10 +121,10 @@ def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor,
 
 def _gathered(running: Running, arguments: Any) -> Any:
     """Each tensor with the rows of all ranks, in the order that one process has them in."""
-    step, control = running.step, running.control
+    step, channel = running.step, running.channel
     tensors = [each for each in leaves_of(arguments) if torch.is_tensor(each) and each.ndim]
     own = list(step.batch.rows[: step.count]), [tuple(each.shape) for each in tensors]
-    everyone = (control.in_step or control).exchange(own)
+    everyone = channel.exchange(f"the shapes for {running.loss}", own)
     if len({tuple(shape[1:] for shape in shapes) for _, shapes in everyone}) > 1:
         found = [shapes for _, shapes in everyone]
         raise EpochwiseError(f"A loss over all ranks needs tensors that differ in their first axis only, got {found}.")
@@ -131,10 +132,11 @@ def _gathered(running: Running, arguments: Any) -> Any:
     results = []
     for number, tensor in enumerate(tensors):
         sizes = [shapes[number][0] if rows else 0 for rows, shapes in everyone]
-        mine = _own_part(running, tensor)[: sizes[control.rank]]
+        mine = _own_part(running, tensor)[: sizes[channel.rank]]
         padded = torch.cat([mine.detach(), mine.new_zeros((max(sizes) - len(mine), *mine.shape[1:]))])
-        parts = [each[:size] for each, size in zip(control.gather(padded), sizes)]
-        parts[control.rank] = mine
+        gathered = channel.gather(f"an argument of {running.loss}", padded)
+        parts = [each[:size] for each, size in zip(gathered, sizes)]
+        parts[channel.rank] = mine
         if all(size % len(rows) == 0 for size, (rows, _) in zip(sizes, everyone) if rows):
             samples = [part.tensor_split(len(rows) or 1) for part, (rows, _) in zip(parts, everyone)]
             parts = [mine[:0], *(samples[rank][index] for _, rank, index in order)]

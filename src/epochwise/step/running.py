@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from epochwise.order.steps import Step
-from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.in_step import StepChannel
 from epochwise.step.weights import Weigher
 from epochwise.utils.messages import Once
 
@@ -23,7 +23,7 @@ uncompiled = torch._disable_dynamo
 @dataclass
 class Running:
     step: Step
-    control: ControlGroup
+    channel: StepChannel
     weigher: Weigher
     once: Once
     invariant: bool
@@ -32,6 +32,7 @@ class Running:
     replaced: dict[int, str] = field(default_factory=dict)  # by a module's id: its name
     foreign_input: bool = False  # the network has got another number of samples than the step has
     first_call: int = 0
+    loss: str = ""  # the name of the global loss that is running
 
     @functools.cached_property
     def ids(self) -> list[int]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from epochwise.order.steps import Step
-from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.in_step import StepChannel
 
 
 class StepLoss:
@@ -40,8 +40,8 @@ def is_loss(value: Any) -> bool:
 class LossChannel:
     """All ranks send at each step, or none does. They settle that, and which way it goes, at their first step."""
 
-    def __init__(self, control: ControlGroup, *, shared: bool) -> None:
-        self._control, self._shared = control, shared
+    def __init__(self, channel: StepChannel, *, shared: bool) -> None:
+        self._channel, self._shared = channel, shared
         self._device: torch.device | None = None
         self._is_open: bool | None = None
 
@@ -49,17 +49,17 @@ class LossChannel:
         value = loss.detach().as_subclass(torch.Tensor).reshape(()) if torch.is_tensor(loss) and is_loss(loss) else loss
         if not self._shared:
             return StepLoss(lambda: value) if is_loss(value) and not getattr(value, "is_meta", False) else None
-        group = self._control.in_step or self._control
         if self._is_open is None:
-            kinds = group.exchange(is_loss(value) and (value.device.type if torch.is_tensor(value) else "cpu"))
+            kind = is_loss(value) and (value.device.type if torch.is_tensor(value) else "cpu")
+            kinds = self._channel.exchange("step_loss", kind)
             self._is_open = all(kinds) and "meta" not in kinds
-            self._device = value.device if self._control.device_group and set(kinds) == {"cuda"} else None
+            self._device = value.device if self._channel.device_group and set(kinds) == {"cuda"} else None
         if not self._is_open:
             return None
         part = 0.0 if step.filler else (value if is_loss(value) else math.nan) * (step.count / sum(step.counts))
         if self._device is None:
-            sent = group.post(np.array([float(part)]))
-            return StepLoss(lambda: group.collect(sent).sum())
+            receive = self._channel.send("step_loss", np.array([float(part)]).view(np.uint8))
+            return StepLoss(lambda: receive().copy().view(np.float64).sum())
         total = torch.zeros((), device=self._device, dtype=torch.float64).add_(part)
-        work = dist.all_reduce(total, group=self._control.device_group, async_op=True)
+        work = dist.all_reduce(total, group=self._channel.device_group, async_op=True)
         return StepLoss(lambda: (work.wait(), total)[1])

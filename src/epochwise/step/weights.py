@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,10 +22,9 @@ def batch_norms(networks: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
     return modules_of(networks, _BatchNorm)
 
 
-def gloo_groups(networks: Sequence[torch.nn.Module]) -> list[Any]:
+def ddp_groups(networks: Sequence[torch.nn.Module]) -> list[dist.ProcessGroup]:
     """The groups on which DDP may be waiting for this rank."""
-    groups = (wrapper.process_group for wrapper in modules_of(networks, DistributedDataParallel))
-    return [group for group in groups if "gloo" in group.name()]
+    return [wrapper.process_group for wrapper in modules_of(networks, DistributedDataParallel)]
 
 
 class Weigher:

@@ -1,12 +1,26 @@
-"""The key-value store behind the job's process group: a way for ranks to meet that is no collective."""
+"""What epochwise needs to know of `torch.distributed`: its key-value store, and the state of its process groups."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+_NO_SUCH_TAG = 2**30
+# Gloo counts a receive like a collective, so those by which `_is_closed` listens must be taken off again.
+_probes: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
+class Progress(NamedTuple):
+    """How far one rank is in one group."""
+
+    members: tuple[int, ...]
+    begun: int  # collectives
 
 
 def has_group() -> bool:
@@ -36,15 +50,64 @@ def device_group(group: Any) -> Any:
     return chosen if isinstance(chosen, dist.ProcessGroup) and "nccl" in dist.get_backend(chosen) else None
 
 
+def users_groups() -> list[dist.ProcessGroup]:
+    """All that torch has made for this rank."""
+    return list(dist.distributed_c10d._world.pg_names)
+
+
+def gloo_groups(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
+    return [group for group in groups if "cpu:gloo" in dist.get_backend_config(group)]
+
+
+def progress_of(groups: Iterable[dist.ProcessGroup], backend: str | None = None) -> dict[str, Progress]:
+    """By a name that all members know. A group has an entry for each of its backends that counts collectives."""
+    found = {}
+    for group in groups:
+        members = tuple(dist.get_process_group_ranks(group))
+        for name, begun in _collectives_begun(group).items():
+            if backend in (None, name):
+                probes = _probes.get(group, 0) if name == "gloo" else 0
+                found[f"{group.group_name} {name}"] = Progress(members, begun - probes)
+    return found
+
+
+def _collectives_begun(group: dist.ProcessGroup) -> dict[str, int]:
+    begun = {}
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError, AttributeError):  # Only gloo, NCCL and UCC count.
+            backend = group._get_backend(device)
+            begun[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return begun
+
+
 def has_exited(rank: int) -> bool:
-    """Only gloo can tell: it refuses to listen on a connection that the other side has closed."""
-    if rank == dist.get_rank() or dist.get_backend() != "gloo":
-        return False
+    """Only gloo can tell."""
+    world = dist.distributed_c10d._get_default_group()
+    return rank != dist.get_rank() and bool(gloo_groups([world])) and _is_closed(world, rank)
+
+
+def is_broken(group: dist.ProcessGroup) -> bool:
+    """Whether a gloo group has lost its connection to any rank."""
+    return any(_is_closed(group, peer) for peer in range(group.size()) if peer != group.rank())
+
+
+def _is_closed(group: dist.ProcessGroup, peer: int) -> bool:
+    """Gloo refuses to listen on a connection that has been closed."""
+    before = _collectives_begun(group)["gloo"]
     try:
-        dist.distributed_c10d._get_default_group().recv([torch.zeros(1, device="cpu")], rank, 2**30 - 1)
+        group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG - 1)
     except RuntimeError:
         return True
+    finally:
+        _probes[group] = _probes.get(group, 0) + _collectives_begun(group)["gloo"] - before
     return False
+
+
+def disconnect(group: dist.ProcessGroup) -> None:
+    """End all waits on a gloo group. It has no abort, but it closes all its connections when a receive times out."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        peer = (group.rank() + 1) % group.size()
+        group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG).wait(timedelta(milliseconds=1))
 
 
 def in_background(work: Callable[[], Any]) -> "Future[Any]":

@@ -1,0 +1,213 @@
+"""Ends a job whose ranks wait for each other in a circle, and says where.
+
+Every process group numbers its collectives. Suppose that rank A waits in number n of one group, which rank B has not
+begun, and B waits in number m of another, which A has not begun. Then neither can ever go on. That is a proof and not a
+timeout: a rank that is only slow waits for nothing, so it is in no circle.
+
+A thread in each process looks at the training thread twice a second. It uses the job's store only during a wait.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import pickle
+import secrets
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from epochwise.ranks.waits import Kind, Wait, place_of, users_line, wait_of
+from epochwise.utils.distributed import (
+    Progress,
+    disconnect,
+    gloo_groups,
+    has_group,
+    job_store,
+    progress_of,
+    users_groups,
+)
+from epochwise.utils.messages import EpochwiseError, name_ranks
+
+_TICK_SECONDS = 0.5
+_STALE_TICKS = 3  # A rank that has not renewed its entry for this long no longer waits.
+_CONFIRMING_TICKS = _STALE_TICKS + 2  # A circle that lasts this long rests on no entry that is out of date.
+_GRACE_TICKS = 8
+
+_RULE = "Every rank must reach the same collectives in the same order."
+_REMEDY = (
+    "Do not skip a step, a backward pass or a layer on some ranks only: to skip a bad loss, let all ranks agree on it "
+    "first with an all_reduce. In evaluation ranks have different numbers of steps, so call aggregate() and other "
+    "collectives after the loop. If only one rank runs a loop, pass local=True."
+)
+_LEFT_EARLY = (
+    "It left the loop before its forward pass and its backward pass were both done, while other ranks ran theirs. "
+    "Break on all ranks, or after the optimizer's step."
+)
+
+Waits = list[tuple[int, Wait]]  # each with its rank
+
+
+def deadlocked(waits: Waits) -> Waits:
+    """The waits that can never end, if one of them is ours."""
+    while len(blocked := [each for each in waits if _is_blocked(*each, waits)]) < len(waits):
+        waits = blocked
+    return waits if any(wait.kind in (Kind.EXCHANGE, Kind.LEFT) for _, wait in waits) else []
+
+
+def _is_blocked(rank: int, wait: Wait, waits: Waits) -> bool:
+    # A rank that has left a loop may yet join a collective after it, but never the DDP pass of the step that it left.
+    counts_left = wait.kind == Kind.DDP
+    others = [(other, each) for other, each in waits if other != rank and (counts_left or each.kind != Kind.LEFT)]
+    for group, (members, number) in wait.awaited.items():
+        lagging = any(other in members and each.begun.get(group, 0) < number for other, each in others)
+        all_stuck = set(members) <= {rank, *(other for other, _ in others)}
+        if lagging and (all_stuck or wait.kind != Kind.SOME_RANKS):
+            return True
+    return False
+
+
+def _report(waits: Waits) -> str:
+    gone = [rank for rank, wait in waits if wait.kind == Kind.LEFT]
+    places: dict[tuple[str, str], list[int]] = {}
+    for rank, wait in waits:
+        if wait.kind == Kind.LEFT or rank not in gone:
+            places.setdefault((wait.what, wait.line), []).append(rank)
+    lines = "".join(f"\n  {name_ranks(ranks)}: {what}, at {line}" for (what, line), ranks in places.items())
+    if gone:
+        return f"Deadlock: stopped because {name_ranks(gone)} failed. {_LEFT_EARLY}{lines}"
+    return f"Deadlock: these ranks wait for each other, so none can go on. {_RULE}{lines}\n{_REMEDY}"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """What a waiting rank tells the others."""
+
+    name: str  # It is new for each wait.
+    tick: int
+    waits: list[Wait]
+
+
+class Detector:
+    """One for each process, for as long as its default process group lasts."""
+
+    def __init__(self) -> None:
+        self.begun: dict[str, int] = {}  # by name: the collectives that each of our own groups has begun
+        self.thread = threading.get_ident()
+        self.device: int | None = None
+        self._pid, self._world = os.getpid(), weakref.ref(dist.group.WORLD)
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._store: dist.Store | None = None
+        self._left: list[tuple[Wait, Callable[[], bool]]] = []
+        self._verdict: str | None = None
+        self._renewals: dict[int, tuple[int, int]] = {}  # by rank: its latest tick, and ours when we first read it
+        self._place: object = None
+        self._stopping = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="epochwise-deadlocks", daemon=True)
+        self._watcher.start()
+        atexit.register(self._stop)  # A thread that is inside torch when Python ends would abort the process.
+
+    @property
+    def is_current(self) -> bool:
+        return self._pid == os.getpid() and has_group() and self._world() is dist.group.WORLD
+
+    def take_verdict(self) -> EpochwiseError | None:
+        """The error for a deadlock that this rank has been found in. It is given once."""
+        verdict, self._verdict = self._verdict, None
+        return None if verdict is None else EpochwiseError(verdict)
+
+    def note_left(self, group: str, progress: Progress, is_answered: Callable[[], bool]) -> None:
+        """This rank leaves a loop in mid-step, and goes on without waiting for the answer of the others."""
+        wait = Wait(Kind.LEFT, "gone from the loop", users_line(sys._getframe()), {group: progress}, self._counts())
+        self._left = [*(each for each in self._left if not each[1]()), (wait, is_answered)]
+
+    def _counts(self) -> dict[str, int]:
+        return self.begun | {name: each.begun for name, each in progress_of(users_groups()).items()}
+
+    def _own_waits(self) -> list[Wait]:
+        waits = [each for each, is_answered in self._left if not is_answered()]
+        counts = self._counts()
+        before, self._place = self._place, (place_of(self.thread), counts)
+        wait = wait_of(self.thread, self.device) if self._place == before else None  # A closer look costs more.
+        if wait is not None and self._counts() == counts:
+            waits.append(replace(wait, begun=counts))
+        return waits
+
+    def _watch(self) -> None:
+        entry = _Entry("", 0, [])
+        circle: Waits = []
+        confirmed = 0
+        while not self._stopping.wait(_TICK_SECONDS) and self.is_current:
+            # The process group may be destroyed at any moment, and the store goes with its rank.
+            with contextlib.suppress(RuntimeError, ValueError, LookupError):
+                waits = self._own_waits()
+                if not waits or waits != entry.waits:
+                    entry, circle = _Entry(secrets.token_hex(8), entry.tick, waits), []
+                    continue
+                entry = replace(entry, tick=entry.tick + 1)
+                everyone = self._exchange(entry)
+                before, circle = circle, deadlocked([(rank, x) for rank, each in everyone.items() for x in each.waits])
+                confirmed = confirmed + 1 if circle and circle == before else 0
+                if confirmed >= _CONFIRMING_TICKS:
+                    for rank, _ in circle:
+                        self._connected().set(f"verdict {everyone[rank].name}", _report(circle))
+                if self._connected().check([key := f"verdict {entry.name}"]):
+                    self._break_out(self._connected().get(key).decode())
+                    entry = replace(entry, waits=[])
+
+    def _exchange(self, own: _Entry) -> dict[int, _Entry]:
+        """The entries of the ranks that are still waiting: those that have written a new one of late."""
+        store, keys = self._connected(), [f"wait {rank}" for rank in range(self._ranks)]
+        store.set(keys[self._rank], pickle.dumps(own))  # type: ignore[arg-type]
+        entries = {rank: pickle.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
+        for rank, entry in entries.items():
+            if rank not in self._renewals or self._renewals[rank][0] != entry.tick:
+                self._renewals[rank] = entry.tick, own.tick
+        return {rank: entry for rank, entry in entries.items() if own.tick - self._renewals[rank][1] < _STALE_TICKS}
+
+    def _connected(self) -> dist.Store:
+        if self._store is None:
+            self._store = dist.PrefixStore("deadlocks", job_store(own_connection=True))
+        return self._store
+
+    def _break_out(self, verdict: str) -> None:
+        logging.getLogger("epochwise").error(f"epochwise: {verdict}")
+        stuck = wait_of(self.thread, self.device)
+        self._stopping.wait(_TICK_SECONDS * 2)  # The others must read the verdict before this rank's exit frees them.
+        self._verdict, self._left = verdict, []
+        if stuck is None or stuck.kind == Kind.EXCHANGE:
+            return  # Our own waits ask for the verdict.
+        for group in gloo_groups(users_groups()):
+            disconnect(group)
+        if not self._stopping.wait(_TICK_SECONDS * _GRACE_TICKS) and wait_of(self.thread, self.device) == stuck:
+            logging.shutdown()
+            os._exit(1)  # Nothing else ends a wait for NCCL.
+
+    def _stop(self) -> None:
+        if self._pid == os.getpid():
+            self._stopping.set()
+            self._watcher.join(_TICK_SECONDS * _GRACE_TICKS)
+
+
+_detector: Detector | None = None
+
+
+def detector() -> Detector:
+    """This process's. There must be a process group."""
+    global _detector
+    if _detector is None or not _detector.is_current:
+        _detector = Detector()
+    return _detector
+
+
+def watch_this_thread() -> None:
+    """Say that the calling thread trains. The waits of others, such as a prefetcher's, prove nothing."""
+    if has_group() and dist.get_world_size() > 1:
+        watching = detector()
+        watching.thread = threading.get_ident()
+        watching.device = torch.cuda.current_device() if torch.cuda.is_initialized() else None

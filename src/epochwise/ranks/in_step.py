@@ -1,0 +1,89 @@
+"""The exchanges inside a step, for BatchNorm and losses. Each says what it is for, so ranks never mix two of them.
+
+    frame:  checksum of the purpose and the size | the purpose, as text | the tensor, if it fits
+
+Gloo needs frames of one size on all ranks, also from ranks that have come for different purposes. So the size depends
+only on what the ranks have agreed on before: it is what was needed the last time after the same exchange.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from epochwise.order.seeds import derive
+from epochwise.ranks.control import ControlGroup
+from epochwise.utils.codec import raw_bytes
+from epochwise.utils.messages import EpochwiseError
+
+T = TypeVar("T")
+
+_CHECKSUM, _HEADER = 8, 192
+_LEAST, _MOST = 64, 2**16  # bytes of a tensor in a frame
+
+
+class StepChannel:
+    """For the steps of one run."""
+
+    def __init__(self, group: ControlGroup, device_group: dist.ProcessGroup | None = None) -> None:
+        self.device_group = device_group  # the user's, if it can carry tensors that are on an accelerator
+        self.rank, self.ranks = group.rank, group.ranks
+        self.step = 0
+        self._group = group
+        self._previous = ""
+        self._room_after: dict[str, int] = {}
+
+    def gather(self, purpose: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor of one shape, stacked."""
+        own = tensor.detach().contiguous()
+        if own.is_cpu or self.device_group is None:
+            rows = torch.from_numpy(self.send(purpose, raw_bytes(own))().copy())
+            return rows.view(own.dtype).view(self.ranks, *own.shape).to(own.device)
+        self.check(purpose, own.nbytes)
+        everyone = own.new_empty((self.ranks, *own.shape))
+        dist.all_gather(list(everyone), own, self.device_group)
+        return everyone
+
+    def exchange(self, purpose: str, value: T) -> list[T]:
+        """Every rank's value, of any size."""
+        self.check(purpose)
+        return self._group.exchange(value)
+
+    def check(self, purpose: str, size: int = 0) -> None:
+        """Wait until all ranks have come for the same purpose. That does not wait for a GPU."""
+        self.send(f"{purpose} ({size} bytes)" if size else purpose, np.empty(0, np.uint8))()
+
+    def send(self, purpose: str, data: np.ndarray) -> Callable[[], np.ndarray]:
+        """Send bytes, and return the function that waits for a row from each rank. Call it at once for over 64."""
+        room = self._room_after.get(self._previous, _LEAST)
+        self._room_after[self._previous] = max(len(data), _LEAST) if len(data) <= _MOST else _LEAST
+        self._previous = purpose
+        described = f"{purpose} in step {self.step}"
+        frame = np.zeros(_HEADER + room, np.uint8)
+        header = derive(described, len(data)).to_bytes(_CHECKSUM, "little") + f"{described}, {len(data)} bytes".encode()
+        frame[: min(len(header), _HEADER)] = np.frombuffer(header[:_HEADER], np.uint8)
+        if len(data) <= room:
+            frame[_HEADER : _HEADER + len(data)] = data
+        sent = self._group.post(frame)
+
+        def receive() -> np.ndarray:
+            frames = self._group.collect(sent, f"in {described}")
+            if (frames[:, :_CHECKSUM] != frame[:_CHECKSUM]).any():
+                raise self._mix_up(frames)
+            if len(data) <= room:
+                return frames[:, _HEADER : _HEADER + len(data)]
+            return self._group.collect(self._group.post(data), f"in {described}")
+
+        return receive
+
+    def _mix_up(self, frames: np.ndarray) -> EpochwiseError:
+        ranks: dict[str, list[int]] = {}
+        for rank, frame in enumerate(frames):
+            ranks.setdefault(frame[_CHECKSUM:_HEADER].tobytes().rstrip(b"\0").decode(errors="replace"), []).append(rank)
+        found = "; ".join(f"{self._group.name(each)} is at {purpose}" for purpose, each in ranks.items())
+        return EpochwiseError(
+            f"All ranks must run the same BatchNorm layers and global losses in the same order, but {found}. Run every "
+            "such layer on every rank, if need be on an empty tensor. For a pass on one rank alone, call eval() first."
+        )
