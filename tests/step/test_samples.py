@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DistributedSampler, default_collate
 
-from epochwise import PipelineHandler, prepare
+from epochwise import EpochwiseError, PipelineHandler, prepare
 from epochwise.utils.batches import sample_rows
 from support.ranks import run_ranks, world
 from support.toys import (
@@ -110,12 +110,52 @@ def test_the_weights_and_the_report_follow_what_collation_leaves(count):
         ([{"x": torch.ones(7)}, None, {"x": torch.ones(7)}], lambda items: [each for each in items if each], [0, 2]),
         ([(torch.ones(4), 1), None, (torch.ones(4), 0)], lambda items: default_collate(items[::2]), [0, 2]),
         ([torch.ones(4, 2)] * 2, lambda items: {"nodes": torch.cat(items), "y": torch.ones(2)}, [0, 1]),
+        (
+            [{"image": torch.ones(5), "boxes": torch.ones(count, 4)} for count in (1, 2, 0)],
+            lambda items: [torch.cat([x["boxes"] for x in items]), torch.stack([x["image"] for x in items[:2]])],
+            [0, 1],
+        ),
         (["a", "b"], lambda items: object(), [0, 1]),
         ([1, 2], lambda items: None, []),
     ],
 )
 def test_samples_are_counted_in_any_kind_of_batch(items, collate, rows):
     assert list(sample_rows(items, collate(items))) == rows
+
+
+def with_boxes(index):
+    return {"id": index, "boxes": [torch.ones(4)] * (index not in (2, 3))}
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack, default_collate])
+@pytest.mark.parametrize("start", [0, 2])
+def test_an_error_in_collate_fn_is_raised_whatever_its_text(join, start):
+    def collate(items):
+        boxes = join([box for item in items for box in item["boxes"]])
+        return {"boxes": boxes, "id": torch.tensor([item["id"] for item in items])}
+
+    with pytest.raises(EpochwiseError, match="could not be collated"):
+        list(prepare(DataLoader(Dataset(range(start, 6), with_boxes), batch_size=2, collate_fn=collate)))
+
+
+def test_a_collate_fn_that_is_seen_to_leave_out_every_item_gives_no_step():
+    def collate(items):
+        return {"id": torch.stack([torch.tensor([item["id"]]) for item in items if item["boxes"]])}
+
+    loader = prepare(DataLoader(Dataset(range(6), with_boxes), batch_size=2, collate_fn=collate))
+    assert [batch["id"].flatten().tolist() for batch in loader] == [[0, 1], [4, 5]]
+
+
+def train_on_crops_and_boxes():
+    def collate(items):
+        return {"crops": torch.cat(items), "boxes": torch.ones(11, 4)}
+
+    data = DataLoader([torch.ones(3, 2)] * 3, collate_fn=collate)
+    return outcome(list, prepare(data, network=model()))[1]
+
+
+def test_a_count_of_samples_that_is_unclear_is_said_once():
+    assert ["taken to be 3" in text for text in run_ranks(2, train_on_crops_and_boxes)[0]] == [True]
 
 
 def train_replicas(by_hand):

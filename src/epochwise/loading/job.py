@@ -12,8 +12,8 @@ from torch.utils.data import Subset
 from epochwise.cache.store.handle import counts
 from epochwise.cache.traces import release_traces
 from epochwise.loading.buffers import Buffers
+from epochwise.loading.collation import Collator
 from epochwise.loading.device import DeviceStage
-from epochwise.loading.stacking import collate_into
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
 from epochwise.sources.epochs import datasets_with_epochs
@@ -21,7 +21,7 @@ from epochwise.sources.load import Load
 from epochwise.sources.protocol import RecordFailed, Result, Task
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
-from epochwise.utils.batches import STACKING_COLLATES, got_no_items, leading_size, sample_rows
+from epochwise.utils.batches import STACKING_COLLATES, is_count_unclear
 from epochwise.utils.messages import EpochwiseError, collecting, is_skippable, summary, warn
 from epochwise.utils.walk import leaves_of, replaced
 
@@ -51,7 +51,7 @@ class Job:
         self.copied = False  # its transforms are copies, with other ids than the user's
         self.stopping = False
         self.reader: Iterator[Result] = iter(())
-        self._collate, self._batched = spec.collate, spec.batched
+        self._collate, self._collator = spec.collate, Collator(spec.collate, batched=spec.batched)
         self._seeder: RecordSeeder | None = None
         self._epoch, self._track_meta = spec.epoch, get_track_meta()
         self._lean = (
@@ -115,11 +115,12 @@ class Job:
         rows = [index for index in kept if index not in batch.failures] if batch.failures else kept
         items = [items[index] for index in rows] if batch.failures else items
         try:
-            batch.data, batch.rows = self._collated(items) if rows else (None, ())
+            batch.data, batch.rows = self._collator.collate(items, self.buffers) if rows else (None, ())
         except Exception as error:
             cause = EpochwiseError(f"They could not be collated by collate_fn. {summary(error)}")
             cause.__cause__ = error
             raise RecordFailed(*rows) from cause
+        batch.unclear = is_count_unclear(batch.data, len(batch.rows), len(items))
         batch.rows = [rows[row] for row in batch.rows] if batch.failures else batch.rows
         batch.records, batch.loaded = len(set(batch.rows)), bool(batch.rows)
         return batch
@@ -132,20 +133,6 @@ class Job:
             if self.skips and is_skippable(error):
                 return Skipped(summary(error))
             raise RecordFailed(index) from error
-
-    def _collated(self, items: list[Any]) -> tuple[Any, Sequence[int]]:
-        if not self._batched:
-            data = items[0] if self._collate is None else self._collate(items[0])
-            return data, [0] * leading_size(data)
-        try:
-            if self._collate in STACKING_COLLATES and type(items) is list:
-                return collate_into(self.buffers, self._collate, items)
-            data = items if self._collate is None else self._collate(items)
-        except Exception as error:
-            if all(item is None for item in items) or got_no_items(error):
-                return None, ()
-            raise
-        return data, sample_rows(items, data)
 
     def _result(self, task: Task) -> Result:
         if task.epoch not in (None, self._epoch):  # a persistent worker's copy has not heard of it

@@ -20,8 +20,8 @@ _LARGE = 2**18  # bytes of a batch's tensor
 Path = tuple[Any, ...]
 
 
-def collate_into(buffers: Buffers, collate: Any, items: list[Any]) -> tuple[Any, Sequence[int]]:
-    """The batch, and the item that each of its samples comes from."""
+def collate_into(buffers: Buffers | None, collate: Any, items: list[Any]) -> tuple[Any, Sequence[int]]:
+    """The batch, and the item that each of its samples comes from. Without `buffers`, it only widens labels."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
     stacker = _Stacker(buffers)
     samples = [each for item in items for each in item] if splices else items
@@ -40,7 +40,7 @@ def collate_into(buffers: Buffers, collate: Any, items: list[Any]) -> tuple[Any,
 
 
 class _Stacker:
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: Buffers | None) -> None:
         self._buffers = buffers
         self.stacks: dict[Path, torch.Tensor] = {}
 
@@ -73,6 +73,8 @@ class _Stacker:
 
     def _stack(self, tensors: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor | None:
         first, usual = tensors[0], (False, False, True)
+        if self._buffers is None:
+            return None
         if first.nbytes * len(tensors) < _LARGE or any(
             (x.is_nested, x.requires_grad, x.is_cpu) != usual for x in tensors
         ):

@@ -33,6 +33,7 @@ class Batch:
     records: int = 0  # of this rank's own
     rows: Sequence[int] = ()  # for each sample in `data`, which of `places` it comes from
     places: Sequence[Place] = ()
+    unclear: bool = False  # its arrays disagree on the number of samples
     taken: int = 0  # this and the next two say how the step moves the position
     fingerprint: int = 0  # of the pass up to and including this step
     origins: list[Origin] = field(default_factory=list)

@@ -44,11 +44,6 @@ class RecordSeeder:
             for thing in self._randomizables
         ]
 
-    @property
-    def has_generators(self) -> bool:
-        """Other than the global ones."""
-        return bool(self._randomizables or self._generators)
-
     @contextmanager
     def active(self) -> Iterator[None]:
         """Afterwards, every generator is as it was before."""

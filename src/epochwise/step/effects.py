@@ -53,6 +53,12 @@ class Effects:
         running = Running(step, self._channel, self.weigher, self._once, self.invariant, self._shared, self._calls)
         with contextlib.ExitStack() as effects:
             effects.enter_context(running.entered())
+            if step.batch.unclear and self._shared and step.weight != 1.0:
+                self._once.warn(
+                    f"A rank's gradient is weighed by its number of samples, which is taken to be {step.count} here. "
+                    "But the arrays of this batch differ in their first axis, so that may be wrong. Let collate_fn put an "
+                    "array with one row for each sample first."
+                )
             if step.weight != 1.0:
                 effects.enter_context(self.weigher.step(step.weight, keep_statistics=not self.invariant))
             if self.invariant:

@@ -1,7 +1,6 @@
 """How many samples a batch holds, whatever `collate_fn` has made of the items."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
@@ -25,14 +24,6 @@ def outside_worker() -> Iterator[None]:
             worker._worker_info = info
 
 
-def got_no_items(error: BaseException) -> bool:
-    """Whether a collate function has left out every item, and failed on what was left."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    inner = [frame.f_locals.get("batch") for frame in frames if "collate" in frame.f_code.co_name]
-    empty = any(isinstance(batch, list | tuple) and not batch for batch in inner)
-    return empty or "non-empty" in str(error)  # torch.stack and torch.cat
-
-
 def leading_size(batch: Any) -> int:
     """Of a finished batch: the length of its first array."""
     if getattr(batch, "ndim", 0):
@@ -49,24 +40,46 @@ def sample_rows(items: list[Any], batch: Any) -> Sequence[int]:
 
     A collate function may leave items out, and may splice or concatenate the crops that an item holds.
     """
-    kept = [row for row, item in enumerate(items) if item is not None]
     if batch is None or (isinstance(batch, list | tuple | dict) and not batch):
         return ()
-    held = {id(part) for row in kept for part in (items[row], *_parts(items[row]))}
-    shapes = list(_shapes(batch, held))
-    sizes = [shape[0] for shape in shapes]
+    kept = [row for row, item in enumerate(items) if item is not None]
     spliced = [row for row in kept for _ in (items[row] if isinstance(items[row], list) else [0])]
+    shapes = _batch_shapes(items, batch)
+    sizes = _stacked_sizes(items, shapes) or [shape[0] for shape in shapes]
+    if not sizes:
+        return kept
     for rows in (spliced, kept, range(len(items))):
-        if len(rows) in sizes or not sizes:
-            return rows if sizes else kept
+        if len(rows) in sizes:
+            return rows
     firsts = [next(_shapes(items[row], set()), ()) for row in kept]
     shape, first = shapes[0], firsts[0] if firsts else ()
     if len(shape) == len(first) + 1 and shape[1:2] == (len(kept),) and shape[1:] != first:
-        return kept  # sequences, with the batch on the second axis
+        return kept  # They are sequences, with the batch on the second axis.
     joined = [row for row, each in zip(kept, firsts) for _ in range(each[0] if each else 1)]
-    return (
-        joined if len(joined) == sizes[0] else [row * min(len(items), sizes[0]) // sizes[0] for row in range(sizes[0])]
-    )
+    if len(joined) == sizes[0]:
+        return joined
+    return [row * min(len(items), sizes[0]) // sizes[0] for row in range(sizes[0])]
+
+
+def is_count_unclear(batch: Any, samples: int, items: int) -> bool:
+    """Whether a batch is taken to hold other than one sample for each item, while its arrays disagree."""
+    return samples != items and len({shape[0] for shape in shapes_in(batch)}) > 1
+
+
+def shapes_in(batch: Any) -> list[tuple[int, ...]]:
+    return list(_shapes(batch, set()))
+
+
+def _batch_shapes(items: list[Any], batch: Any) -> list[tuple[int, ...]]:
+    held = {id(part) for item in items if item is not None for part in (item, *_parts(item))}
+    return list(_shapes(batch, held))
+
+
+def _stacked_sizes(items: list[Any], shapes: list[tuple[int, ...]]) -> list[int]:
+    """Only if they show that items were left out: then an array of another kind may be as long as `items` by chance."""
+    of_items = [shapes_in(item) for item in items if item is not None]
+    stacked = [shape[0] for shape in shapes if all(each.count(shape[1:]) == 1 for each in of_items)]
+    return stacked if len(set(stacked)) == 1 and stacked[0] < len(items) else []
 
 
 def _parts(value: Any) -> Sequence[Any]:
