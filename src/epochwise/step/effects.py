@@ -56,8 +56,8 @@ class Effects:
             if step.batch.unclear and self._shared and step.weight != 1.0:
                 self._once.warn(
                     f"A rank's gradient is weighed by its number of samples, which is taken to be {step.count} here. "
-                    "But the arrays of this batch differ in their first axis, so that may be wrong. Let collate_fn put an "
-                    "array with one row for each sample first."
+                    "But the arrays of this batch differ in their first axis, so that may be wrong. Let collate_fn "
+                    "put an array with one row for each sample first."
                 )
             if step.weight != 1.0:
                 effects.enter_context(self.weigher.step(step.weight, keep_statistics=not self.invariant))
