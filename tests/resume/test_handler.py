@@ -292,8 +292,13 @@ def finish(folder):
     return began, result_of(trainer, folder)[:2]
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return run_ranks(2, finish, tmp_path_factory.mktemp("whole"))[0][1]
+
+
 @pytest.mark.parametrize("whom", ["a rank", "a worker", "all"])
-def test_sigterm_lets_the_step_finish_and_ends_all_ranks_by_that_signal(tmp_path, whom):
+def test_sigterm_lets_the_step_finish_and_ends_all_ranks_by_that_signal(tmp_path, undisturbed, whom):
     ranks = start_ranks(2, tmp_path, train_until_told, tmp_path, 4)
     try:
         wait_for(lambda: len(list(tmp_path.glob("ready*"))) == 2)
@@ -307,7 +312,7 @@ def test_sigterm_lets_the_step_finish_and_ends_all_ranks_by_that_signal(tmp_path
         survivors(family_of(ranks), 0)
     assert [process.join(5) or process.exitcode for process in ranks] == [-signal.SIGTERM] * 2
     assert len(list(tmp_path.glob("own handler*"))) == {"a rank": 1, "a worker": 0, "all": 2}[whom]
-    assert run_ranks(2, finish, tmp_path)[0] == ([4], run_ranks(2, finish, tmp_path / "whole")[0][1])
+    assert run_ranks(2, finish, tmp_path)[0] == ([4], undisturbed)
 
 
 def press_twice(folder):

@@ -36,15 +36,24 @@ def train(log, workers=0, checkpoint=None, batch=6, lanes=12):
     return weights(trainer.network), seen, saved
 
 
-def train_with_each(folder, lanes):
-    return [train(folder / f"{workers}", workers, lanes=lanes)[:2] for workers in (0, 1, 2, 3)]
+def train_with_each(folder, lanes, worker_counts):
+    return [train(folder / f"{workers}", workers, lanes=lanes)[:2] for workers in worker_counts]
 
 
-@pytest.mark.parametrize(("count", "lanes"), [(1, 12), (2, 12), (3, 12), (2, 4)])
-def test_any_layout_gives_the_same_weights_and_reads_each_shard_once(tmp_path, count, lanes):
+# Ranks, lanes, and the numbers of workers for them. With 4 lanes on 2 ranks, a third worker has no lane.
+QUICK_LAYOUTS = [(1, 12, [2]), (3, 12, [0]), (2, 4, [3])]
+OTHER_LAYOUTS = [(1, 12, [0, 1, 3]), (2, 12, [0, 1, 2, 3]), (3, 12, [1, 2, 3]), (2, 4, [0, 1, 2])]
+
+
+@pytest.mark.parametrize(
+    ("count", "lanes", "worker_counts"),
+    [*QUICK_LAYOUTS, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHER_LAYOUTS)],
+)
+def test_any_layout_gives_the_same_weights_and_reads_each_shard_once(tmp_path, count, lanes, worker_counts):
     expected, epochs, _ = train(tmp_path / "alone", lanes=lanes)
     assert epochs[0] != epochs[1]
-    for workers, by_rank in enumerate(zip(*run_ranks(count, train_with_each, tmp_path, lanes))):
+    results = run_ranks(count, train_with_each, tmp_path, lanes, worker_counts)
+    for workers, by_rank in zip(worker_counts, zip(*results), strict=True):
         assert all(gap(found, expected) < 1e-9 for found, _ in by_rank)
         assert [sorted(flat(flat(seen[epoch] for _, seen in by_rank))) for epoch in range(2)] == [IDS] * 2
         assert logged(tmp_path / str(workers)) == sorted([*range(len(SIZES))] * 2)

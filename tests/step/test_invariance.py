@@ -125,10 +125,11 @@ def train_each_network():
     return {name: outcome(train, name, how="loop" if name == "dropout" else "engine") for name in NETWORKS}
 
 
-def test_dropout_does_not_depend_on_the_layout():
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_dropout_does_not_depend_on_the_layout(count):
     expected = train_each_network()
     assert gap(expected["SwinUNETR"][0][0], expected["checkpointed"][0][0]) < 1e-7
-    for found in (*run_ranks(2, train_each_network, seconds=150), run_ranks(3, train_each_network, seconds=150)[2]):
+    for found in run_ranks(count, train_each_network, seconds=150):
         assert {name: (gap(found[name][0][0], expected[name][0][0]) < 1e-7, found[name][1]) for name in found} == (
             dict.fromkeys(NETWORKS, (True, []))
         )

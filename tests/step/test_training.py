@@ -68,9 +68,16 @@ def note_images(engine, images):
     images.append([] if engine.state.filler else engine.state.batch["image"].flatten(1).tolist())
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
-def test_every_layout_sees_the_same_steps_and_ends_with_the_same_weights(count):
-    by_rank = run_ranks(count, train_each_way, [0, 1, 2, 3])
+QUICK_LAYOUTS = [(1, [3]), (2, [0, 2]), (3, [1]), (4, [0])]  # ranks, and the numbers of workers for them
+OTHER_LAYOUTS = [(1, [0, 1, 2]), (2, [1, 3]), (3, [0, 2, 3]), (4, [1, 2, 3])]
+
+
+@pytest.mark.parametrize(
+    ("count", "worker_counts"),
+    [*QUICK_LAYOUTS, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHER_LAYOUTS)],
+)
+def test_every_layout_sees_the_same_steps_and_ends_with_the_same_weights(count, worker_counts):
+    by_rank = run_ranks(count, train_each_way, worker_counts)
     for kind in ("stream", "map"):
         engine, epochs = echo(PipelineHandler(seed=7)), []
         engine.add_event_handler(Events.EPOCH_STARTED, lambda _, epochs=epochs: epochs.append([]))
@@ -80,7 +87,7 @@ def test_every_layout_sees_the_same_steps_and_ends_with_the_same_weights(count):
         assert [sorted(each["id"] for each in flat(epoch)) for epoch in epochs] == [list(range(n)) for n in lengths]
         images = [[sample["image"].flatten().tolist() for sample in step] for step in flat(epochs)]
         assert len({tuple(image) for image in flat(images)}) == sum(lengths), "each draw is new"
-        for workers in range(4):
+        for workers in worker_counts:
             found = [results[kind, workers] for results in by_rank]
             assert interleaved([each for _, each in found]) == images
             assert gap(found[0][0], plain_loop(epochs)) < 1e-9
