@@ -38,7 +38,7 @@ package:
 	PYTHON=$(PYTHON) bash .ci/package
 
 chaos: $(VENV)/has-test
-	PYTHONPATH=tests $(BIN)/python -c "from support.chaos import main; main()" $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
 
 ray: $(VENV)/has-test $(VENV)/has-ray
 	$(BIN)/pytest -o addopts= tests/ray
