@@ -11,7 +11,7 @@ import torch
 from epochwise.engines.idist import pretending
 from epochwise.feed.dry_run import DryRun, Epoch
 from epochwise.utils.generators import globals_kept
-from epochwise.utils.messages import collecting, require_count, summary
+from epochwise.utils.messages import brief, collecting, require_count, require_switch, summary
 
 
 @dataclass
@@ -86,6 +86,10 @@ def check(
         raise TypeError(f"make_loader must be a function that builds the loader, got a {type(make_loader).__name__}.")
     for name, value, least in (("world_size", world_size, 1), ("epochs", epochs, 2), ("max_steps", max_steps, 1)):
         require_count(name, value, least)
+    for name, switch in (("handlers", handlers), ("presharded", presharded), ("load", load)):
+        require_switch(name, switch)
+    if key is not None and not callable(key):
+        raise TypeError(f"key must be a function from a record to its identity, got {brief(key)}.")
     dry = DryRun(world_size, handlers=handlers, presharded=presharded, key=key, max_steps=max_steps)
 
     def as_rank(rank: int, read: Callable[[Any], Any]) -> Any:

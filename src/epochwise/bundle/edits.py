@@ -1,5 +1,6 @@
 """The changes that a bundle's config needs before anything is built from it. The files stay as they are."""
 
+import ast
 import inspect
 import re
 import sys
@@ -14,6 +15,8 @@ from epochwise.cache.dataset import SharedCacheDataset
 _GLOBAL = "epochwise_edits"  # how expressions reach this module
 _REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
 _SUBCLASSES = re.compile(r"(monai\.apps\.(datasets\.)?)?(Decathlon|MedNIST|Tcia)Dataset")  # of CacheDataset
+_PARTITION = re.compile(r"(?:monai\.data\.(?:\w+\.)?)?partition_dataset")
+_PART_COUNTS = ("ratios", "num_partitions")
 _ABOUT_RANKS = re.compile(r"world_size|get_rank|\bRANK\b", re.IGNORECASE)
 
 
@@ -43,8 +46,8 @@ def edit_config(parser: ConfigParser) -> Iterator[str]:
             value["runtime_cache"] = True
             yield f"'{name}' uses the shared cache, and does not fill one of its own"
         value = parser.get(name)
-        for_ranks = "partition_dataset" in str(value) and _is_about_ranks(parser, value, set())
-        if for_ranks and _swap(parser, name, value, "partition_dataset", whole_for_every_rank.__name__):
+        for_ranks = _splits_for_ranks(parser, value)
+        if any(for_ranks) and _swap(parser, name, value, "partition_dataset", whole_for_every_rank.__name__, for_ranks):
             yield f"'{name}' is no longer split by partition_dataset, as the records are dealt to the ranks"
 
 
@@ -57,21 +60,47 @@ def _items(config: Any, name: str = "") -> Iterator[tuple[str, Any]]:
                 yield from _items(value, f"{name}::{key}" if name else str(key))
 
 
-def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str) -> bool:
+def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str, chosen: list[bool] | None = None) -> bool:
+    """`chosen` says for each call in an expression whether it is meant. By default all are."""
     stock = rf"(?:monai\.data\.(?:\w+\.)?)?{old}"
     if isinstance(value, dict) and re.fullmatch(stock, str(value.get("_target_"))):
         value["_target_"] = f"{__name__}.{new}"
         return True
     if isinstance(value, str) and value.startswith("$"):
-        changed = re.sub(rf"(?<![\w.]){stock}\(", f"{_GLOBAL}.{new}(", value)
+        choices = iter(chosen or ())
+        call = rf"(?<![\w.]){stock}\("
+        changed = re.sub(call, lambda found: f"{_GLOBAL}.{new}(" if next(choices, not chosen) else found[0], value)
         if changed != value:
             parser[name] = changed
             return True
     return False
 
 
+def _splits_for_ranks(parser: ConfigParser, value: Any) -> list[bool]:
+    """For each call of `partition_dataset`: whether the ranks decide the number of parts, or the part that is taken.
+
+    A split into folds for cross-validation must stay, also if its data or its seed has to do with ranks.
+    """
+    if isinstance(value, dict) and _PARTITION.fullmatch(str(value.get("_target_"))):
+        return [_is_about_ranks(parser, [value.get(name) for name in _PART_COUNTS], set())]
+    if not isinstance(value, str) or not value.startswith("$") or not _PARTITION.search(value):
+        return []
+    try:
+        tree = ast.parse(_REFERENCE.sub(lambda found: repr(found[0]), value[1:]).strip())
+    except SyntaxError:
+        return []
+    nodes = list(ast.walk(tree))
+    indices = {node.value: node.slice for node in nodes if isinstance(node, ast.Subscript)}
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _PARTITION.fullmatch(ast.unparse(node.func))]
+    verdicts = []
+    for call in sorted(calls, key=lambda node: (node.lineno, node.col_offset)):
+        deciding = [*call.args[1:3], *(each.value for each in call.keywords if each.arg in (*_PART_COUNTS, None))]
+        deciding += [indices[call]] if call in indices else []
+        verdicts.append(_is_about_ranks(parser, list(map(ast.unparse, deciding)), set()))
+    return verdicts
+
+
 def _is_about_ranks(parser: ConfigParser, value: Any, seen: set[str]) -> bool:
-    """A split into folds for cross-validation must stay."""
     references = set(_REFERENCE.findall(str(value))) - seen
     seen |= references
     return bool(_ABOUT_RANKS.search(str(value))) or any(

@@ -14,7 +14,7 @@ from epochwise.bundle.edits import edit_config
 from epochwise.engines.adapter import adapter_of, has_pipeline_handler
 from epochwise.handlers.pipeline import PipelineHandler
 from epochwise.handlers.resume import ResumeHandler
-from epochwise.utils.messages import require_count
+from epochwise.utils.messages import brief, is_path, require_count
 from epochwise.utils.walk import leaves_of
 
 _OPTIONS = "epochwise_pipeline_options"  # their id in the config, so that MONAI resolves them
@@ -61,6 +61,10 @@ class BundleWorkflow(ConfigWorkflow):
         require_count("resume_every", resume_every, 1, optional=True)
         if resume_every is not None and resume_dir is None:
             raise ValueError(f"resume_every={resume_every} needs a folder to save in. Pass resume_dir too.")
+        if resume_dir is not None and not is_path(resume_dir):
+            raise TypeError(f"resume_dir must be a folder's path or None, got {brief(resume_dir)}.")
+        if pipeline_options is not None and not isinstance(pipeline_options, dict):
+            raise TypeError(f"pipeline_options must be a dict or None, got {brief(pipeline_options)}.")
         plain = {name: each for name, each in (pipeline_options or {}).items() if not _NOT_PLAIN.search(repr(each))}
         PipelineHandler(**plain)  # a wrong option fails now, not after the data is listed
         super().__init__(config_file, **kwargs)

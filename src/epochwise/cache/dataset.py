@@ -6,14 +6,22 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from monai.data import Dataset
+from monai.data import Dataset, get_track_meta
 from torch.utils.data import DataLoader
 
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
 from epochwise.cache.store.handle import ABSENT
 from epochwise.cache.transform import CachedTransform
 from epochwise.utils.generators import globals_kept
-from epochwise.utils.messages import EpochwiseError, brief, is_skippable, require_count, summary, with_progress
+from epochwise.utils.messages import (
+    EpochwiseError,
+    brief,
+    is_skippable,
+    require_count,
+    require_switch,
+    summary,
+    with_progress,
+)
 
 
 def own_copy(record: Any) -> Any:
@@ -45,7 +53,7 @@ class SharedCacheDataset(Dataset):
     ) -> None:
         if cache is not None and not isinstance(cache, SharedCache):
             raise TypeError(f"cache must be a SharedCache or None, got {cache!r}.")
-        if not isinstance(cache_rate, int | float) or cache_rate < 0:
+        if not isinstance(cache_rate, int | float) or not cache_rate >= 0:
             raise ValueError(f"cache_rate must be a number from 0 to 1, got {cache_rate!r}.")
         require_count("cache_num", cache_num, 0)
         super().__init__(data, transform)
@@ -53,7 +61,12 @@ class SharedCacheDataset(Dataset):
         self.has_own_cache = cache is not None
         self.set_rate, self.set_num = cache_rate, cache_num  # CacheDataset's names for them
         handle_of(self.cache).join_job()
-        self._cached = CachedTransform(self.transform, self.cache)
+        self._cached = CachedTransform(self.transform, self.cache, get_track_meta())
+
+    @property
+    def track_meta(self) -> bool | None:
+        """The setting of `set_track_meta` when it was built. As in `CacheDataset`, the cached part runs under it."""
+        return self._cached.track_meta
 
     @property
     def cache_num(self) -> int:
@@ -74,6 +87,7 @@ class SharedCacheDataset(Dataset):
             progress: Show a progress bar, if tqdm is installed.
         """
         require_count("num_workers", num_workers, 0, optional=True)
+        require_switch("progress", progress)
         if num_workers is None:
             num_workers = min((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 8)
         filler = _Filler(self)
@@ -90,7 +104,7 @@ class SharedCacheDataset(Dataset):
 
     def _current(self) -> CachedTransform:
         if self._cached.transform is not self.transform or self._cached.cache is not self.cache:
-            self._cached = CachedTransform(self.transform, self.cache)
+            self._cached = CachedTransform(self.transform, self.cache, self.track_meta)
         return self._cached
 
     def _transform(self, index: int) -> Any:

@@ -1,11 +1,10 @@
 """`SharedCache`, the store as users see it."""
 
 import os
-import weakref
 from collections.abc import Iterable
 
 from epochwise.cache.store.handle import Handle
-from epochwise.utils.messages import require_count
+from epochwise.utils.messages import brief, is_path, require_count
 
 
 class SharedCache:
@@ -34,6 +33,10 @@ class SharedCache:
         if isinstance(max_bytes, float) and max_bytes.is_integer():
             max_bytes = int(max_bytes)  # as in 8e9
         require_count("max_bytes", max_bytes, 0, optional=True)
+        if directory is not None and not is_path(directory):
+            raise TypeError(f"directory must be a folder's path or None, got {brief(directory)}.")
+        if isinstance(types, str | bytes | type) or not isinstance(types, Iterable):
+            raise TypeError(f"types must be a list of classes, got {brief(types)}.")
         types = tuple(types)
         if not all(isinstance(each, type) for each in types):
             raise TypeError(f"types must hold classes, got {types!r}.")
@@ -64,11 +67,11 @@ class SharedCache:
         return f"SharedCache(max_bytes={self._handle.max_bytes}, directory={self._handle.directory!r})"
 
 
-_defaults: "weakref.WeakValueDictionary[int, SharedCache]" = weakref.WeakValueDictionary()
+_defaults: dict[int, SharedCache] = {}
 
 
 def default_cache() -> SharedCache:
-    """The job's cache in memory: one object per process, for as long as anything uses it."""
+    """The job's cache in memory. The process keeps it, so that the next fold finds what the last one has loaded."""
     return _defaults.get(os.getpid()) or _defaults.setdefault(os.getpid(), SharedCache())
 
 

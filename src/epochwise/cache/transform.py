@@ -18,6 +18,7 @@ from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, 
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import ABSENT, counts
 from epochwise.cache.traces import release_traces
+from epochwise.cache.tracking import differs, one_at_a_time, tracking
 from epochwise.utils.generators import GlobalState
 from epochwise.utils.walk import reachable
 
@@ -48,7 +49,10 @@ class Started(NamedTuple):
 
 
 class CachedTransform:
-    """Calls `transform`, with the part before its first random transform computed once per machine."""
+    """Calls `transform`, with the part before its first random transform computed once per machine.
+
+    With `track_meta`, that part runs under this setting of `set_track_meta`, whatever the setting is by then.
+    """
 
     # MONAI's loaders reseed whatever they reach through a `__dict__`, and would follow the watch into modules.
     __slots__ = (
@@ -60,10 +64,12 @@ class CachedTransform:
         "_texts",
         "_watch",
         "cache",
+        "track_meta",
         "transform",
     )
 
-    def __init__(self, transform: Any, cache: SharedCache) -> None:
+    def __init__(self, transform: Any, cache: SharedCache, track_meta: bool | None = None) -> None:
+        self.track_meta = track_meta
         self.transform = transform
         self.cache = cache
         self._handle = handle_of(cache)
@@ -71,11 +77,12 @@ class CachedTransform:
 
     def __getstate__(self) -> dict[str, Any]:
         self._refresh()
-        return {"transform": self.transform, "cache": self.cache, "_texts": self._texts}
+        return {"transform": self.transform, "cache": self.cache, "_texts": self._texts, "track_meta": self.track_meta}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy of a used transform would be described differently, so the keys travel with it.
         self.transform, self.cache, self._texts = state["transform"], state["cache"], state["_texts"]
+        self.track_meta = state.get("track_meta")
         self._handle = handle_of(self.cache)
         self._watch: Watch | None = None
 
@@ -93,6 +100,10 @@ class CachedTransform:
 
     def start(self, record: Any, *, wait: bool = True) -> Started:
         """The record after the cached part."""
+        with tracking(self.track_meta):
+            return self._start(record, wait=wait)
+
+    def _start(self, record: Any, *, wait: bool) -> Started:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
@@ -117,6 +128,18 @@ class CachedTransform:
         return Started(value, done, key if counts.served and done == stretches[-1].stop else None)
 
     def finish(self, started: Started, *, lean: bool = False) -> Any:
+        if not differs(self.track_meta):
+            return self._finish(started, lean=lean)
+        with one_at_a_time():
+            # Caching may have ended early, but `CacheDataset` would have run all of the deterministic start.
+            end = safe_cut(self._leaves, len(list(itertools.takewhile(is_deterministic, self._leaves))))
+            if started.done < end:
+                with tracking(self.track_meta):
+                    rest = Tail(part(self.transform, started.done, end))
+                    started = Started(rest(started.value, None, lean=False), end)
+            return self._finish(started, lean=lean)
+
+    def _finish(self, started: Started, *, lean: bool) -> Any:
         value, done, key = started
         remember = None if key is None else functools.partial(self._handle.remember, key)
         return self._tail(done)(value, remember, lean=lean)

@@ -11,6 +11,7 @@ from epochwise.order.position import PassPosition
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import ThreadedLoader
 from epochwise.sources.stream import epoch_set_on, warn_if_undealt
+from epochwise.utils.messages import brief, require_count, require_switch
 
 
 class ThreadLoader(ThreadedLoader):
@@ -41,6 +42,21 @@ class ThreadLoader(ThreadedLoader):
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
     ) -> None:
+        require_switch("shuffle", shuffle)
+        require_switch("drop_last", drop_last)
+        require_switch("pin_memory", pin_memory)
+        require_switch("persistent_workers", persistent_workers)
+        require_count("batch_size", batch_size, 1, optional=True)
+        require_count("num_workers", num_workers, 0)
+        require_count("prefetch_factor", prefetch_factor, 0, optional=True)
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(f"collate_fn must be a function or None, got {brief(collate_fn)}.")
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator or None, got {brief(generator)}.")
+        for name, value in (("sampler", sampler), ("batch_sampler", batch_sampler)):
+            is_iterable = hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+            if value is not None and (isinstance(value, str) or not is_iterable):
+                raise TypeError(f"{name} must be an iterable or None, got {brief(value)}.")
         if collate_fn is None and (batch_size is not None or batch_sampler is not None):
             collate_fn = list_data_collate
         super().__init__(

@@ -150,7 +150,8 @@ def _split(dataset: Any) -> tuple[Any, Any, int]:
         return dataset, None, 0  # its own cache holds the device's results already
     head = part(load.transform, 0, cut)
     if isinstance(load, Load) and load.cached is not None:
-        return replaced(load, transform=head, cached=CachedTransform(head, load.cached.cache)), load.transform, cut
+        cached = CachedTransform(head, load.cached.cache, load.cached.track_meta)
+        return replaced(load, transform=head, cached=cached), load.transform, cut
     return replaced(load, transform=head), load.transform, cut
 
 

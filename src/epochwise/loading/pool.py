@@ -13,6 +13,7 @@ from monai.transforms import Orientation, Spacing, Transform
 from torch.utils.data import Dataset
 
 from epochwise.cache.pipeline import is_sequence, leaves, targets_accelerator
+from epochwise.cache.tracking import differs
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceMemory, DeviceStage
@@ -80,6 +81,8 @@ class WorkerPool:
                         "transforms on a MONAI Dataset, a SharedCacheDataset or a Stream."
                     )
                 load, stage = source.load, None
+        if spec.threads and any(differs(each.track_meta) for each in reachable(load) if type(each) is CachedTransform):
+            count = 0  # The cached part changes MONAI's flag while it runs, and all threads share that flag.
         job = Job(spec, load, source.for_workers(config), stage, skips=config.skips)
         if count == 0 or spec.threads:
             job.buffers = self._buffers
@@ -137,7 +140,7 @@ def _check_tracking(spec: LoaderSpec) -> None:
     if get_track_meta():
         return
     things = list(reachable((spec.source.load, spec.source.dataset)))
-    filled = (each for each in things if isinstance(each, CacheDataset) and _is_filled(each))
+    filled = filter(_keeps_affines, things)
     starts = [
         leaf.transform for each in filled for leaf in itertools.takewhile(is_deterministic, leaves(each.transform))
     ]
@@ -149,6 +152,13 @@ def _check_tracking(spec: LoaderSpec) -> None:
             "an identity affine and give other shapes and voxels. Call set_track_meta(True), and drop the metadata "
             "at the end of the pipeline with EnsureTyped(track_meta=False)."
         )
+
+
+def _keeps_affines(thing: Any) -> bool:
+    """Whether the deterministic start of its transform runs, or has run, with tracking on for every record."""
+    if isinstance(thing, Load) and thing.cached is not None:
+        return bool(thing.cached.track_meta) and (thing.cache_num is None or thing.cache_num >= len(thing))
+    return isinstance(thing, CacheDataset) and _is_filled(thing)
 
 
 def _is_filled(dataset: CacheDataset) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from epochwise.utils.messages import EpochwiseError, brief, require_count, summary
+from epochwise.utils.messages import EpochwiseError, brief, is_path, require_count, summary
 
 _STRIDE = 4  # in key order, every fourth key is kept, and the cursor steps from there
 _CHUNK = 4096
@@ -116,6 +116,17 @@ class LMDBRecords(Dataset):
             raise TypeError(f"decode must be a function of a value's bytes, or None, got {brief(decode)}.")
         if isinstance(keys, str | bytes):
             raise TypeError(f"keys must be a list of keys or a function of an index, got the single key {keys!r}.")
+        if not is_path(path):
+            raise TypeError(f"path must be the path of a database, got {brief(path)}.")
+        if (
+            keys is not None
+            and not callable(keys)
+            and not isinstance(keys, Iterable)
+            and not hasattr(keys, "__getitem__")
+        ):
+            raise TypeError(f"keys must be a list of keys, a function of an index or None, got {brief(keys)}.")
+        if not isinstance(exclude, Iterable):
+            raise TypeError(f"exclude must be a key or a list of keys, got {brief(exclude)}.")
         require_count("length", length, 0, optional=True)
         if length is not None and not callable(keys):
             raise ValueError(f"length is only for a keys function, got length={length} with keys={brief(keys)}.")

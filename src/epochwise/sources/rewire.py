@@ -59,7 +59,8 @@ class Caching:
             cache = dataset.cache if own else self.cache or default_cache()
             self.cache = self.cache or cache
             limit = min(int(dataset.set_num), int(len(dataset.data) * dataset.set_rate))
-            return self._cached(load_of(dataset.data).then(dataset.transform), cache, limit)
+            track_meta = dataset.track_meta if isinstance(dataset, SharedCacheDataset) else None
+            return self._cached(load_of(dataset.data).then(dataset.transform), cache, limit, track_meta)
         if not isinstance(dataset, Load) and not is_plain(dataset):
             if self._everything:
                 warn(_advice(dataset))
@@ -72,8 +73,8 @@ class Caching:
             return self._cached(load, self.cache, None)
         return load
 
-    def _cached(self, load: Load, cache: SharedCache, limit: int | None) -> Load:
-        return Load(load.data, load.transform, CachedTransform(load.transform, cache), limit)
+    def _cached(self, load: Load, cache: SharedCache, limit: int | None, track_meta: bool | None = None) -> Load:
+        return Load(load.data, load.transform, CachedTransform(load.transform, cache, track_meta), limit)
 
 
 def _has_own_loading(data: Any) -> bool:

@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import itertools
+import os
 import re
 import site
 import sys
@@ -16,12 +18,21 @@ def _library_folders() -> tuple[str, ...]:
     return (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
+@functools.cache
+def _standard_folders() -> tuple[str, ...]:
+    """Where Python's own modules are. The compiled ones lie apart from the rest on some systems."""
+    compiled = (sysconfig.get_config_var("DESTSHARED"), os.path.join(sys.base_exec_prefix, "DLLs"))
+    return (os.path.dirname(os.__file__), *filter(None, compiled))
+
+
 def is_library(module_name: str | None) -> bool:
     """Whether a module is installed code, which its version identifies."""
     package = (module_name or "").partition(".")[0]
-    if package in ("monai", "torch", "numpy") or package in sys.stdlib_module_names:
+    if package in ("monai", "torch", "numpy"):
         return True
     file = getattr(sys.modules.get(package), "__file__", None)
+    if package in sys.stdlib_module_names:  # A file of the user's may have such a name too, as in `statistics.py`.
+        return not isinstance(file, str) or is_library_file(file) or file.startswith(_standard_folders())
     return package not in ("__main__", "__mp_main__") and isinstance(file, str) and is_library_file(file)
 
 
@@ -65,6 +76,24 @@ def global_names(function: FunctionType) -> list[str]:
     if is_library(function.__globals__.get("__name__")):
         return []
     return [name for name in _global_names(function.__code__) if name in function.__globals__]
+
+
+def attributes_taken(function: FunctionType, name: str) -> frozenset[str] | None:
+    """The attributes that a function takes from one of its globals. None if it also uses the global as a whole."""
+    return _attributes_taken(function.__code__, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_taken(code: CodeType, name: str) -> frozenset[str] | None:
+    taken = set()
+    for part in nested_code(code):
+        instructions = (each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG")
+        for load, following in itertools.pairwise(instructions):
+            if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") and load.argval == name:
+                if following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    return None
+                taken.add(following.argval)
+    return frozenset(taken)
 
 
 def closure_values(function: FunctionType) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Errors and warnings, and the way that warnings travel from a worker to the training process."""
 
 import errno
+import numbers
+import os
 import re
 import reprlib
 import threading
@@ -9,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from monai.utils import optional_import
 
 _NO_MEMORY = re.compile(r"out ?of ?memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
@@ -94,11 +97,15 @@ def summary(error: BaseException) -> str:
 
 def is_skippable(error: BaseException) -> bool:
     """Running out of memory says nothing about the record, and would not repeat on another layout."""
-    for each in causes(error):
-        no_memory = isinstance(each, MemoryError) or getattr(each, "errno", None) == errno.ENOMEM
-        if no_memory or not isinstance(each, Exception) or _NO_MEMORY.search(f"{type(each).__name__}: {each}"):
-            return False
-    return True
+    return all(isinstance(each, Exception) and not _is_out_of_memory(each) for each in causes(error))
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    # torch's allocator for the CPU, C++ libraries and MONAI's readers say it only in the text of a `RuntimeError`.
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return bool(_NO_MEMORY.search(f"{type(error).__name__}: {text}"))
 
 
 def with_progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
@@ -111,6 +118,17 @@ def name_ranks(ranks: Iterable[int]) -> str:
     listed = list(ranks)
     shown = ", ".join(f"rank {rank}" for rank in listed[:8])
     return shown if len(listed) <= 8 else f"{shown} and {len(listed) - 8} more"
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and isinstance(os.fspath(value), str)
+
+
+def require_switch(name: str, value: Any) -> None:
+    """Check an option that is on or off. None, 0 and 1 are clear too, but the text "False" would count as on."""
+    is_number = isinstance(value, numbers.Integral | np.bool_)
+    if value is not None and not (is_number and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, got {brief(value)}.")
 
 
 def require_count(name: str, value: Any, least: int, *, optional: bool = False) -> None:

@@ -4,12 +4,14 @@ MONAI's label-guided crops need only the length of a list of voxels and its k-th
 volume gives the first, and says which block to search for the second. That takes a few kilobytes for a record.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from monai.transforms import RandCropByPosNegLabel
+from monai.transforms.utils import map_binary_to_indices
 
 _BLOCK = 2**14
 _CHUNK = 16 * _BLOCK  # what is counted at a time stays in the processor's cache
@@ -51,17 +53,30 @@ class LabelIndex:
         return start + int(np.flatnonzero(self._masks(start, start + _BLOCK)(kind))[number])
 
     def _masks(self, start: int, stop: int) -> Callable[[int], Any]:
-        label = self._label(start, stop).numpy()
+        voxels = self._label(start, stop)
+        label = voxels.numpy()
         bright = (self._image(start, stop) > self._threshold).numpy().any(0) if self._image else None
         if self._binary:
             foreground = (label[1:] if self._channels > 1 else label).any(0)
-            return lambda kind: foreground if kind == 0 else ~foreground if bright is None else bright & ~foreground
+            if bright is not None:
+                return lambda kind: foreground if kind == 0 else bright & ~foreground
+            if _is_all_background(voxels.dtype):
+                return lambda kind: foreground if kind == 0 else np.ones_like(foreground)
+            return lambda kind: foreground if kind == 0 else ~foreground
 
         def mask_of(kind: int) -> np.ndarray:
-            mask = label[kind] != 0 if self._channels > 1 else label[0] == kind
+            # torch compares as MONAI does. numpy has other rules for a class that the label's dtype cannot hold.
+            mask = label[kind] != 0 if self._channels > 1 else (voxels[0] == kind).numpy()
             return mask if bright is None else mask & bright
 
         return mask_of
+
+
+@functools.cache
+def _is_all_background(dtype: torch.dtype) -> bool:
+    """Whether MONAI lists the foreground among the background too. It does for uint8, where `~` flips eight bits."""
+    _, background = map_binary_to_indices(torch.ones(1, 2, dtype=dtype, device="cpu"))
+    return len(background) > 0
 
 
 class _Voxels:

@@ -15,8 +15,9 @@ from epochwise.cache.crops.narrow import NarrowSample, narrowed, widened
 from epochwise.cache.crops.views import ViewCropper
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves
 from epochwise.utils.codec import Narrowed
+from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain, times_written
-from epochwise.utils.walk import leaves_of, replaced
+from epochwise.utils.walk import leaves_of, reachable, replaced
 
 Remember = Callable[[str, Callable[[], bytes]], bytes]  # a fact about the cached record, worked out once per machine
 
@@ -55,12 +56,13 @@ class Tail:
         self._run = _with(transform, self._crop, _Crop(self._crop)) if self._crop else transform
 
     def compact(self, record: Any) -> Any:
-        return narrowed(record, self._narrow_keys)
+        return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
     def __call__(self, record: Any, remember: Remember | None, *, lean: bool) -> Any:
         """`remember` is None for a record that did not come out of the cache. With `lean`, samples may stay narrow."""
         record, dtypes = (record.value, record.dtypes) if isinstance(record, Narrowed) else (record, {})
-        if others := {key: dtype for key, dtype in dtypes.items() if key not in self._narrow_keys}:
+        narrow_keys = self._narrow_keys if is_on("narrow_labels") else ()  # A stored entry may be narrow anyway.
+        if others := {key: dtype for key, dtype in dtypes.items() if key not in narrow_keys}:
             record, dtypes = widened(record, others), {key: dtypes[key] for key in dtypes if key not in others}
         if self._crop is None:
             return self._run(record)
@@ -89,13 +91,14 @@ class _Crop(T.LazyTrait):
     def __call__(self, record: Any, lazy: bool | None = None) -> Any:
         crop, served = self._crop, _current.served
         dtypes = served.dtypes
-        lists = self._lists(record, served) if type(crop) in _GUIDED else None
+        lists = self._lists(record, served) if type(crop) in _GUIDED and is_on("label_index") else None
         if (type(crop) in _GUIDED and lists is None) or (crop.lazy if lazy is None else lazy):
             record, dtypes = widened(record, dtypes) if dtypes else record, {}
         if lists is not None:
             names = [name for name in _INDEX_KEYS if hasattr(crop, name)]
             record = record | dict(zip(names, lists if len(names) == 2 else [lists]))
-            crop = replaced(crop, cropper=ViewCropper(crop.cropper), **{name: name for name in names})
+            cropper = ViewCropper(crop.cropper) if is_on("crop_views") else crop.cropper
+            crop = replaced(crop, cropper=cropper, **{name: name for name in names})
         result = crop(record, lazy=lazy)
         dtypes = {key: dtype for key, dtype in dtypes.items() if key not in served.kept}
         return _each(result, lambda sample: widened(sample, dtypes)) if dtypes else result
@@ -131,11 +134,11 @@ def _marked(dtypes: dict[Any, torch.dtype], sample: dict[Any, Any]) -> NarrowSam
 
 
 def _leaves_alone(transform: Any, key: Any) -> bool:
-    names = (each for each in leaves_of(list(getattr(transform, "__dict__", {}).values())) if isinstance(each, str))
-    return type(transform).__module__ == "monai.transforms.intensity.dictionary" and key not in (
-        *transform.keys,
-        *names,
-    )
+    """MONAI's intensity transforms touch only the keys that their settings hold."""
+    if type(transform).__module__ != "monai.transforms.intensity.dictionary":
+        return False
+    settings = leaves_of(list(vars(transform).values()))
+    return key not in transform.keys and not any(type(each) is type(key) and each == key for each in settings)
 
 
 def _voxels(volume: torch.Tensor, dtype: torch.dtype | None) -> Voxels:
@@ -151,13 +154,19 @@ def _identity(volume: Any) -> tuple[Any, ...]:
     if values.dtype not in _COUNTABLE or values.layout != torch.strided or values.ndim < 2 or values.requires_grad:
         return ()
     usable = values.is_cpu and values.numel() and values.is_contiguous() and not values.is_inference()
-    return (values.data_ptr(), values.shape, values.dtype, times_written(values)) if usable else ()
+    if not usable:
+        return ()
+    # A transform that writes through numpy returns the same address in a new storage, with a count of writes of 0.
+    return values.data_ptr(), values.shape, values.dtype, times_written(values), values.untyped_storage()._cdata
 
 
 def _is_monais_own(leaf: Leaf) -> bool:
-    kind = type(leaf.transform)
-    runs_other_code = isinstance(leaf.transform, T.Lambdad | T.Compose) or hasattr(leaf.transform, "name")
-    return kind.__module__.startswith("monai.transforms.") and not runs_other_code
+    """Whether it runs no code but MONAI's, which might write to a volume unseen or need its real dtype."""
+    if isinstance(leaf.transform, T.Lambda | T.Lambdad | T.Compose) or hasattr(leaf.transform, "name"):
+        return False
+    homes = (getattr(each, "__module__", None) or "" for each in reachable(leaf.transform) if callable(each))
+    is_stock = type(leaf.transform).__module__.startswith("monai.transforms.")
+    return is_stock and all(home.partition(".")[0] in ("monai", "torch", "numpy", "builtins") for home in homes)
 
 
 def _is_known(crop: Any) -> bool:

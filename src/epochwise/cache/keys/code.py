@@ -1,13 +1,17 @@
 """Cache keys for transforms and records."""
 
+import ctypes
 import functools
 import inspect
 import logging
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import ImageReader
 from monai.transforms import RandomizableTrait
@@ -17,7 +21,15 @@ from epochwise.cache.keys.drift import Watch
 from epochwise.cache.keys.files import file_stamps
 from epochwise.cache.keys.modules import stamp_of, version_of
 from epochwise.cache.pipeline import is_sequence
-from epochwise.utils.code import closure_values, global_values, inner_imports, is_library, nested_code, qualified
+from epochwise.utils.code import (
+    attributes_taken,
+    closure_values,
+    global_values,
+    inner_imports,
+    is_library,
+    nested_code,
+    qualified,
+)
 from epochwise.utils.generators import GENERATOR_TYPES
 
 # These coordinate or report. They do not decide what a transform returns.
@@ -42,6 +54,8 @@ class _CodeDescriber(Describer):
             raise HoldsRandomness(f"a {type(value).__name__}")
         if isinstance(value, _INERT):
             return "inert"
+        if isinstance(value, ctypes.CDLL | torch.ScriptFunction | torch.ScriptMethod) or _is_proxy(value):
+            raise _unseen_code(value)
         if isinstance(value, CodeType):
             return f"code:{value.co_code.hex()}{self.text((value.co_consts, value.co_names, value.co_varnames))}"
         if isinstance(value, ModuleType):
@@ -73,6 +87,8 @@ class _CodeDescriber(Describer):
                 if isinstance(reason, HoldsRandomness) or not _has_own_state(value):
                     raise
         self.foreign = True
+        if callable(value) and _goes_by_name(value) and not _is_installed(value):
+            raise _unseen_code(value)
         return super().other(value)
 
     def _slots(self, holder: Any, read: Callable[[], Mapping[str, Any]]) -> str:
@@ -102,7 +118,44 @@ class _CodeDescriber(Describer):
         fixed = self.text((function.__code__, function.__defaults__, function.__kwdefaults__))
         closure = self._slots(function, lambda: closure_values(function))
         imported = "".join(map(stamp_of, inner_imports(function)))
-        return fixed + closure + self._slots(function.__globals__, lambda: _globals(function)) + imported
+        text = fixed + closure + self._slots(function.__globals__, lambda: _globals(function)) + imported
+        if is_library(module):
+            return text
+        attributes = self._slots(vars(function), lambda: _function_attributes(function))
+        return text if attributes == "{}" else text + attributes
+
+
+def _unseen_code(value: Any) -> Undescribable:
+    return Undescribable(f"a {qualified(type(value))}, whose code cannot be seen")
+
+
+def _is_proxy(value: Any) -> bool:
+    """A wrapper that passes for the function inside it, so that its own code would go unseen."""
+    passes_for_function = value.__class__ in (FunctionType, MethodType) and type(value) is not value.__class__
+    return passes_for_function and type(value) not in weakref.ProxyTypes
+
+
+def _goes_by_name(value: Any) -> bool:
+    """Whether pickle would save nothing of it but its name."""
+    return hasattr(value, "__qualname__") or isinstance(value, np.ufunc)
+
+
+def _is_installed(value: Any) -> bool:
+    """Whether it is a part of a library, and not something that a library has made of the user's code."""
+    if hasattr(value, "__objclass__"):
+        return is_library(value.__objclass__.__module__)
+    name = getattr(value, "__name__", "")
+    homes = (home for home, module in list(sys.modules.items()) if _namespace(module).get(name) is value)
+    return any(map(is_library, homes))
+
+
+def _namespace(module: Any) -> Mapping[str, Any]:
+    """Empty for a subclass of modules, as looking into a lazy one would import it."""
+    return vars(module) if type(module) is ModuleType else {}
+
+
+def _function_attributes(function: FunctionType) -> dict[str, Any]:
+    return {name: value for name, value in vars(function).items() if not name.startswith("_")}
 
 
 def _globals(function: FunctionType) -> dict[str, Any]:
@@ -111,7 +164,9 @@ def _globals(function: FunctionType) -> dict[str, Any]:
         if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `settings.SCALE`
             used = {each for code in nested_code(function.__code__) for each in code.co_names}
             parts = {f"{name}.{each}": vars(module)[each] for each in used if each in vars(module)}
-            if parts and used.isdisjoint({"getattr", "vars", "__dict__"}):
+            taken = attributes_taken(function, name)
+            is_followed = taken is not None and taken <= vars(module).keys()
+            if parts and is_followed and used.isdisjoint({"getattr", "vars", "__dict__"}):
                 values[name] = _followed(module.__name__)
             values.update(parts)
     return values
@@ -139,12 +194,18 @@ def _members(kind: type) -> dict[str, Any]:
     }
 
 
+class _Plain:
+    """As large as any class is whose objects hold nothing but a `__dict__`."""
+
+
 def _is_plain_object(value: Any) -> bool:
     """Whether `vars(value)` is all of its state: no base class is written in C or has slots."""
     bases = type(value).__mro__[:-1]
     in_python = all(hasattr(base, "__module__") and "__module__" in vars(base) for base in bases)
     simple = not any(vars(base).get("__slots__") or "__reduce__" in vars(base) for base in bases)
-    return hasattr(value, "__dict__") and in_python and simple
+    # The classes of pybind11 and its like look as if they were written in Python, but their objects are larger.
+    has_state_in_c = type(value).__basicsize__ > _Plain.__basicsize__
+    return hasattr(value, "__dict__") and in_python and simple and not has_state_in_c
 
 
 def _has_own_state(value: Any) -> bool:

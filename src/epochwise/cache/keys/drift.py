@@ -13,7 +13,7 @@ import torch
 
 from epochwise.utils.tensors import times_written
 
-_LONG = 64
+_LONG, _LONGEST, _DEEPEST = 64, 4096, 4  # These bound the time of a check, which comes before each record.
 _VALUES = frozenset({str, int, bool, type(None)})
 
 # id of a holder -> (the holder, to keep its id in use; variable -> its first description, None if it was absent)
@@ -74,9 +74,12 @@ def _mark(value: Any, kept: list[Any], depth: int = 0) -> Any:
     if type(value) in _VALUES:
         return value
     kept.append(value)
-    if isinstance(value, list | dict | set):
-        items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONG and depth < 4 else ()
-        return id(value), len(value), [_mark(item, kept, depth + 1) for item in items]
+    if isinstance(value, list | tuple | dict | set):
+        items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST else []
+        if len(items) <= _LONG and depth < _DEEPEST:
+            return id(value), len(value), [_mark(item, kept, depth + 1) for item in items]
+        kept.append(items)  # Of a long one, only the exchange of an item is noticed.
+        return id(value), len(value), list(map(id, items))
     if isinstance(value, torch.nn.Parameter):
         return id(value), times_written(value)
     return (id(value),)

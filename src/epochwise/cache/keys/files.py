@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochwise.utils.messages import warn
+
 _PAIRED_SUFFIXES = (".mhd", ".hdr", ".img", ".nhdr")
 _MOST_FILES = 10_000
 _too_large: set[str] = set()
@@ -47,6 +49,11 @@ def _stamps(path: str) -> list[tuple[str, int, int]]:
         if os.path.isdir(path):  # a DICOM series, or a study with a folder for each
             paths = [] if path in _too_large else sorted(islice(_below(path), _MOST_FILES))
             if len(paths) == _MOST_FILES or path in _too_large:  # it is a root of all data, and not one record's
+                if path not in _too_large:
+                    warn(
+                        f"A record names the folder {path!r}, which holds over {_MOST_FILES:,} files. The cache looks "
+                        "only at its top level. After a change further down, give SharedCache(version=...) a new value."
+                    )
                 _too_large.add(path)
                 paths = sorted(entry.path for entry in os.scandir(path))
         elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file

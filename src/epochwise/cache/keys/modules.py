@@ -23,7 +23,9 @@ def stamp_of(module: str) -> str:
     left = [module]
     while left:
         package = left.pop().partition(".")[0]
-        if package in seen or package in sys.stdlib_module_names or package in ("monai", "torch", "numpy"):
+        if package in seen or package in ("monai", "torch", "numpy"):
+            continue
+        if package in sys.stdlib_module_names and is_library(package):
             continue
         files = _files_of(package)
         if not files or is_library_file(str(files[0])):

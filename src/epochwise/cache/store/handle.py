@@ -39,6 +39,8 @@ counts = Counts()
 class Handle:
     """Finds the job's store, and reads and fills it."""
 
+    _full_at: int | None  # The bytes that the store held when it refused an entry.
+
     def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...], version: Any) -> None:
         self.version = "" if version is None else f" version {version!r}"
         self.max_bytes, self.directory, self.types = max_bytes, directory, types
@@ -61,13 +63,21 @@ class Handle:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
         return self
 
+    @property
+    def full(self) -> bool:
+        """A store stays full until it has shrunk, as after `epochwise cache clear` in another process."""
+        full_at = self._full_at
+        if full_at and (held := self._bytes_held()) is not None and held < full_at:
+            self._full_at = None
+        return self._full_at is not None
+
     def clear(self) -> None:
         self.data().clear()
-        self.full, self._once = False, Once()
+        self._full_at, self._once = None, Once()
 
     def close(self) -> None:
         connections.disconnect(self._user)
-        self._token, self.full = None, False
+        self._token, self._full_at = None, None
 
     def fetch(
         self,
@@ -137,7 +147,7 @@ class Handle:
     def _set_up(self) -> None:
         self._user = secrets.token_hex(8)
         self.hits = self.misses = 0
-        self.full = False
+        self._full_at = None
         self._once = Once()
         self._budget: Budget | None = None
         weakref.finalize(self, connections.disconnect, self._user).atexit = False
@@ -238,9 +248,17 @@ class Handle:
             self._give_up(f"writing failed ({error.strerror}). Free some space, {remedy}")
 
     def _give_up(self, reason: str, state: str = "full") -> None:
-        self.full = True
+        self._full_at = self._bytes_held() or 0
         if self._once.first("full") and self.mark(self._name + "full"):
             warn(f"The cache is {state}, so further records are loaded uncached: {reason}.")
+
+    def _bytes_held(self) -> int | None:
+        if self.directory is None and not connections.has_memory():
+            return None
+        try:
+            return self.data().totals().bytes
+        except OSError:
+            return None
 
     def _count(self, *, hit: bool) -> None:
         self.hits, counts.hits = self.hits + hit, counts.hits + hit

@@ -18,6 +18,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from epochwise.utils.shortcuts import is_on
+
 _HUGE = 2 * 2**20
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python's mmap module has neither
 _maps: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
@@ -52,7 +54,7 @@ class _AlignedMap:
 
 def use_huge_pages(descriptor: int, size: int) -> None:
     """For a file in shared memory that has its size but no contents yet. It also makes writing it quicker."""
-    if size < _HUGE or (libc := _libc()) is None:
+    if size < _HUGE or not is_on("huge_pages") or (libc := _libc()) is None:
         return
     whole = size // _HUGE * _HUGE
     for offset in range(0, whole, _HUGE):
@@ -79,7 +81,7 @@ def _most_maps() -> int:
 
 
 def _map(path: str, size: int) -> np.ndarray:
-    if size < _HUGE or (libc := _libc()) is None:
+    if size < _HUGE or not is_on("huge_pages") or (libc := _libc()) is None:
         return torch.from_file(path, shared=False, size=size, dtype=torch.uint8).numpy()
     descriptor = os.open(path, os.O_RDONLY)
     try:
