@@ -1,14 +1,33 @@
 """Checks that ranks which share a source do hold the same data, where the fingerprints of the steps cannot tell."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from epochwise.loading.pool import WorkerPool
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
+from epochwise.sources.own_order import may_have_own_order
 from epochwise.sources.protocol import PassConfig, Task
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.survey import Survey, Verdict, differing, judge
 from epochwise.utils.messages import EpochwiseError, Once, warn
+
+
+class OwnOrder:
+    """Settles whether presharded ranks each have a seed of their own for the order, once for each loader."""
+
+    def __init__(self) -> None:
+        self._data: Any = self  # This is no loader, so the first one is new.
+        self._allowed = True
+
+    def settle(self, spec: LoaderSpec, config: PassConfig, control: ControlGroup, *, together: bool) -> PassConfig:
+        """`together` says that all ranks begin this pass at once. If they do not, the last answer stands."""
+        if config.seeds_by_names or config.deal or config.ranks == 1 or not (config.seeded and config.rank_seeds):
+            return config
+        if together and any(control.exchange(spec.data is not self._data)):
+            self._allowed = may_have_own_order(spec.data, spec.source, config, control.exchange)
+            self._data = spec.data
+        return replace(config, rank_seeds=self._allowed)
 
 
 @dataclass

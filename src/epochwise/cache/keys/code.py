@@ -47,6 +47,7 @@ class _CodeDescriber(Describer):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
+        self._recipes = 0  # How many of pickle's recipes are being described.
         self.foreign = False  # met code that is not MONAI's own
 
     def other(self, value: Any) -> str:
@@ -87,9 +88,22 @@ class _CodeDescriber(Describer):
                 if isinstance(reason, HoldsRandomness) or not _has_own_state(value):
                     raise
         self.foreign = True
-        if callable(value) and _goes_by_name(value) and not _is_installed(value):
-            raise _unseen_code(value)
-        return super().other(value)
+        if callable(value) and _goes_by_name(value):
+            if not _is_installed(value):
+                raise _unseen_code(value)
+            if hasattr(value, "__code__"):
+                return self._compiled(value)
+        self._recipes += 1
+        try:
+            return super().other(value)
+        finally:
+            self._recipes -= 1
+
+    def _compiled(self, function: Any) -> str:
+        """A library's Cython function. Where it only rebuilds a pickled object, stored keys have it without a name."""
+        if self._recipes:
+            return self.text(type(function)) + "{}"
+        return self._versioned(function.__module__, qualified(function))
 
     def _slots(self, holder: Any, read: Callable[[], Mapping[str, Any]]) -> str:
         return self._watch.describe(holder, read, self.text)
@@ -144,6 +158,8 @@ def _is_installed(value: Any) -> bool:
     """Whether it is a part of a library, and not something that a library has made of the user's code."""
     if hasattr(value, "__objclass__"):
         return is_library(value.__objclass__.__module__)
+    if hasattr(value, "__code__"):
+        return is_library(getattr(value, "__module__", None)) and not hasattr(value, "__wrapped__")
     name = getattr(value, "__name__", "")
     homes = (home for home, module in list(sys.modules.items()) if _namespace(module).get(name) is value)
     return any(map(is_library, homes))
