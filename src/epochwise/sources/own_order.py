@@ -30,6 +30,7 @@ from epochwise.sources.survey import Survey
 from epochwise.utils.code import closure_values, functions_of, global_values, mentions
 from epochwise.utils.distributed import has_group
 from epochwise.utils.forked import in_a_copy
+from epochwise.utils.generators import seed_globals
 from epochwise.utils.messages import warn
 from epochwise.utils.walk import parts_in, reachable
 
@@ -190,6 +191,7 @@ def _try(source: Source, config: PassConfig) -> Trial:
         asked = asked or reads_variable or frame.f_code is world_size
 
     most = _CHEAP_KEYS if source.has_cheap_keys else _LOADED_ITEMS
+    seed_globals(config.order_seed)  # Under a common seed, a Stream's function draws from these as the user left them.
     sys.setprofile(notice)
     survey = Survey.of(source.keys(config), most)
     sys.setprofile(None)
