@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
+import torch
 from ignite.engine import DeterministicEngine, Engine, Events
 from monai.engines import IterationEvents
 
@@ -20,13 +21,15 @@ from epochwise.engines.metrics import EpochMetrics, without_metrics
 from epochwise.engines.notices import limits_of_equality, sized_by_length
 from epochwise.engines.roles import loss_in, role_of, shows_loss
 from epochwise.engines.stopping import set_stop, stop_of
+from epochwise.feed.epoch import Epoch
 from epochwise.feed.feed import DataFeed
-from epochwise.feed.options import EpochOptions
 from epochwise.feed.run import pass_config, ranks_of
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.step.global_loss import GlobalLoss
-from epochwise.step.optimizers import optimizer_steps
+from epochwise.step.running import Running
+from epochwise.step.weights import weigh_loss
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.walk import overridden
 
@@ -51,7 +54,7 @@ def control_of(engine: Engine) -> ControlGroup | None:
 
 
 def has_pipeline_handler(engine: Engine) -> bool:
-    return isinstance(engine, _Adapted) and adapter_of(engine).feed.options.has_pipeline
+    return isinstance(engine, _Adapted) and any(each.is_pipeline for each in adapter_of(engine).feed.requests)
 
 
 class _Adapted(Engine):
@@ -75,13 +78,14 @@ class _Adapted(Engine):
 
     def set_data(self, data: Any) -> None:
         self.state.dataloader, self._dataloader_iter = data, self._epochwise
-        self._epochwise.feed.set_data(data)
+        self._epochwise.set_data(data)
 
     def state_dict(self) -> Any:
         return self._epochwise.checkpoints.save(super().state_dict())
 
     def load_state_dict(self, state_dict: Any) -> None:
         self._epochwise.checkpoints.load(state_dict, super().load_state_dict)
+        self._epochwise.forget_fetched()
 
     def _fire_event(self, event_name: Any, *args: Any, **kwargs: Any) -> None:
         fire = super()._fire_event
@@ -109,7 +113,10 @@ class Adapter:
         self.metrics: EpochMetrics | None = None
         self.make_companion: Callable[[Engine, Adapter], Companion] | None = None
         self.stepped: set[int] = set()  # the ids of the optimizers that the latest step has used
+        self.syncs_each_step = False  # A request to stop is heard before another step runs.
         self._companion = Companion()
+        self._epoch: Epoch | None = None  # the latest of this run
+        self._running: Running | None = None
         self._step: Step | None = None  # handed out, and not yet run
         self._latest: tuple[int, Sequence[int], tuple[int, ...]] = 0, (), ()  # a step's number, rows and counts
         self._stops: int | None = 0  # what the ranks asked for when the epoch closed; None while one is open
@@ -124,45 +131,68 @@ class Adapter:
         return self
 
     def __next__(self) -> Any:
-        feed, state = self.feed, self._engine.state
-        feed.data = state.dataloader
-        step = self._step = feed.next_step(pause=not self._announced and state.dataloader is not None)
-        state.dataloader, self._announced = feed.data, step is None
+        feed, epoch, state = self.feed, self.epoch, self._engine.state
+        if self._step is not None:  # A handler has kept the engine from running it.
+            epoch.journal.commit()
+        feed.fetcher.data, epoch.fetching.length = state.dataloader, feed.epoch_length
+        step = self._step = epoch.fetch(pause=not self._announced and state.dataloader is not None)
+        epoch.journal.catch_up()
+        state.dataloader, self._announced = feed.fetcher.data, step is None
         if step is None:
-            self.counters.end_at_stop_iteration() if feed.epoch_is_over() else self.counters.go_on_at_stop_iteration()
+            self.counters.end_at_stop_iteration() if epoch.is_over else self.counters.go_on_at_stop_iteration()
             raise StopIteration
         self.counters.before_step(last=feed.position.steps + 1 >= feed.epoch_length if feed.epoch_length else step.last)
         vars(state)["filler"] = step.filler
         self._show_cache()
         return step.data
 
+    @property
+    def epoch(self) -> Epoch:
+        assert self._epoch is not None
+        return self._epoch
+
+    @property
+    def epoch_is_over(self) -> bool:
+        return self.epoch.is_over
+
+    def forget_fetched(self) -> None:
+        """A checkpoint has been loaded, perhaps in the middle of a run."""
+        if self._epoch is not None:
+            self._epoch.journal.drop_waiting()
+
+    def set_data(self, data: Any) -> None:
+        is_in_epoch = self._epoch is not None and self._stops is None
+        self.epoch.replace_data(data) if is_in_epoch else self.feed.replace_data(data)
+        self.feed.fetcher.saved_source = {}
+
     def on_event(self, event: Any, fire: Fire) -> None:
-        route = _ROUTES.get(event) if self.feed.active is not None or event is Events.STARTED else None
+        route = _ROUTES.get(event) if self.feed.is_running or event is Events.STARTED else None
         return route(self, fire) if route else fire()
 
     def run_step(self, step_function: Callable[[], Any]) -> Any:
         feed, step, self._step = self.feed, self._step, None
-        if feed.active is None or step is None:  # the user's own code calls the step function
+        if not feed.is_running or step is None:  # the user's own code calls the step function
             return step_function()
         self.checkpoints.before_step()
+        self._latest, self.stepped = (feed.position.steps, step.batch.rows, step.counts), set()
         try:
-            with optimizer_steps() as self.stepped, feed.running(step), self._global_loss():
+            with self.epoch.running(step, retries=True) as self._running, self._global_loss():
+                self.stepped = self._running.optimizers
                 output = step_function()
         except BaseException:
-            if self.stepped:  # a checkpoint that is saved now has the new weights
-                feed.commit(step, failed=True)
+            if self.stepped:  # A checkpoint that is saved now has the new weights.
                 self._engine.logger.warning(
                     f"epochwise: step {feed.position.iteration} raised after its optimizer had begun. It counts as "
                     "done, but its ITERATION_COMPLETED handlers, such as a scheduler, have not run."
                 )
             raise
+        finally:
+            self._running = None
         loss, self._loss = loss_in(output) if self._loss is None else self._loss, None
         if not self._loss_seen:
             self._require_no_loss()
-        if feed.role.trains:
+        if feed.run.role.trains:
             vars(self._engine.state)["step_loss"] = feed.run.effects.losses.send(loss, step)
-        self._latest = feed.position.steps, step.batch.rows, step.counts
-        feed.commit(step)
         return output
 
     def fail(self, error: BaseException) -> BaseException | None:
@@ -171,7 +201,7 @@ class Adapter:
         return explained
 
     def end_run(self, *, failed: bool = False) -> None:
-        self._step = self._loss = self.metrics = None
+        self._step = self._loss = self.metrics = self._epoch = None
         self.feed.end_run()
         self.counters.end_run()
         if self.feed.control is not None:
@@ -188,65 +218,75 @@ class Adapter:
 
     def _epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run
-        return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep, once=self.feed.once)
+        return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep, once=run.once)
 
     def _require_no_loss(self) -> None:
         self._loss_seen = True
-        if self.feed.run.in_lockstep and self.feed.role.uneven == "exact" and self.feed.role.trains:
+        if self.feed.run.in_lockstep and self.feed.run.role.uneven == "exact" and self.feed.run.role.trains:
             remedy = "fire IterationEvents.LOSS_COMPLETED with state.output['loss'] before the backward pass, "
             self.feed.run.effects.refuse_without_loss(remedy)
 
     def _global_loss(self) -> AbstractContextManager[None]:
         loss, run = vars(self._engine).get("loss_function"), self.feed.run
-        if run.effects.invariant and run.in_lockstep and callable(loss):
+        if run.options.invariant and run.in_lockstep and callable(loss):
             return overridden(self._engine, {"loss_function": GlobalLoss(loss)})
         return contextlib.nullcontext()
 
     def _show_cache(self) -> None:
-        if self.feed.cache is not None:
-            vars(self._engine.state)["runtime_cache"] = self.feed.cache
+        if self.feed.opener.cache is not None:
+            vars(self._engine.state)["runtime_cache"] = self.feed.opener.cache
 
     def _started(self, fire: Fire) -> None:
         engine, feed, state = self._engine, self.feed, self._engine.state
         self.end_run()
+        watch_this_thread()
         introduction = Introduction(ranks_of(feed.options))
         control = feed.meet(introduction.while_waiting)
         introduction.finish(control)
-        role = role_of(engine, feed.options.get(EpochOptions), control.ranks)
-        feed.cache, self._stops, self._announced = getattr(state, "runtime_cache", None), 0, False
-        feed.begin_run(state.dataloader, role, engine.logger, state.iteration)
+        role = role_of(engine, feed.options, control.ranks)
+        feed.opener.cache, self._stops, self._announced = getattr(state, "runtime_cache", None), 0, False
+        run = feed.begin_run(state.dataloader, role, engine.logger)
+        feed.start_at(state.iteration)
         if not shows_loss(engine):
             self._require_no_loss()
-        feed.run.watchdog.nesting = internals.nesting
+        run.watchdog.nesting = internals.nesting
         self.counters.begin_run()
-        self.counters.read_users_length(feed.run.epoch.epoch_length, state.dataloader)
-        config = pass_config(feed.options, feed.position, role.uneven)
-        feed.forecast = feed.spec(state.dataloader, config).steps(config)[0]
-        self.counters.forecast(feed.forecast)
+        self.counters.read_users_length(run.options.epoch_length, state.dataloader)
+        config = pass_config(run.options, feed.position, role.uneven)
+        feed.fetcher.forecast = feed.opener.spec(state.dataloader, config, run.options).steps(config)[0]
+        self.counters.forecast(feed.fetcher.forecast)
         self._show_cache()
         self._companion = self.make_companion(self._real(), self) if self.make_companion else Companion()
-        self._companion.started(fire)  # a checkpoint may be loaded in here
-        feed.start(state.epoch, state.iteration)
+        self._companion.started(fire)  # A checkpoint may be loaded in here.
+        facts = {"epoch to start from": state.epoch, "iteration to start from": run.in_lockstep and state.iteration}
+        feed.position.seed = run.agree_on_start(facts, feed.position.seed, torch.initial_seed(), control)
+        run.start(role.networks, control)
         if control.ranks > 1 and role.trains and control.rank == 0:
-            if not feed.epoch_length and (scheduler := sized_by_length(engine, feed.forecast)) is not None:
-                feed.check_length(f"{scheduler} seems to be sized by the loader")
-            for limit in filter(
-                feed.once.first, () if feed.run.effects.invariant else limits_of_equality(engine, role)
-            ):
-                text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
-                engine.logger.warning(f"epochwise: {text}")
+            self._give_notices()
         self._agree()
+
+    def _give_notices(self) -> None:
+        engine, feed, run = self._engine, self.feed, self.feed.run
+        if not feed.epoch_length and (scheduler := sized_by_length(engine, feed.fetcher.forecast)) is not None:
+            feed.fetcher.check_length(f"{scheduler} seems to be sized by the loader")
+        for limit in filter(run.once.first, () if run.options.invariant else limits_of_equality(engine, run.role)):
+            text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
+            engine.logger.warning(f"epochwise: {text}")
 
     def _epoch_started(self, fire: Fire) -> None:
         engine, feed, run = self._engine, self.feed, self.feed.run
-        resumed = feed.begin_epoch(engine.state.epoch, engine.state.iteration)
+        resumed = feed.resumes(engine.state.epoch)
+        start = feed.start_of(engine.state.epoch, engine.state.iteration, feed.position)
+        self._epoch, self._step = feed.begin_epoch(start, syncs_each_step=self.syncs_each_step), None
+        self._epoch.journal.begin(start.iteration)
         self._stops, self._announced, self._resumed_at = None, False, engine.state.iteration if resumed else None
-        self.counters.read_users_length(run.epoch.epoch_length, engine.state.dataloader)
+        self.counters.read_users_length(run.options.epoch_length, engine.state.dataloader)
         self.counters.begin_epoch(feed.position.steps)
         # The checkpoint holds what a scheduler did at this epoch's first start.
         with internals.rerouted(engine, Events.EPOCH_STARTED, _skip_scheduler) if resumed else contextlib.nullcontext():
             self._companion.epoch_started(fire)
-        self.counters.read_users_length(run.epoch.epoch_length, engine.state.dataloader)
+        self.counters.read_users_length(run.options.epoch_length, engine.state.dataloader)
+        self._epoch.fetching.length = feed.epoch_length
         internals.enter_epoch(engine, self, feed.position.steps)
         self.metrics = None
         self.metrics = self._epoch_metrics() if run.in_job else None
@@ -256,10 +296,12 @@ class Adapter:
     def _loss_completed(self, fire: Fire) -> None:
         fire()  # first, as a handler may add a term to the loss
         self._loss, self._loss_seen = loss_in(self._engine.state.output), True
-        self.feed.run.effects.weigher.weigh_loss(self._loss)
+        if self._running is not None:
+            weigh_loss(self._running, self._loss)
 
     def _backward_completed(self, fire: Fire) -> None:
-        self.feed.run.effects.weigher.backward_ended()
+        if self._running is not None:
+            self._running.loss_is_weighed = False
         fire()
 
     def _iteration_completed(self, fire: Fire) -> None:
@@ -268,9 +310,8 @@ class Adapter:
             self._hold_back_stop(lambda: self._companion.firing(event, fire))
         stop = stop_of(self._engine)
         if feed.run.in_lockstep:
-            set_stop(
-                self._engine, stop := feed.agree() if state.iteration == state.max_iters else feed.agree_after_step()
-            )
+            stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
+            set_stop(self._engine, stop)
         else:
             feed.run.control.look_for_failure()
         self._companion.settled(event, stop)
@@ -278,18 +319,18 @@ class Adapter:
     def _hold_back_stop(self, fire: Fire) -> None:
         fire()
         if self.feed.run.in_lockstep and (stop := stop_of(self._engine)):
-            self.feed.request_stop(stop)
+            self.feed.run.request_stop(stop)
             set_stop(self._engine, 0)
 
     def _agree(self) -> int:
         stop = stop_of(self._engine)
         if self.feed.run.control.ranks > 1:
-            self.feed.request_stop(stop)
-            set_stop(self._engine, stop := self.feed.agree())
+            self.feed.run.request_stop(stop)
+            set_stop(self._engine, stop := self.feed.run.agree())
         return stop
 
     def _epoch_terminated(self, fire: Fire) -> None:
-        self.feed.cut_epoch_short()
+        self.epoch.cut_short()
         self._close_epoch()
         fire()
 
@@ -303,10 +344,10 @@ class Adapter:
             engine, self._step = self._engine, None
             self.counters.end_epoch()
             vars(engine.state)["filler"] = False
-            self._stops = self.feed.end_epoch(stop_of(engine), needs_steps=engine.state.max_iters is not None)
+            self._stops = self.epoch.end(stop_of(engine), needs_steps=engine.state.max_iters is not None)
             if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
                 set_stop(engine, self._stops)
-            vars(engine.state)["data_report"] = self.feed.report
+            vars(engine.state)["data_report"] = self.epoch.report
         return self._stops
 
     def _epoch_completed(self, fire: Fire) -> None:
@@ -325,7 +366,8 @@ class Adapter:
         fire()
         if self.feed.run.control.ranks == 1:
             self._step = None
-            self.feed.cut_epoch_short(failed=True)
+            if self._epoch is not None:
+                self._epoch.cut_short(failed=True)
         else:
             self.fail(EpochwiseError("A handler on EXCEPTION_RAISED has swallowed the error. That rank's log has it."))
             self._engine.terminate()

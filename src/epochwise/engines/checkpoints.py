@@ -41,7 +41,8 @@ class Checkpoints:
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
         window = accumulation_steps(self._engine)
-        inside = position.steps % window != 0 and not position.epoch_done and not self._feed.epoch_is_over()
+        is_over = position.steps >= length if (length := self._feed.epoch_length) else position.current.done
+        inside = position.steps % window != 0 and not position.epoch_done and not is_over
         return start if inside and start is not None and start["epoch"] == position.epoch else self._feed.state_dict()
 
     def save(self, stock: Mapping[str, Any]) -> "OrderedDict[str, Any]":
@@ -87,7 +88,7 @@ class Checkpoints:
         savers = [index for index, owner in enumerate(owners) if "Checkpoint" in type(owner).__name__]
         late = [owner for owner in owners[savers[0] :] if is_scheduler(owner)] if savers else []
         if late:
-            self._feed.once.warn(
+            self._feed.opener.once.warn(
                 f"The checkpoint is taken before {type(late[0]).__name__} has run, so a resumed run would miss one of "
                 "its steps. Attach the scheduler first and the checkpoint handler after it."
             )

@@ -89,7 +89,7 @@ class Counters:
         self.show(self.fixed or self.expected or None)
 
     def before_step(self, *, last: bool) -> None:
-        self.forecast(self._feed.forecast)
+        self.forecast(self._feed.fetcher.forecast)
         step = self._engine.state.iteration + 1 - self._began_at
         if last or self.fixed:
             self.show(step if last else self.fixed)

@@ -11,6 +11,7 @@ from ignite.metrics.precision import _BasePrecisionRecall
 from monai.handlers import ClassificationSaver, IgniteMetricHandler, MetricsSaver
 from monai.metrics import Cumulative
 
+from epochwise.order.steps import in_record_order
 from epochwise.utils.code import closure_values
 from epochwise.utils.walk import leaves_of
 
@@ -67,9 +68,9 @@ class Rows(Pool):
         return self._places, self.lists()
 
     def merged(self, parts: list[Any]) -> list[list[Any]]:
-        order = sorted((place, rank, row) for rank, (places, _) in enumerate(parts) for row, place in enumerate(places))
+        order = in_record_order([places for places, _ in parts])
         width = max(len(lists) for _, lists in parts)
-        return [[parts[rank][1][column][row] for _, rank, row in order] for column in range(width)]
+        return [[parts[rank][1][column][row] for rank, row in order] for column in range(width)]
 
     def pooled(self, parts: list[Any]) -> dict[str, Any]:
         return dict(zip(self._names, self.merged(parts)))

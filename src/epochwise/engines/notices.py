@@ -26,6 +26,9 @@ def limits_of_equality(engine: Engine, role: Role) -> list[str]:
         limits.append(f"{type(loss).__name__}(batch=True) is not a mean over samples")
     if any(getattr(part, "reduction", None) == "sum" for part in parts):
         limits.append(f"{type(loss).__name__}(reduction='sum') is not a mean over samples")
+    by_class = [part for part in parts if isinstance(part, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)]
+    if any(part.reduction == "mean" and (part.weight is not None or part.ignore_index != -100) for part in by_class):
+        limits.append(f"{type(loss).__name__} with weight= or ignore_index= is not a mean over samples")
     if any(not isinstance(norm, torch.nn.SyncBatchNorm) for norm in batch_norms(role.networks)):
         limits.append("BatchNorm takes its statistics from each rank's part of the batch")
     return limits

@@ -8,24 +8,23 @@ from monai.engines import Evaluator, GanTrainer, IterationEvents, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.engines.internals import knows_event, step_values
-from epochwise.feed.options import EpochOptions
+from epochwise.feed.options import Options, networks_in
 from epochwise.feed.run import Role
 from epochwise.step.sharding import fsdp_modules
 from epochwise.step.weights import modules_of
 from epochwise.utils.messages import EpochwiseError
 
 
-def role_of(engine: Engine, options: EpochOptions | None, ranks: int) -> Role:
-    given = options or EpochOptions()
+def role_of(engine: Engine, options: Options, ranks: int) -> Role:
     own = getattr(engine, "network", getattr(engine, "networks", None))
-    networks = given.networks or EpochOptions(network=own if _is_networks(own) else None).networks
-    uneven = given.uneven
+    networks = options.networks or networks_in(own if _is_networks(own) else None)
+    uneven = options.uneven
     if uneven == "auto":
         if isinstance(engine, Evaluator):
             uneven = "free"
         elif isinstance(engine, Trainer) or networks or ranks == 1:
             uneven = "exact"
-        elif options is None:  # a ShardHandler on its own has nowhere to say it
+        elif not options.keeps_epochs:  # a ShardHandler on its own has nowhere to say it
             networks = _wrapped_networks(engine)
             uneven = "exact" if networks else "free"
         else:
@@ -39,7 +38,8 @@ def role_of(engine: Engine, options: EpochOptions | None, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
-    return Role(uneven, trains, tuple(networks or _wrapped_networks(engine)), accumulation_steps(engine) > 1)
+    name = f"the {'training' if trains else 'evaluating'} {type(engine).__name__}"
+    return Role(name, uneven, trains, tuple(networks or _wrapped_networks(engine)), accumulation_steps(engine) > 1)
 
 
 def accumulation_steps(engine: Engine) -> int:

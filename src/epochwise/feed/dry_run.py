@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from epochwise.cache.keys.describe import Fingerprinter
-from epochwise.feed.feed import DataFeed
+from epochwise.feed.opener import Opener
 from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.sources.protocol import PassConfig
@@ -60,13 +60,13 @@ class DryRun:
 
     def bad_records(self, loader: Any) -> list[str]:
         """Load all that the source holds, one record at a time, with the loader's own workers."""
-        feed, config = DataFeed(), PassConfig(0, PassPosition(1), deal=True, seeded=True, skips=True)
-        spec = feed.spec(loader, config)
+        opener, config = Opener(), PassConfig(0, PassPosition(1), deal=True, seeded=True, skips=True)
+        spec = opener.spec(loader, config)
         most = None if spec.source.length else self._max_steps * (spec.batch_size or 1)  # it may be endless
         spec = replace(spec, source=spec.source.every_record(), batch_size=spec.batch_size and 1, collate=_nothing)
         spec.drop_last, spec.repeats, bad = False, 1, []
         try:
-            for batch in with_progress(islice(feed.read(spec, config), most), "Loading", spec.steps(config)[0]):
+            for batch in with_progress(islice(opener.read(spec, config), most), "Loading", spec.steps(config)[0]):
                 bad += batch.failures.values()
         except EpochwiseError as error:  # such as a shard that cannot be read
             bad.append(f"{error} What follows it was not loaded.")
@@ -95,7 +95,7 @@ class DryRun:
         workers = 0 if spec.source.dealt_first else spec.workers
         identify = _Identify(self._key, spec.batched, record)
         spec = replace(spec, source=source, collate=identify, workers=workers, repeats=1)
-        yield from (batch.data for batch in DataFeed().read(spec, config) if batch.records)
+        yield from (batch.data for batch in Opener().read(spec, config) if batch.records)
 
     def _stock(self, loader: DataLoader[Any], spec: LoaderSpec) -> Iterator[list[int]]:
         if self._bare[0] is not loader:  # one copy serves all epochs, as a dataset may count them

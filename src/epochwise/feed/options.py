@@ -1,10 +1,11 @@
-"""The options of the four parts. A part that no handler has asked for is None."""
+"""The options of one engine or loader, resolved once into one frozen object."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from epochwise.cache.shared import SharedCache
 from epochwise.utils.messages import brief, require_count
@@ -12,138 +13,133 @@ from epochwise.utils.messages import brief, require_count
 POLICIES = ("auto", "exact", "drop", "pad", "free")
 WARN_AFTER = 120.0
 
+Networks = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
+
 
 @dataclass(frozen=True)
-class EpochOptions:
-    restart: Callable[[], Any] | None = None
+class Options:
+    """The fields are `PipelineHandler`'s arguments. The last three say which of its jobs have been asked for."""
+
+    restart: Callable[[], Iterable[Any]] | None = None
     uneven: str = "auto"
-    network: Any = None
+    network: Networks = None
     epoch_length: int | None = None
     roll_call_timeout: float | None = None
     invariant: bool = False
     max_skipped: int = 0
+    seed: int | None = None
+    presharded: bool = False
+    key: Callable[[Any], object] | None = None
+    group: dist.ProcessGroup | Sequence[int] | None = None
+    local: bool = False
+    cache: bool | SharedCache = False
+    device_bytes: int = 0
+    warn_after: float | None = WARN_AFTER
+    abort_after: float | None = None
+
+    keeps_epochs: bool = field(default=False, metadata={"job": True})
+    seeds_order: bool = field(default=False, metadata={"job": True})
+    reports_stalls: bool = field(default=False, metadata={"job": True})
 
     def __post_init__(self) -> None:
         if self.restart is not None and not callable(self.restart):
             raise TypeError(f"restart must be a function that returns fresh data, got {brief(self.restart)}.")
+        if self.key is not None and not callable(self.key):
+            raise TypeError(f"key must be a function from a record to its identity, got {brief(self.key)}.")
         if self.uneven not in POLICIES:
             raise ValueError(f"uneven must be one of {', '.join(map(repr, POLICIES))}, got {self.uneven!r}.")
         if not all(isinstance(each, torch.nn.Module) for each in self.networks):
             raise TypeError(f"network must be a torch.nn.Module or a list of them, got {brief(self.network)}.")
-        require_flag("invariant", self.invariant)
+        if not isinstance(self.cache, bool | SharedCache):
+            raise TypeError(f"cache must be True, False or a SharedCache, got {brief(self.cache)}.")
+        for name in ("invariant", "presharded", "local"):
+            _require_flag(name, getattr(self, name))
+        for name in ("roll_call_timeout", "warn_after", "abort_after"):
+            _require_seconds(name, getattr(self, name))
+        require_count("max_skipped", self.max_skipped, 0)
+        require_count("epoch_length", self.epoch_length, 1, optional=True)
+        require_count("seed", self.seed, 0, optional=True)
+        require_count("device_bytes", self.device_bytes, 0)
         if self.invariant and self.uneven in ("drop", "pad"):
             raise ValueError(
                 f"invariant=True needs the same steps on any layout, which uneven={self.uneven!r} rules out."
             )
-        require_count("max_skipped", self.max_skipped, 0)
-        require_count("epoch_length", self.epoch_length, 1, optional=True)
-        if self.roll_call_timeout is not None:
-            _require_seconds("roll_call_timeout", self.roll_call_timeout)
+        if self.local and self.group is not None:
+            raise ValueError(f"local=True is for one rank alone, so it takes no group, got group={self.group!r}.")
 
     @property
     def networks(self) -> list[torch.nn.Module]:
-        if isinstance(self.network, list | tuple | dict):
-            return list(self.network.values() if isinstance(self.network, dict) else self.network)
-        return [] if self.network is None else [self.network]
-
-
-@dataclass(frozen=True)
-class ShardOptions:
-    seed: int | None = None
-    presharded: bool = False
-    key: Callable[[Any], Any] | None = None
-    group: Any = None
-
-    def __post_init__(self) -> None:
-        require_count("seed", self.seed, 0, optional=True)
-        require_flag("presharded", self.presharded)
-        if self.key is not None and not callable(self.key):
-            raise TypeError(f"key must be a function from a record to its identity, got {brief(self.key)}.")
-
-
-@dataclass(frozen=True)
-class CacheOptions:
-    cache: SharedCache | None = None
-    device_bytes: int = 0
-
-    def __post_init__(self) -> None:
-        if self.cache is not None and not isinstance(self.cache, SharedCache):
-            raise TypeError(f"cache must be a SharedCache, got {brief(self.cache)}.")
-        require_count("device_bytes", self.device_bytes, 0)
-
-
-@dataclass(frozen=True)
-class StallOptions:
-    warn_after: float | None = WARN_AFTER
-    abort_after: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, seconds in vars(self).items():
-            if seconds is not None:
-                _require_seconds(name, seconds)
-
-
-Part = TypeVar("Part", EpochOptions, ShardOptions, CacheOptions, StallOptions)
-
-
-class Options:
-    """What the handlers on one engine ask for. A single handler's options go before a `PipelineHandler`'s."""
-
-    def __init__(self) -> None:
-        self.local = False
-        self._single: dict[type, Any] = {}
-        self._pipeline: dict[type, Any] = {}
+        return networks_in(self.network)
 
     @property
-    def has_pipeline(self) -> bool:
-        return bool(self._pipeline)
+    def caches(self) -> bool:
+        return bool(self.cache or self.device_bytes)
 
-    def add(self, parts: list[Any], *, pipeline: bool, handler: str) -> None:
-        table = self._pipeline if pipeline else self._single
-        if any(type(part) in table for part in parts):
-            raise ValueError(f"An engine takes one {handler}, and this one has it already. Put all options on one.")
-        table.update({type(part): part for part in parts})
+    @property
+    def own_cache(self) -> SharedCache | None:
+        return self.cache if isinstance(self.cache, SharedCache) else None
 
-    def get(self, kind: type[Part]) -> Part | None:
-        single, base = self._single.get(kind), self._pipeline.get(kind)
-        if single is None or base is None:
-            return single or base
-        values = {field.name: (getattr(single, field.name), field.default) for field in fields(kind)}
-        return replace(base, **{name: value for name, (value, default) in values.items() if value != default})
+    @property
+    def deals(self) -> bool:
+        """Whether all ranks go through one source and split it."""
+        return self.seeds_order and not self.presharded
+
+    @property
+    def involves_ranks(self) -> bool:
+        """A cache or a stall report alone leaves each rank to itself."""
+        return self.keeps_epochs or self.seeds_order
 
 
-def require_flag(name: str, value: Any) -> None:
+_DEFAULTS = {each.name: each.default for each in fields(Options)}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one handler asks for. Making it checks the values."""
+
+    handler: str
+    values: Mapping[str, object]
+    is_pipeline: bool = False
+
+    def __post_init__(self) -> None:
+        resolve([self])
+
+
+def pipeline_request(values: Mapping[str, object]) -> Request:
+    """For `PipelineHandler` and `prepare`."""
+    known = {each.name for each in fields(Options) if not each.metadata}
+    if unknown := [name for name in values if name not in known]:
+        raise TypeError(f"The options are those of PipelineHandler, got {', '.join(unknown)}.")
+    jobs = {each.name: True for each in fields(Options) if each.metadata}
+    return Request("PipelineHandler", {**values, **jobs}, is_pipeline=True)
+
+
+def resolve(requests: Sequence[Request]) -> Options:
+    """What a single handler sets goes before what a `PipelineHandler` sets."""
+    values: dict[str, Any] = {}
+    for request in sorted(requests, key=lambda each: not each.is_pipeline):
+        for name, value in request.values.items():
+            is_default = value == _DEFAULTS[name] or (name == "cache" and value is True and values.get(name))
+            if name not in values or not is_default:
+                values[name] = value
+    return Options(**values)
+
+
+def networks_in(given: Any) -> list[torch.nn.Module]:
+    if isinstance(given, list | tuple | dict):
+        return list(given.values() if isinstance(given, dict) else given)
+    return [] if given is None else [given]
+
+
+def _require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {brief(value)}.")
 
 
-def _require_seconds(name: str, value: Any) -> None:
+def _require_seconds(name: str, value: object) -> None:
+    if value is None:
+        return
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds, got {brief(value)}.")
     if not value > 0:
         raise ValueError(f"{name} must be more than 0 seconds, got {value!r}.")
-
-
-def pipeline_parts(
-    restart: Callable[[], Any] | None = None,
-    *,
-    cache: bool | SharedCache = False,
-    local: bool = False,
-    device_bytes: int = 0,
-    **options: Any,
-) -> list[Any]:
-    """`PipelineHandler`'s options, checked and sorted into the parts."""
-    require_flag("local", local)
-    if not isinstance(cache, bool | SharedCache):
-        raise TypeError(f"cache must be True, False or a SharedCache, got {brief(cache)}.")
-    if local and options.get("group") is not None:
-        raise ValueError(f"local=True is for one rank alone, so it takes no group, got group={options['group']!r}.")
-    options["restart"] = restart
-    parts: list[Any] = [
-        kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
-        for kind in (EpochOptions, ShardOptions, StallOptions)
-    ]
-    if options:
-        raise TypeError(f"The options are those of PipelineHandler, got {', '.join(options)}.")
-    caching = CacheOptions(cache if isinstance(cache, SharedCache) else None, device_bytes)
-    return [*parts, caching] if cache or device_bytes else parts

@@ -3,16 +3,30 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from epochwise.feed.sameness import Sameness
 from epochwise.loading.reader import BatchReader
 from epochwise.loading.stall import Watchdog
+from epochwise.order.position import Facts
 from epochwise.order.steps import Batch
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import Lockstep, order_differs
 from epochwise.sources.survey import Survey
 from epochwise.utils.messages import EpochwiseError, Once, warn
+
+
+@dataclass
+class EpochCounts:
+    """One rank's account of an epoch. It is whole numbers only, so that it can be sent without waiting."""
+
+    records: int = 0
+    steps: int = 0
+    fillers: int = 0
+    dropped: int = 0
+    skipped: int = 0
+    hits: int = 0
+    misses: int = 0
+    wait_microseconds: int = 0
 
 
 @dataclass
@@ -47,13 +61,16 @@ class TimedBatches:
 class PassSummary:
     """What the ranks compare when the epoch ends. Unlike the pass, it holds no data."""
 
-    facts: dict[str, Any]
+    facts: Facts
     sameness: Sameness | None  # if ranks share the source
+    workers: int
+    starts_workers: bool  # Each pass starts processes of its own.
     survey: Survey | None = None
 
 
 class Pass:
-    def __init__(self, batches: TimedBatches, control: ControlGroup, *, prompt: bool) -> None:
+    def __init__(self, batches: TimedBatches, control: ControlGroup, *, syncs_each_step: bool, is_own: bool) -> None:
+        """`is_own` says that the position to start from is this very rank's."""
         self.batches, self.spec = batches, batches.reader.spec
         cursor = self.cursor = batches.reader.cursor
         config = self.config = cursor.config
@@ -61,7 +78,9 @@ class Pass:
         facts = self.source_facts | self.layout_facts | cursor.shared_facts()
         facts |= self.spec.source.settings() | {"drop_last": config.drop_last, "repeats": self.spec.repeats}
         sameness = Sameness(self.spec, config, control, batches.once) if config.deal and control.ranks > 1 else None
-        self.summary = PassSummary(facts, sameness)
+        starts_workers = self.spec.workers > 0 and not self.spec.threads and not batches.reader.workers.lasting
+        self.summary = PassSummary(facts, sameness, self.spec.workers, starts_workers)
+        self.has_steps = config.start.begun
         control = ControlGroup() if config.uneven == "free" else control
         fingerprint = cursor.replayed[1] if cursor.replayed else 0
         everyone = control.exchange((facts, fingerprint, cursor.layout.batch_size))
@@ -70,12 +89,13 @@ class Pass:
         if sameness is not None:
             sameness.before_loading()
         if config.start.begun:
+            self._require_position(is_own=is_own)
             self._check_resume(fingerprint if config.shared else sum(each[1] for each in everyone))
         elif config.start.source:
             self._check_new_pass()
         slots = max(each[2] for each in everyone) if cursor.has_origins else 0
         self.lockstep = Lockstep(
-            batches, control, config.uneven, config.record_seed, cursor.dealt, slots, fingerprint, prompt
+            batches, control, config.uneven, config.record_seed, cursor.dealt, slots, fingerprint, syncs_each_step
         )
 
     def prime(self) -> None:
@@ -84,6 +104,19 @@ class Pass:
         if self.summary.sameness is not None and self.lockstep.control.ranks > 1:
             self.lockstep.compares = not self.summary.sameness.at_first_step(self.cursor.survey)
 
+    def go_on_with(self, watchdog: Watchdog, control: ControlGroup, *, syncs_each_step: bool) -> None:
+        """The pass lasts into another epoch, which may be of another run."""
+        self.batches.watchdog = watchdog
+        if self.lockstep.control.ranks > 1 and self.lockstep.control is not control:
+            self.lockstep.move_to(control)
+        self.lockstep.syncs_each_step = syncs_each_step
+
+    def hand_over_counts(self, counts: EpochCounts) -> None:
+        counts.dropped += self.cursor.dropped
+        counts.wait_microseconds += int(self.batches.seconds * 1e6)
+        self.cursor.dropped, self.batches.seconds = 0, 0.0
+        self.summary.survey = self.cursor.survey
+
     def _check_new_pass(self) -> None:
         saved = self.config.start.source
         if change := _change({"shuffle size": saved["shuffle size"]}, self.source_facts):
@@ -91,13 +124,15 @@ class Pass:
         if change := _change(saved, self.source_facts):  # data may grow between epochs, and each stays whole
             warn(f"{change} Training goes on with the new data.")
 
-    def _check_resume(self, fingerprint: int) -> None:
-        config, start, replayed = self.config, self.config.start, self.cursor.replayed
-        if config.uneven == "free" and config.ranks > 1 and not self.cursor.dealt:
+    def _require_position(self, *, is_own: bool) -> None:
+        if self.config.uneven == "free" and self.config.ranks > 1 and not self.cursor.dealt and not is_own:
             raise EpochwiseError(
                 "With uneven='free', ranks that read data of their own have no common position, so this pass "
                 "cannot go on from its middle. Resume from a checkpoint at the end of an epoch."
             )
+
+    def _check_resume(self, fingerprint: int) -> None:
+        config, start, replayed = self.config, self.config.start, self.cursor.replayed
         stepwise = "This source's position is a count of steps, so resume with the same layout"
         for saved, now, remedy in (
             (start.source, self.source_facts, "Restore it"),
@@ -117,7 +152,7 @@ class Pass:
             )
 
 
-def compare_ranks(facts: list[dict[str, Any]], control: ControlGroup) -> None:
+def compare_ranks(facts: list[Facts], control: ControlGroup) -> None:
     for name in sorted({name for each in facts for name in each}):
         values = [each.get(name) for each in facts]
         odd_ones = [rank for rank, value in enumerate(values) if value != values[0]]
@@ -132,6 +167,6 @@ def compare_ranks(facts: list[dict[str, Any]], control: ControlGroup) -> None:
         raise order_differs(control, odd_ones, f"({found})")
 
 
-def _change(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
+def _change(saved: Facts, now: Facts) -> str | None:
     name = next((name for name in saved if saved[name] != now.get(name)), None)
     return name and f"The {name} has changed since the checkpoint: it was {saved[name]}, and now it is {now.get(name)}."

@@ -1,15 +1,18 @@
 """One run: the ranks that share it, the options as they stood when it started, and what must agree by then."""
 
 import contextlib
+import functools
 import logging
+import operator
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from epochwise.feed.options import EpochOptions, Options, ShardOptions, StallOptions
+from epochwise.feed.options import Options
 from epochwise.loading.stall import Watchdog
 from epochwise.order.position import Position
 from epochwise.order.seeds import derive
@@ -19,8 +22,10 @@ from epochwise.ranks.roll_call import members_of
 from epochwise.sources.protocol import PassConfig
 from epochwise.step.buffers import no_buffer_broadcast, share_buffers
 from epochwise.step.effects import Effects
+from epochwise.step.running import Setting
 from epochwise.step.sharding import fsdp_modules, kept_whole
-from epochwise.utils.distributed import device_group, has_group
+from epochwise.step.weights import ddp_groups
+from epochwise.utils.distributed import device_group, gloo_groups, has_group
 from epochwise.utils.messages import EpochwiseError, Once
 
 
@@ -28,93 +33,118 @@ from epochwise.utils.messages import EpochwiseError, Once
 class Role:
     """Whether a loop trains, which networks it runs, and so how its ranks deal with uneven data."""
 
+    name: str  # for messages, such as "the loader prepared at train.py:12"
     uneven: str = "exact"
     trains: bool = True
     networks: tuple[torch.nn.Module, ...] = ()
-    accumulates: bool = False  # so the last step of an epoch differs: it applies the gradients of a short window
+    accumulates: bool = False  # Then the last step of an epoch differs: it applies the gradients of a short window.
 
 
 def ranks_of(options: Options) -> list[int]:
-    """The ranks that run the loop together. A cache or a stall watch alone leaves each rank to itself."""
-    shard = options.get(ShardOptions)
-    if options.local or (shard is None and options.get(EpochOptions) is None):
+    """The ranks that run the loop together."""
+    if options.local or not options.involves_ranks:
         return [dist.get_rank() if has_group() else 0]
-    return members_of(shard.group if shard else None)
+    return members_of(options.group)
 
 
 def pass_config(options: Options, position: Position, uneven: str) -> PassConfig:
-    members, shard = ranks_of(options), options.get(ShardOptions)
+    members, seed = ranks_of(options), position.seed or 0
     return PassConfig(
-        derive(position.seed or 0, position.run) if position.run else position.seed or 0,
-        position.current,
-        members.index(dist.get_rank()) if len(members) > 1 else 0,
-        len(members),
-        deal=shard is not None and not shard.presharded,
-        seeded=shard is not None,
+        seed=derive(seed, position.run) if position.run else seed,
+        start=position.current,
+        rank=members.index(dist.get_rank()) if len(members) > 1 else 0,
+        ranks=len(members),
+        deal=options.deals,
+        seeded=options.seeds_order,
         uneven=uneven,
-        key=shard.key if shard else None,
+        key=options.key,
         shard_sizes=position.shard_sizes,
         rank_seeds=position.rank_seeds,
-        skips=(options.get(EpochOptions) or EpochOptions()).max_skipped > 0,
+        seeds_by_names=position.seeds_by_names,
+        skips=options.max_skipped > 0,
     )
 
 
 class Run:
-    def __init__(self, options: Options, role: Role, control: ControlGroup, logger: logging.Logger, once: Once) -> None:
-        self.role, self.control, self.logger = role, control, logger
-        self.epoch, self.shard = options.get(EpochOptions) or EpochOptions(), options.get(ShardOptions)
-        self.in_lockstep = control.ranks > 1 and role.uneven != "free"
-        self.in_job = bool(options.get(EpochOptions) or self.shard) and has_group() and dist.get_world_size() > 1
-        control.devices = {
-            each.device.type: each.device for net in role.networks for each in islice(net.parameters(), 1)
-        }
-        if self.epoch.invariant and role.trains and not role.networks:
-            raise EpochwiseError("invariant=True must know the layers that are trained. Pass network=your_model.")
-        on_device = device_group(self.shard and self.shard.group) if self.in_lockstep else None
-        channel = StepChannel(control.in_step or control, on_device)
-        self.effects = Effects(role.networks, channel, once, shared=self.in_lockstep, invariant=self.epoch.invariant)
-        stall = options.get(StallOptions) or StallOptions(None, None)
-        self.watchdog = Watchdog(stall.warn_after, stall.abort_after, control, logger)
-        self.closing = contextlib.ExitStack()
+    """One call of an engine's `run`, or one `for` over a prepared loader."""
 
-    def agree_on_start(self, saved: int | None, epoch: int, iteration: int) -> int:
-        """Check that all ranks are about to do the same, and settle the seed. `saved` is the checkpoint's."""
-        explicit = None if self.shard is None or self.shard.seed is None else int(self.shard.seed)
-        facts: dict[str, Any] = {
+    def __init__(self, options: Options, role: Role, control: ControlGroup, logger: logging.Logger, once: Once) -> None:
+        if options.invariant and role.trains and not role.networks:
+            raise EpochwiseError("invariant=True must know the layers that are trained. Pass network=your_model.")
+        self.options, self.role, self.control, self.logger, self.once = options, role, control, logger, once
+        self.in_lockstep = control.ranks > 1 and role.uneven != "free"
+        self.in_job = options.involves_ranks and has_group() and dist.get_world_size() > 1
+        self.has_read = False  # Ranks that are not in lockstep begin only their first pass together.
+        self.stop = 0  # this rank's request, which the other ranks have yet to agree to
+        firsts = (each for network in role.networks for each in islice(network.parameters(), 1))
+        control.devices = {each.device.type: each.device for each in firsts}
+        control.users_groups = gloo_groups(ddp_groups(role.networks)) if self.in_lockstep else []
+        channel = StepChannel(control.in_step or control, device_group(options.group) if self.in_lockstep else None)
+        setting = Setting(role.name, role.networks, channel, once, role.uneven, self.in_lockstep, options.invariant)
+        self.effects = Effects(setting)
+        limits = (options.warn_after, options.abort_after) if options.reports_stalls else (None, None)
+        self.watchdog = Watchdog(*limits, control, logger)
+        self._closing = contextlib.ExitStack()
+        self.close = weakref.finalize(self, self._closing.close)
+        self.close.atexit = False
+
+    @property
+    def speaks(self) -> bool:
+        """Whether this rank logs what concerns all ranks of the run."""
+        alone_by_choice = self.control.members == [0] or self.options.local
+        return self.control.rank == 0 and (self.control.ranks > 1 or alone_by_choice)
+
+    def agree_on_start(
+        self, facts: Mapping[str, object], saved_seed: int | None, default_seed: int, control: ControlGroup
+    ) -> int:
+        """Check that all ranks are about to do the same, and settle the seed."""
+        explicit = None if self.options.seed is None else int(self.options.seed)
+        own = {
             "uneven": self.role.uneven,
-            "dealing (a ShardHandler without presharded)": self.shard is not None and not self.shard.presharded,
+            "dealing (a ShardHandler without presharded)": self.options.deals,
             "seed": explicit,
-            "option max_skipped": self.epoch.max_skipped,
-            "option invariant": self.epoch.invariant,
-            "epoch to start from": epoch,
-            "iteration to start from": iteration if self.in_lockstep else None,
+            "option max_skipped": self.options.max_skipped,
+            "option invariant": self.options.invariant,
+            **facts,
         }
-        everyone = self.control.exchange((facts, torch.initial_seed(), saved))
-        for name, value in everyone[0][0].items():
-            if odd_ones := [rank for rank, (theirs, _, _) in enumerate(everyone) if theirs[name] != value]:
+        everyone = control.exchange((own, default_seed, saved_seed), "to begin an epoch")
+        first, default_seed, saved_seed = everyone[0]
+        for name, value in first.items():
+            if odd_ones := [rank for rank, (theirs, _, _) in enumerate(everyone) if theirs.get(name) != value]:
                 raise EpochwiseError(
-                    f"All ranks must start alike, but the {name} is {value!r} on {self.control.name([0])} and "
-                    f"{everyone[odd_ones[0]][0][name]!r} on {self.control.name(odd_ones)}. Give every rank the same "
+                    f"All ranks must start alike, but the {name} is {value!r} on {control.name([0])} and "
+                    f"{everyone[odd_ones[0]][0].get(name)!r} on {control.name(odd_ones)}. Give every rank the same "
                     "handlers and options, and load the same checkpoint on all of them."
                 )
-        _, first_seed, saved = everyone[0]
-        if explicit is not None and saved not in (None, explicit):
+        if explicit is not None and saved_seed not in (None, explicit):
             raise EpochwiseError(
-                f"The seed has changed since the checkpoint: it was {saved}, and now it is {explicit}. Pass "
-                f"seed={saved}, or seed=None to take the checkpoint's."
+                f"The seed has changed since the checkpoint: it was {saved_seed}, and now it is {explicit}. Pass "
+                f"seed={saved_seed}, or seed=None to take the checkpoint's."
             )
-        return next(seed for seed in (explicit, saved, first_seed) if seed is not None)
+        return next(seed for seed in (explicit, saved_seed, default_seed) if seed is not None)
 
-    def start(self) -> None:
+    def start(self, evaluated: tuple[torch.nn.Module, ...], control: ControlGroup) -> None:
+        """If ranks go at their own pace, DDP and FSDP2 must not make them wait in the networks that are `evaluated`."""
         self.watchdog.start()
-        self.closing.callback(self.watchdog.stop)
-        if self.in_job and not self.in_lockstep:
-            if self.control.ranks > 1:
-                share_buffers(self.role.networks, self.control)
-                self.closing.enter_context(kept_whole(self.role.networks))
-            elif fsdp_modules(self.role.networks) and not self.role.trains:
-                raise EpochwiseError(
-                    "Under FSDP2 each rank holds a part of the weights, so one rank cannot evaluate alone. Drop "
-                    "local=True, and evaluate on all ranks."
-                )
-            self.closing.enter_context(no_buffer_broadcast(self.role.networks))
+        self._closing.callback(self.watchdog.stop)
+        self._closing.callback(self.effects.close)
+        if not self.in_job or self.in_lockstep:
+            return
+        if control.ranks > 1:
+            share_buffers(evaluated, control)
+            self._closing.enter_context(kept_whole(evaluated))
+        elif fsdp_modules(self.role.networks) and not self.role.trains:
+            raise EpochwiseError(
+                "Under FSDP2 each rank holds a part of the weights, so one rank cannot evaluate alone. Drop "
+                "local=True, and evaluate on all ranks."
+            )
+        self._closing.enter_context(no_buffer_broadcast(evaluated))
+
+    def request_stop(self, stop: int) -> None:
+        """A rank that stopped on its own would leave the others waiting in DDP, so it asks them first."""
+        self.stop |= stop
+
+    def agree(self) -> int:
+        """The request that all ranks act on now. It waits for them."""
+        stop, self.stop = self.stop, 0
+        return functools.reduce(operator.or_, self.control.numbers(stop))

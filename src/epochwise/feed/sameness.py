@@ -1,7 +1,7 @@
 """Checks that ranks which share a source do hold the same data, where the fingerprints of the steps cannot tell."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from epochwise.loading.pool import WorkerPool
 from epochwise.ranks.control import ControlGroup
@@ -11,6 +11,8 @@ from epochwise.sources.protocol import PassConfig, Task
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.survey import Survey, Verdict, differing, judge
 from epochwise.utils.messages import EpochwiseError, Once, warn
+
+T = TypeVar("T")
 
 
 class OwnOrder:
@@ -42,8 +44,8 @@ class Sameness:
     def before_loading(self) -> None:
         """Compare what a map-style dataset holds. Only if that differs are a few records loaded."""
         is_new = self.once.first(f"holdings of {id(self.spec.data)} {self.spec.source.length}")
-        everyone = self.control.exchange(self.spec.source.holdings() if is_new else None)
-        if None in everyone or (len({each.state for each in everyone}) == 1 and everyone[0].state is not None):
+        everyone = self._from_all(self.spec.source.holdings() if is_new else None)
+        if not everyone or (len({each.state for each in everyone}) == 1 and everyone[0].state is not None):
             return
         surveys, verdict = self._probe()
         lists = {each.records for each in everyone}
@@ -54,8 +56,8 @@ class Sameness:
 
     def at_first_step(self, own: Survey | None) -> bool:
         """Whether the ranks' items differ in a way that may be augmentation."""
-        surveys = self.control.exchange(own)
-        if None in surveys:
+        surveys = self._from_all(own)
+        if not surveys:
             return False
         verdict, odd = judge(surveys, strict=self._strict), differing(surveys)
         excused = self.spec.source.probe(self.config) is not None and verdict is not Verdict.UNKNOWN
@@ -65,8 +67,8 @@ class Sameness:
 
     def at_end(self, own: Survey | None, *, closed: bool) -> bool:
         """As `at_first_step`. Once the pass is `closed`, its first items can be loaded again."""
-        surveys = self.control.exchange(own)
-        if None in surveys:
+        surveys = self._from_all(own)
+        if not surveys:
             return False
         verdict, odd = judge(surveys, strict=self._strict), differing(surveys)
         if verdict is Verdict.DIFFERENT:
@@ -98,11 +100,16 @@ class Sameness:
                 own = result.surveys
         finally:
             pool.close()
-        everyone = self.control.exchange(own)
-        if not all(each and each[0].count for each in everyone):  # a record that fails is named when its turn comes
+        everyone = self._from_all(own or None)
+        if not everyone or not all(each[0].count for each in everyone):  # A record that fails is named in its turn.
             return [], Verdict.UNKNOWN
         surveys, repeats = ([each[turn] for each in everyone] for turn in range(2))
         return surveys, judge(surveys, repeats, strict=self._strict and not self.spec.source.hides_records)
+
+    def _from_all(self, own: T | None) -> list[T]:
+        """Every rank's value, or nothing if any rank has none."""
+        values = [each for each in self.control.exchange(own) if each is not None]
+        return values if len(values) == self.control.ranks else []
 
     def _error(self, surveys: list[Survey]) -> EpochwiseError:
         odd_ones = [rank for rank, each in enumerate(surveys) if differing([surveys[0], each])]

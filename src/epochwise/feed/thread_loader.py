@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from monai.data import list_data_collate
 
-from epochwise.feed.feed import DataFeed
+from epochwise.feed.opener import Opener
 from epochwise.order.position import PassPosition
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import ThreadedLoader
@@ -73,7 +73,7 @@ class ThreadLoader(ThreadedLoader):
             prefetch_factor=prefetch_factor,
         )
         self._passes = 0
-        self._feed = DataFeed()
+        self._opener = Opener()
 
     def check_worker_number_rationality(self) -> None:
         """`DataLoader` warns of more processes than cores. Threads that wait for a disk may well outnumber them."""
@@ -84,5 +84,5 @@ class ThreadLoader(ThreadedLoader):
         told = epoch_set_on(self.dataset)
         seed = torch.initial_seed() if self.generator is None else self.generator.initial_seed()
         config = PassConfig(seed, PassPosition(self._passes if told is None else told), set_epochs=False)
-        spec = self._feed.spec(self, config)
-        yield from (batch.data for batch in self._feed.read(spec, config) if batch.loaded)
+        spec = self._opener.spec(self, config)
+        yield from (batch.data for batch in self._opener.read(spec, config) if batch.loaded)

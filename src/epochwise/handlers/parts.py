@@ -6,14 +6,9 @@ from typing import Any
 import torch
 
 from epochwise.cache.shared import SharedCache
-from epochwise.feed.options import (
-    WARN_AFTER,
-    CacheOptions,
-    EpochOptions,
-    ShardOptions,
-    StallOptions,
-)
+from epochwise.feed.options import WARN_AFTER, Request
 from epochwise.handlers.base import Handler
+from epochwise.utils.messages import brief
 
 
 class EpochHandler(Handler):
@@ -40,7 +35,14 @@ class EpochHandler(Handler):
         epoch_length: int | None = None,
         roll_call_timeout: float | None = None,
     ) -> None:
-        super().__init__(EpochOptions(restart, uneven, network, epoch_length, roll_call_timeout))
+        values = {
+            "restart": restart,
+            "uneven": uneven,
+            "network": network,
+            "epoch_length": epoch_length,
+            "roll_call_timeout": roll_call_timeout,
+        }
+        super().__init__(Request("EpochHandler", {**values, "keeps_epochs": True}))
 
 
 class ShardHandler(Handler):
@@ -61,7 +63,8 @@ class ShardHandler(Handler):
         key: Callable[[Any], Any] | None = None,
         group: Any = None,
     ) -> None:
-        super().__init__(ShardOptions(seed, presharded, key, group))
+        values = {"seed": seed, "presharded": presharded, "key": key, "group": group}
+        super().__init__(Request("ShardHandler", {**values, "seeds_order": True}))
 
 
 class CacheHandler(Handler):
@@ -74,7 +77,9 @@ class CacheHandler(Handler):
     """
 
     def __init__(self, cache: SharedCache | None = None, *, device_bytes: int = 0) -> None:
-        super().__init__(CacheOptions(cache, device_bytes))
+        if cache is not None and not isinstance(cache, SharedCache):
+            raise TypeError(f"cache must be a SharedCache, got {brief(cache)}.")
+        super().__init__(Request("CacheHandler", {"cache": cache or True, "device_bytes": device_bytes}))
 
 
 class StallHandler(Handler):
@@ -86,4 +91,5 @@ class StallHandler(Handler):
     """
 
     def __init__(self, warn_after: float | None = WARN_AFTER, abort_after: float | None = None) -> None:
-        super().__init__(StallOptions(warn_after, abort_after))
+        values = {"warn_after": warn_after, "abort_after": abort_after}
+        super().__init__(Request("StallHandler", {**values, "reports_stalls": True}))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from epochwise.cache.shared import SharedCache
-from epochwise.feed.options import WARN_AFTER, pipeline_parts
+from epochwise.feed.options import WARN_AFTER, pipeline_request
 from epochwise.handlers.base import Handler
 
 
@@ -23,8 +23,6 @@ class PipelineHandler(Handler):
             costs a small exchange for each BatchNorm layer and for the loss.
         max_skipped: How many records of an epoch, on all ranks together, may fail to load and be left out.
     """
-
-    _is_pipeline = True
 
     def __init__(
         self,
@@ -47,4 +45,4 @@ class PipelineHandler(Handler):
         abort_after: float | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__(*pipeline_parts(**options), local=local)
+        super().__init__(pipeline_request(options))

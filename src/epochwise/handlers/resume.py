@@ -45,9 +45,9 @@ class ResumeHandler:
         adapter = adapter_of(engine)
         if adapter.make_companion not in (None, self._begin):
             raise ValueError("An engine takes one ResumeHandler, and this one has it already.")
-        adapter.make_companion, adapter.feed.prompt = self._begin, True
+        adapter.make_companion, adapter.syncs_each_step = self._begin, True
 
     def _begin(self, engine: Engine, adapter: Adapter) -> Resumer:
-        if adapter.feed.run.shard is None:
+        if not adapter.feed.options.seeds_order:
             raise EpochwiseError("ResumeHandler needs a PipelineHandler on the same engine, to keep the data's order.")
         return Resumer(engine, adapter, self._folder, self._every, self._parts, self._built)

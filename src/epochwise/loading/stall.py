@@ -15,6 +15,7 @@ from epochwise.utils.messages import EpochwiseError
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)  # by default it is ignored, so a late one does no harm
 _LONGEST_TICK = 3.0
 _SILENT_TICKS = 8
+_watching: list["Watchdog"] = []
 
 
 class Watchdog:
@@ -23,7 +24,7 @@ class Watchdog:
     def __init__(
         self, warn_after: float | None, abort_after: float | None, control: ControlGroup, logger: logging.Logger
     ) -> None:
-        self.nesting: Callable[[int], int] = lambda thread: 0  # how many runs that thread has open, one in another
+        self.nesting: Callable[[int], int] = lambda thread: len(_watching)  # how many runs are open, one in another
         self._reader: BatchReader | None = None
         self.step_began: float | None = None
         self._limits = [limit for limit in (warn_after, abort_after) if limit is not None]
@@ -48,12 +49,15 @@ class Watchdog:
         if self._abort_after is not None and _WAKE_SIGNAL is not None and in_main:
             self._old_handler, self._can_wake = signal.signal(_WAKE_SIGNAL, self._on_wake), True
         self._thread.start()
+        _watching.append(self)
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread.is_alive():
+        if self in _watching:
+            _watching.remove(self)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
-        if self._can_wake and _WAKE_SIGNAL is not None:
+        if self._can_wake and _WAKE_SIGNAL is not None and threading.current_thread() is threading.main_thread():
             signal.signal(_WAKE_SIGNAL, self._old_handler or signal.SIG_DFL)
             self._can_wake = False
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from monai.metrics import Cumulative
 
+from epochwise.order.steps import in_record_order
 from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError
 
@@ -24,7 +25,7 @@ def gather(values: Any, seen: Seen, control: ControlGroup) -> Any:
 def _in_order(values: list[Any], seen: Seen, control: ControlGroup) -> list[Any]:
     samples = [(step, row) for step, rows in seen for row in rows]
     records = list(dict.fromkeys(samples))
-    everyone = control.exchange((samples if len(values) == len(samples) else records, values))
+    everyone = control.exchange((samples if len(values) == len(samples) else records, values), "in gather")
     for rank, (places, theirs) in enumerate(everyone):
         if len(places) != len(theirs):
             raise EpochwiseError(
@@ -32,7 +33,5 @@ def _in_order(values: list[Any], seen: Seen, control: ControlGroup) -> list[Any]
                 f"{len(places)} records and gives {len(theirs)} values. Leave out steps in which loader.filler is "
                 "true, and reset a metric before each epoch."
             )
-    order = sorted(
-        (place, rank, index) for rank, (places, _) in enumerate(everyone) for index, place in enumerate(places)
-    )
-    return [everyone[rank][1][index] for _, rank, index in order]
+    order = in_record_order([places for places, _ in everyone])
+    return [everyone[rank][1][index] for rank, index in order]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
+from fractions import Fraction
 from typing import Any
 
 from epochwise.order.seeds import derive
@@ -62,6 +63,20 @@ class Step:
     empty_after: int  # steps that follow, but in which no rank holds anything
 
     @property
+    def is_empty(self) -> bool:
+        """No rank holds a sample, so it does not run."""
+        return not any(self.counts)
+
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.counts)) == 1
+
+    @property
+    def shares(self) -> list[Fraction]:
+        """Each rank's part of the step."""
+        return [Fraction(count, sum(self.counts)) for count in self.counts]
+
+    @property
     def count(self) -> int:
         return 0 if self.filler else len(self.batch.rows)
 
@@ -73,6 +88,12 @@ class Step:
             ids.append(derive(self.seed, *batch.places[row], seen[row], batch.repeats_left))
             seen[row] += 1
         return ids
+
+
+def in_record_order(places: Sequence[Sequence[Place]]) -> list[tuple[int, int]]:
+    """From the places of each rank's values: the rank and index of each value, in the order that one process has."""
+    keyed = ((place, rank, index) for rank, own in enumerate(places) for index, place in enumerate(own))
+    return [(rank, index) for _, rank, index in sorted(keyed)]
 
 
 def fresh(data: Any) -> Any:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,20 +20,23 @@ from epochwise.utils.codec import decode, encode
 from epochwise.utils.distributed import Progress, disconnect
 from epochwise.utils.messages import EpochwiseError, name_ranks
 
+T = TypeVar("T")
+
 _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and failures get through
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.005
 _AT_A_STEP = "to agree on what comes next"
 
 # Held here and not by its owner: a forked worker that collected a group would wait for threads it does not have.
-_groups: dict[int, Any] = {}
+_groups: dict[int, dist.ProcessGroup] = {}
+_in_use: "weakref.WeakSet[ControlGroup]" = weakref.WeakSet()
 
 
 @dataclass
 class Round:
     """A row of numbers from each rank, which may still be on their way."""
 
-    work: Any
+    work: dist.Work | None
     rows: np.ndarray  # one per rank
     number: int = 0  # among its group's collectives
 
@@ -46,13 +49,19 @@ class ControlGroup:
     """With one rank there is no group, and each call answers at once."""
 
     def __init__(
-        self, members: Sequence[int] = (0,), rank: int = 0, store: Any = None, group: Any = None, label: str = ""
+        self,
+        members: Sequence[int] = (0,),
+        rank: int = 0,
+        store: dist.Store | None = None,
+        group: dist.ProcessGroup | None = None,
+        label: str = "",
     ) -> None:
-        self._label = label  # the same on all ranks
+        self.label = label  # the same on all ranks
         self.members = list(members)  # ranks in the default group
         self.rank = rank
         self.ranks = len(members)
-        self.store = store
+        self._store = store
+        self.users_groups: list[dist.ProcessGroup] = []  # those on which DDP may be waiting for this rank
         self.devices: dict[str, torch.device] = {}  # this rank's own, by type
         # A rank that fails in a step sends a status next, which must not meet the others' sums.
         self.in_step: ControlGroup | None = None
@@ -62,11 +71,18 @@ class ControlGroup:
         self._next_look = 0.0
         self._latest: list[Round] = []
         self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
-        if self.ranks > 1:
+        if group is not None:
+            _in_use.add(self)
             self._detector = detector()
             _groups[id(self)] = group
             weakref.finalize(self, _release, id(self), os.getpid(), self._latest)
             weakref.finalize(self, self._detector.begun.pop, label, None)
+
+    @property
+    def store(self) -> dist.Store:
+        """This group's corner of the job's store. One rank alone has none."""
+        assert self._store is not None
+        return self._store
 
     def serves(self, members: Sequence[int]) -> bool:
         """False for other members, or once the process group has been replaced."""
@@ -96,20 +112,20 @@ class ControlGroup:
         if self.in_step is not None:
             self.in_step.settle()
 
-    def numbers(self, own: int) -> list[int]:
+    def numbers(self, own: int, purpose: str = _AT_A_STEP) -> list[int]:
         """Every rank's number. It waits for all ranks."""
-        return self.collect(self.post([own]))[:, 0].tolist()
+        return self.collect(self.post([own]), purpose)[:, 0].tolist()
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, value: T, purpose: str = _AT_A_STEP) -> list[T]:
         """Every rank's value, tensors on the CPU. It waits for all ranks."""
         if self.ranks == 1:
             return [value]
         data = _pack(value)
-        sizes = self.numbers(len(data))
+        sizes = self.numbers(len(data), purpose)
         rows = self.collect(self.post(np.pad(data, (0, max(sizes) - len(data)))))
         return [_unpack(row[:size]) for row, size in zip(rows, sizes)]
 
-    def broadcast(self, value: Any, source: int) -> Any:
+    def broadcast(self, value: T, source: int) -> T:
         """Tensors arrive on this rank's device of the type that they were on."""
         data = _pack(value if self.rank == source else None)
         size = self.numbers(len(data))[source]
@@ -121,7 +137,7 @@ class ControlGroup:
     def go_on_without(self, sent: Round) -> None:
         """This rank leaves in mid-step and does not wait for `sent`. Others that are inside DDP will never answer."""
         if self.ranks > 1:
-            self._detector.note_left(self._label, Progress(tuple(self.members), sent.number), sent.arrived)
+            self._detector.note_left(self.label, Progress(tuple(self.members), sent.number), sent.arrived)
 
     def name(self, ranks: Sequence[int]) -> str:
         return name_ranks(self.members[rank] for rank in ranks)
@@ -131,7 +147,7 @@ class ControlGroup:
         if self.ranks > 1 and (verdict := self._detector.take_verdict()) is not None:
             return verdict
         with contextlib.suppress(RuntimeError):  # the store has gone with its rank
-            if self.store is not None and self.store.check(["failure"]):
+            if self._store is not None and self.store.check(["failure"]):
                 rank, _, text = self.store.get("failure").decode().partition(" ")
                 return EpochwiseError(f"Stopped because {self.name([int(rank)])} failed. {text}")
         return None
@@ -148,11 +164,11 @@ class ControlGroup:
             if (error := self.failure()) is not None:
                 raise error
 
-    def leave(self, reason: str, blocking_groups: Sequence[Any], *, patient: bool) -> None:
+    def leave(self, reason: str, *, patient: bool) -> None:
         """Tell the other ranks why this one stops, and make sure that they stop too.
 
         A rank that does not answer is taken to be inside DDP's all-reduce. Closing this rank's connections
-        in `blocking_groups` ends that call, as this process's exit would.
+        in `users_groups` ends that call, as this process's exit would.
         """
         if self.ranks == 1:
             return
@@ -160,8 +176,8 @@ class ControlGroup:
             self.blame(self.rank, reason)
             self.store.add("left", 1)
             grace = _GRACE_SECONDS if patient else _GRACE_SECONDS / 6
-            if not wait_until(lambda: self._count("left") >= self.ranks, grace) and blocking_groups:
-                for group in blocking_groups:
+            if not wait_until(lambda: self._count("left") >= self.ranks, grace) and self.users_groups:
+                for group in self.users_groups:
                     disconnect(group)
                 wait_until(lambda: self._count("left") >= self.ranks, grace)
             self.store.add("gone", 1)
@@ -170,18 +186,30 @@ class ControlGroup:
         for each in filter(None, (self, self.in_step)):
             disconnect(_groups[id(each)])
 
+    def withdraw(self) -> None:
+        """Take no more part in this group, and end the waits of all ranks in it. That is no failure."""
+        if self.ranks > 1:
+            with contextlib.suppress(RuntimeError):
+                self.store.set(f"withdrawn from {self.label}", "")
+            disconnect(_groups[id(self)])
+
+    def has_lost_a_member(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            return self.ranks > 1 and self.store.check([f"withdrawn from {self.label}"])
+        return False
+
     def _count(self, name: str) -> int:
         return self.store.add(name, 0)
 
     def _count_round(self) -> int:
         self.rounds += 1
-        self._detector.begun[self._label] = self.rounds
+        self._detector.begun[self.label] = self.rounds
         return self.rounds
 
-    def _wait(self, work: Any, number: int, purpose: str) -> None:
+    def _wait(self, work: dist.Work, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()
         try:
-            with exchanging(purpose, self._label, Progress(tuple(self.members), number)):
+            with exchanging(purpose, self.label, Progress(tuple(self.members), number)):
                 while not work.is_completed():
                     with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that is raised below
                         work.wait(_SLICE)
@@ -194,6 +222,13 @@ class ControlGroup:
         except RuntimeError as error:
             unknown = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
             raise self.failure() or EpochwiseError(unknown) from error
+
+
+def blame_everywhere(reason: str, but_for: ControlGroup) -> None:
+    """This rank has failed, and the others may be waiting in any of its groups."""
+    for control in list(_in_use):
+        if control.store is not but_for.store and control.serves(control.members):
+            control.blame(control.rank, reason)
 
 
 def wait_until(
@@ -220,7 +255,7 @@ def _release(key: int, pid: int, latest: list[Round]) -> None:
         del _groups[key]
 
 
-def _pack(value: Any) -> np.ndarray:
+def _pack(value: object) -> np.ndarray:
     file = io.BytesIO()
     large: list[torch.Tensor] = []
     entry = b"".join(encode(value, None, large))  # the codec is quicker with many small tensors

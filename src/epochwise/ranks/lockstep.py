@@ -5,8 +5,8 @@
     step              s0        s1        s2
 
 Step 0 needs v0 for its weights and v1 to know whether it is the last. Each status is sent a step before it is
-needed, so nobody waits for it. In `prompt` mode it is sent after the step and awaited while the next batch loads, so
-that a request to stop is heard before another step runs.
+needed, so nobody waits for it. With `syncs_each_step` it is sent after the step and awaited while the next batch
+loads, so that a request to stop is heard before another step runs.
 """
 
 import functools
@@ -46,6 +46,7 @@ class _Slot:
     batch: Batch
     state: _State
     error: BaseException | None = None
+    own: _Status | None = None
     sent: Round | None = None
     statuses: list[_Status] = field(default_factory=list)
 
@@ -69,7 +70,7 @@ class Lockstep:
     dealt: bool  # all ranks go through one source, so their fingerprints must match
     origin_slots: int
     fingerprint: int  # a rank that has run out repeats its last
-    prompt: bool
+    syncs_each_step: bool
     compares: bool = True  # false if only the ends must match, as the records hold random augmentation
 
     def __post_init__(self) -> None:
@@ -83,7 +84,7 @@ class Lockstep:
         self._lacking = set(range(self.control.ranks))  # ranks that hold none yet
 
     def prime(self) -> None:
-        while len(self._ahead) < (2 if self.prompt or self.control.ranks == 1 else 3):
+        while len(self._ahead) < (2 if self.syncs_each_step or self.control.ranks == 1 else 3):
             self._send(0)
 
     def next(self, stop: int = 0, *, needs_last: bool = False) -> Step | None:
@@ -118,9 +119,9 @@ class Lockstep:
     def agree_on_stop(self, stop: int) -> int:
         """After a step that is not the last: the request that all ranks act on now, or 0.
 
-        Unless `prompt`, the other ranks may be in the next step already, so one rank's request takes one more step.
+        Without `syncs_each_step`, the others may be in the next step already, so one rank's request takes one more.
         """
-        if self.prompt:
+        if self.syncs_each_step:
             self.send_stop(stop)
             self._unsent = self._load()
         stops = self._requests()
@@ -130,6 +131,12 @@ class Lockstep:
                 return 0
         self._carrier = None
         return functools.reduce(operator.or_, stops, 0)
+
+    def move_to(self, control: ControlGroup) -> None:
+        """Go on in another group, and say there what has been loaded ahead."""
+        self.control, self._carrier = control, None
+        for slot in self._ahead:
+            self._post(slot)
 
     def unused_records(self) -> int:
         """This rank's records that were loaded ahead and will not run."""
@@ -154,15 +161,20 @@ class Lockstep:
         batch = slot.batch
         origins = [number for origin in batch.origins for number in origin]
         samples = len(batch.rows) if batch.records else 0
-        status = _Status(
+        slot.own = _Status(
             slot.state, batch.records, samples, batch.fingerprint, stop, len(batch.failures), batch.taken, origins
         )
-        if self.control.ranks == 1:
-            slot.statuses = [status]
-        else:
-            slot.sent = self.control.post([*status[:-1], *origins, *[-1] * (3 * self.origin_slots - len(origins))])
+        self._post(slot)
         self._ahead.append(slot)
         return slot
+
+    def _post(self, slot: _Slot) -> None:
+        assert slot.own is not None
+        *numbers, origins = slot.own
+        if self.control.ranks == 1:
+            slot.statuses = [slot.own]
+        else:
+            slot.sent = self.control.post([*numbers, *origins, *[-1] * (3 * self.origin_slots - len(origins))])
 
     def _statuses(self, slot: _Slot) -> list[_Status]:
         if slot.sent is not None:

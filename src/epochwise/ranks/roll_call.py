@@ -2,9 +2,8 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
@@ -21,7 +20,7 @@ _SECONDS_TO_JOIN_IN = 3.0
 _roll_calls: Counter[tuple[int, ...]] = Counter()
 
 
-def members_of(group: Any) -> list[int]:
+def members_of(group: object) -> list[int]:
     """The ranks of `group`, numbered as in the default group. Without a process group there is one."""
     if not has_group():
         return [0]
@@ -39,8 +38,37 @@ def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable
     """Meet the other ranks, or name those that do not come. Loops are matched by the order in which they first run."""
     if len(members) == 1:
         return ControlGroup(members)
+    key = tuple(members)
+    with _store_required():
+        call = _RollCall(key, f"engine {_roll_calls[key]} of {derive(*members)}", seconds, meanwhile)
+        prefix = call.hold()
+        _roll_calls[key] += 1
+        store = dist.PrefixStore(prefix, job_store(own_connection=True))
+        control = call.group(store, f"{prefix}a")
+        control.in_step = call.group(store, f"{prefix}b")
+        return control
+
+
+def side_group(control: ControlGroup, name: str, seconds: float | None) -> ControlGroup:
+    """Another group of the same ranks, for another thread. It hears of the same failures."""
+    if control.ranks == 1:
+        return ControlGroup(control.members)
+
+    def require_no_failure(_: float) -> None:
+        if (failure := control.failure()) is not None:
+            raise failure
+
+    with _store_required():
+        call = _RollCall(tuple(control.members), f"{control.label} {name}", seconds, require_no_failure)
+        group = call.group(control.store, call.hold())
+        group.devices = control.devices
+        return group
+
+
+@contextlib.contextmanager
+def _store_required() -> Iterator[None]:
     try:
-        return _RollCall(tuple(members), seconds, meanwhile).meet()
+        yield
     except dist.DistNetworkError as error:
         raise EpochwiseError(
             "The roll call needs the process group's store, but the process that served it, usually rank 0, has "
@@ -50,17 +78,18 @@ def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable
 
 class _RollCall:
     def __init__(
-        self, members: tuple[int, ...], seconds: float | None, meanwhile: Callable[[float], None] | None
+        self, members: tuple[int, ...], name: str, seconds: float | None, meanwhile: Callable[[float], None] | None
     ) -> None:
         self._members, self._rank, self._meanwhile = members, members.index(dist.get_rank()), meanwhile
-        self._prefix = f"engine {_roll_calls[members]} of {derive(*members)}"
+        self._prefix = name
         store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
         self._handshake = Handshake(store, members, dist.get_rank())
         self._seconds = seconds or default_store().timeout.total_seconds()
         self._warned = self._is_watched = False
         self._waiting = contextlib.ExitStack()
 
-    def meet(self) -> ControlGroup:
+    def hold(self) -> str:
+        """Wait for all ranks, and return a prefix that nobody has used in the store."""
         detector().begun[self._prefix] = 1
         with self._waiting:
             complete = wait_until(self._handshake.is_complete, self._seconds, self._while_waiting)
@@ -68,16 +97,12 @@ class _RollCall:
             raise EpochwiseError(
                 f"{self._absence(self._seconds)} If it is just slow to start, raise roll_call_timeout=."
             )
-        _roll_calls[self._members] += 1
-        prefix = f"{self._prefix}/{self._handshake.checksum}"
-        store = dist.PrefixStore(prefix, job_store(own_connection=True))
-        control, in_step = (
-            ControlGroup(self._members, self._rank, store, self._connect(prefix + x), prefix + x) for x in "ab"
-        )
-        control.in_step = in_step
-        return control
+        return f"{self._prefix}/{self._handshake.checksum}"
 
-    def _connect(self, prefix: str) -> Any:
+    def group(self, store: dist.Store, label: str) -> ControlGroup:
+        return ControlGroup(self._members, self._rank, store, self._connect(label), label)
+
+    def _connect(self, prefix: str) -> dist.ProcessGroup:
         """In a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died since it answered."""
         store = dist.PrefixStore(f"{prefix}/gloo", job_store(own_connection=True))
         timeout = max(default_store().timeout, timedelta(minutes=30))  # no shorter than the user's own collectives

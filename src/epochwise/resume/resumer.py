@@ -73,7 +73,7 @@ class Resumer(Companion):
         event = (checkpoint.get("pending") or [None])[0]
         if event == Events.ITERATION_COMPLETED.name:
             self.firing(Events.ITERATION_COMPLETED, lambda: fire_plainly(self._trainer, Events.ITERATION_COMPLETED))
-        if not self._feed.epoch_is_over():
+        if not self._adapter.epoch_is_over:
             self._checkpoint = None
 
     def firing(self, event: Any, fire: Fire) -> None:
@@ -87,7 +87,7 @@ class Resumer(Companion):
         with self._validations.watched(event, lambda label: self._save((event.name, label)), pending_event and label):
             fire()
         if self._control.ranks > 1:
-            self._feed.request_stop(_REQUESTS.get(self._preemption.heard(), 0))
+            self._feed.run.request_stop(_REQUESTS.get(self._preemption.heard(), 0))
         return None
 
     def settled(self, event: Any, stop: int) -> None:
@@ -96,7 +96,7 @@ class Resumer(Companion):
         if event == Events.ITERATION_COMPLETED:
             ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED)
             if not self._in_step or (stop & StopRequest.OF_ENGINE and not ends_run):  # the epoch's end follows at once
-                return self._feed.request_stop(stop & ~StopRequest.OF_ENGINE)
+                return self._feed.run.request_stop(stop & ~StopRequest.OF_ENGINE)
             state = self._trainer.state
             due = state.iteration == state.max_iters or (self._every and state.iteration % self._every == 0)
             if not (due or number or ends_run):
@@ -122,7 +122,7 @@ class Resumer(Companion):
         checkpoint["generators"] = control.exchange(save_generators(self._inventory.generators))
         is_open = bool(pending) or not self._feed.position.epoch_done
         checkpoint["metrics"] = to_plain(self._adapter.save_metrics(epoch_open=is_open), lossy=True)
-        if pending or (is_open and self._feed.epoch_is_over()):  # handlers that read these have yet to run
+        if pending or (is_open and self._adapter.epoch_is_over):  # handlers that read these have yet to run
             checkpoint["last step"] = to_plain({"batch": state.batch, "output": state.output}, lossy=True)
         if control.rank == 0:
             try:

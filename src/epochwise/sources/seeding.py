@@ -16,7 +16,7 @@ from epochwise.utils.generators import (
     GENERATOR_TYPES,
     GlobalState,
     get_state,
-    globals_kept,
+    globals_borrowed,
     seed_generator,
     seed_globals,
     set_state,
@@ -49,7 +49,7 @@ class RecordSeeder:
         """Afterwards, every generator is as it was before."""
         with ExitStack() as stack:
             if self._use_globals:
-                stack.enter_context(globals_kept())
+                stack.enter_context(globals_borrowed())
             for thing in self._randomizables:
                 stack.callback(setattr, thing, "R", thing.R)
             for generator in self._generators:

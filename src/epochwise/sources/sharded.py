@@ -103,7 +103,10 @@ class ShardCursor(PullCursor):
         config = self.config
         progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
         rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
-        own = shares(self.source, config.shard_sizes, progress, config.order_seed, ranks, self.workers)[rank]
+        # Free ranks know only their own progress, and must still all split the shards alike.
+        common = ShardProgress() if config.uneven == "free" and ranks > 1 else progress
+        own = shares(self.source, config.shard_sizes, common, config.order_seed, ranks, self.workers)[rank]
+        own = [[shard for shard in share if not progress.finished(shard)] for share in own]
         record_seed = config.record_seed if config.seeds_records else None
         expected = [self.source.expected(share, config.shard_sizes) for share in own]
         return [_Reader(share, progress, self.layout, config.order_seed, record_seed) for share in expected]

@@ -15,7 +15,7 @@ from epochwise.utils.tensors import dressed, plain
 def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not module.training and module.running_mean is not None:
         return forward(*args, **kwargs)
-    with _Mode(running, running.replaced[id(module)]):
+    with _Mode(running, running.layers[id(module)][0]):
         synced = isinstance(module, torch.nn.SyncBatchNorm)  # it would count a filler's samples
         return _BatchNorm.forward(module, *args, **kwargs) if synced else forward(*args, **kwargs)
 
@@ -66,7 +66,7 @@ def _statistics(values: torch.Tensor, running: Running, layer: str) -> tuple[tor
     if not running.step.filler and values.numel():
         own[0], own[1] = torch.batch_norm_update_stats(values.to(_precise(values.dtype)), None, None, 0.0)
         own[2] = values.numel() // values.shape[1]
-    means, variances, counts = running.channel.gather(layer, own).unbind(1)
+    means, variances, counts = running.setting.channel.gather(layer, own).unbind(1)
     count = counts.sum(0)
     divisor = count.clamp(min=1)  # No rank may have a sample for this layer.
     mean = (means * counts).sum(0) / divisor
@@ -99,9 +99,9 @@ class _Normalize(torch.autograd.Function):
         result = None
         if ctx.needs_input_grad[0]:
             # Each rank's gradient gets its weight later, so the others' sums are put on this rank's scale.
-            own, pending = torch.stack([along, across]), running.weigher.pending
+            own, pending = torch.stack([along, across]), running.pending_weight
             own = torch.zeros_like(own) if running.step.filler else own * pending
-            sums = running.channel.gather(f"the backward pass of {ctx.layer}", own).sum(0)
+            sums = running.setting.channel.gather(f"the backward pass of {ctx.layer}", own).sum(0)
             result = torch.zeros_like(values) if running.step.filler or not values.numel() else None
             if result is None:
                 slope, offset = (sums * scale / (ctx.count * pending)).to(dtype)

@@ -15,11 +15,11 @@ from monai.networks.layers import DropPath
 from torch.nn.modules.dropout import _DropoutNd
 
 from epochwise.order.seeds import derive
-from epochwise.step.running import Running, current, uncompiled
-from epochwise.utils.generators import GlobalState, device_states, globals_kept, seed_globals
+from epochwise.step.running import Running, current, steps_in_force, uncompiled
+from epochwise.utils.generators import globals_kept, seed_globals
 from epochwise.utils.messages import warn
 from epochwise.utils.tensors import dressed, plain
-from epochwise.utils.walk import leaves_of, overridden
+from epochwise.utils.walk import overridden
 
 _MOST_CALLS = 2**24
 
@@ -38,7 +38,7 @@ def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> tor
     if not tensors or not all(torch.is_tensor(each) and each.ndim for each in tensors):
         raise TypeError("per_sample takes a function and at least one tensor with the samples on its first axis.")
     running = current()
-    if running is None or not running.invariant:
+    if running is None or not running.setting.invariant:
         return draw(*tensors)
     return _by_sample(running, "per_sample", draw, tensors, 0, everything=True)
 
@@ -65,36 +65,40 @@ def dropping(second_axis: set[int], running: Running, module: Any, forward: Any,
     if not args:
         args = (kwargs.pop(next(iter(inspect.signature(forward).parameters))),)
     values, *rest = args
-    name, axis = running.replaced[id(module)], int(id(module) in second_axis)
+    name, axis = running.layers[id(module)][0], int(id(module) in second_axis)
     with overridden(module, {"inplace": False}):
         return dressed(_by_sample(running, name, lambda each: forward(each, *rest, **kwargs), [values], axis), values)
 
 
 @contextlib.contextmanager
-def counting_calls(running: Running, networks: Sequence[torch.nn.Module], *, watch: bool) -> Iterator[None]:
-    """Around a step. With `watch`, say if anything else has drawn."""
-    seed, before, on_devices = torch.initial_seed(), GlobalState.capture(), device_states()
-    running.first_call = seed
+def counting_calls(running: Running) -> Iterator[None]:
+    """Around a step."""
+    seed = running.first_call = torch.initial_seed()
     with contextlib.ExitStack() as hooks:
-        for network in networks:
-            if not isinstance(network, torch.jit.ScriptModule):  # which takes no hooks
+        for network in running.setting.networks:
+            if not isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
                 hooks.enter_context(network.register_forward_pre_hook(_note_input))
         try:
             yield
         finally:
-            if 0 < (torch.initial_seed() - seed) % 2**64 < _MOST_CALLS:  # else the step has set a seed of its own
+            if 0 < (torch.initial_seed() - seed) % 2**64 < _MOST_CALLS:  # Else the step has set a seed of its own.
                 _set_seed_field(torch.get_rng_state(), seed)
-    if watch and (before.moved() or device_states()[: len(on_devices)] != on_devices):
-        running.once.warn(
-            "A global random generator has moved in a step with invariant=True, so the result depends on the number "
-            "of ranks. Use dropout layers and not F.dropout, and draw other numbers with epochwise.per_sample."
-        )
 
 
+@uncompiled
 def _note_input(network: torch.nn.Module, args: tuple[Any, ...]) -> None:
-    first = next((each for each in leaves_of(args) if torch.is_tensor(each) and each.ndim), None)
-    if (running := current()) is not None and first is not None and torch.is_tensor(args[0]):
-        running.foreign_input = len(first) != running.step.count
+    if args and torch.is_tensor(args[0]) and args[0].ndim:
+        for running in steps_in_force():
+            running.foreign_input = len(args[0]) != running.step.count
+
+
+def _owner(running: Running, size: int) -> Running:
+    """Of the steps that are open together, the one whose batch the network has got, or else a tensor of this size."""
+    steps = [each for each in steps_in_force() if each.setting.invariant and each.step.count]
+    fitting = [each for each in steps if not each.foreign_input]
+    if len(fitting) != 1:
+        fitting = [each for each in steps if each.step.count == size]
+    return fitting[-1] if fitting and len(steps) > 1 else running
 
 
 def _set_seed_field(state: torch.Tensor, value: int) -> None:
@@ -106,8 +110,9 @@ def _by_sample(
     running: Running, name: str, draw: Any, tensors: Sequence[torch.Tensor], axis: int, *, everything: bool = False
 ) -> torch.Tensor:
     state, field = torch.get_rng_state(), torch.initial_seed()
+    running = _owner(running, tensors[0].shape[axis])
     call, ids, size = (field - running.first_call) % 2**64, running.ids, tensors[0].shape[axis]
-    if ids and not _folds(running, name, call, size) and running.once.first("folding"):
+    if ids and not _folds(running, name, call, size) and running.setting.once.first("folding"):
         warn(
             f"{name} gets a tensor whose first axis does not seem to hold the step's samples one after the other, so "
             "its draws may depend on the number of ranks."
@@ -132,6 +137,6 @@ def _by_sample(
 
 def _folds(running: Running, name: str, call: int, size: int) -> bool:
     """Whether an axis of this size holds the samples one after the other, each perhaps as several windows."""
-    count, seen = running.step.count, running.calls.setdefault((name, call), {})
+    count, seen = running.step.count, running.setting.draw_sizes.setdefault((name, call), {})
     ignores_count = seen.setdefault(size, count) != count and size != count and len(seen) == 1
     return size % count == 0 and not ignores_count and not (running.foreign_input and name != "per_sample")

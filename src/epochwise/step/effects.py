@@ -2,77 +2,100 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochwise.order.steps import Step
-from epochwise.ranks.in_step import StepChannel
 from epochwise.step.batch_norm import keeps_own_statistics, over_all_ranks
 from epochwise.step.draws import counting_calls, draws_inside, dropping, is_dropout, sequence_first
-from epochwise.step.running import Running
+from epochwise.step.running import Running, Setting
 from epochwise.step.sharding import unknown_wrapper
 from epochwise.step.step_loss import LossChannel
-from epochwise.step.weights import Weigher, batch_norms, modules_of
-from epochwise.utils.messages import EpochwiseError, Once
+from epochwise.step.strays import StrayDraws, StrayNorms
+from epochwise.step.weights import batch_norms, modules_of, weighing
+from epochwise.utils.messages import EpochwiseError
 
 
 class Effects:
     """For the steps of one run."""
 
-    def __init__(
-        self, networks: Sequence[torch.nn.Module], channel: StepChannel, once: Once, *, shared: bool, invariant: bool
-    ) -> None:
-        self._networks, self._channel, self._once = networks, channel, once
-        self._shared, self.invariant = shared, invariant
-        self.weigher, self.losses = Weigher(networks), LossChannel(channel, shared=shared)
-        self._calls: dict[tuple[str, int], dict[int, int]] = {}
-        self._layers = {
-            layer: f"{type(layer).__name__} '{name}'" + (f" of network {number}" if len(networks) > 1 else "")
-            for number, network in enumerate(networks if invariant else (), 1)
-            for name, layer in network.named_modules()
-        }
-        self._dropouts = [(name, layer) for layer, name in self._layers.items() if is_dropout(layer)]
-        self._norms = [(self._layers[layer], layer) for layer in batch_norms(networks)] if invariant and shared else []
-        self._dropping = functools.partial(dropping, sequence_first(networks))
-        self._fused = [name for layer, name in self._layers.items() if draws_inside(layer)]
-        if self._fused:
-            once.warn(
-                f"{self._fused[0]} draws inside one of torch's kernels, where invariant=True cannot give each sample "
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.losses = LossChannel(setting.channel, shared=setting.in_lockstep)
+        names = _layer_names(setting) if setting.invariant else {}
+        self._dropouts = {layer: name for layer, name in names.items() if is_dropout(layer)}
+        self._dropping = functools.partial(dropping, sequence_first(setting.networks))
+        shares_norms = setting.invariant and setting.in_lockstep
+        self._norms: dict[torch.nn.Module, str] = {x: names[x] for x in batch_norms(setting.networks) if shares_norms}
+        self._stray_norms = StrayNorms(setting) if shares_norms else None
+        self._stray_draws = StrayDraws(setting, names) if setting.invariant else None
+        if fused := [name for layer, name in names.items() if draws_inside(layer)]:
+            self._stray_draws = None
+            setting.once.warn(
+                f"{fused[0]} draws inside one of torch's kernels, where invariant=True cannot give each sample "
                 "its own numbers, so the result depends on the number of ranks. Set its dropout to 0."
             )
-        if shared and (apart := [name for layer, name in self._layers.items() if keeps_own_statistics(layer)]):
-            once.warn(
+        if shares_norms and (apart := [name for layer, name in names.items() if keeps_own_statistics(layer)]):
+            setting.once.warn(
                 f"{apart[0]} keeps statistics that invariant=True cannot share, so the result depends on the number of "
                 "ranks. Train without TorchScript, and without track_running_stats in InstanceNorm."
             )
 
     @contextlib.contextmanager
-    def around(self, step: Step, number: int) -> Iterator[None]:
-        self._channel.step = number
-        running = Running(step, self._channel, self.weigher, self._once, self.invariant, self._shared, self._calls)
+    def around(self, step: Step, number: int) -> Iterator[Running]:
+        setting, running = self.setting, Running(step, self.setting)
+        setting.channel.step = number
         with contextlib.ExitStack() as effects:
-            effects.enter_context(running.entered())
-            if step.batch.unclear and self._shared and step.weight != 1.0:
-                self._once.warn(
-                    f"A rank's gradient is weighed by its number of samples, which is taken to be {step.count} here. "
-                    "But the arrays of this batch differ in their first axis, so that may be wrong. Let collate_fn "
-                    "put an array with one row for each sample first."
-                )
-            if step.weight != 1.0:
-                effects.enter_context(self.weigher.step(step.weight, keep_statistics=not self.invariant))
-            if self.invariant:
-                effects.enter_context(counting_calls(running, self._networks, watch=not self._fused))
+            effects.enter_context(running.opened())
+            effects.enter_context(register_optimizer_step_pre_hook(functools.partial(_note_optimizer, running)))
+            if setting.weighs and not step.is_even:
+                self._check_count(step)
+                effects.enter_context(weighing(running))
+            if self._stray_draws is not None:
+                effects.enter_context(self._stray_draws.watching())
+            if self._stray_norms is not None:
+                effects.enter_context(self._stray_norms.watching(number))
+            if setting.invariant:
+                effects.enter_context(counting_calls(running))
                 effects.enter_context(running.replacing(self._dropouts, self._dropping))
                 effects.enter_context(running.replacing(self._norms, over_all_ranks))
-            yield
+            yield running
+
+    def close(self) -> None:
+        if self._stray_draws is not None:
+            self._stray_draws.close()
 
     def refuse_without_loss(self, remedy: str) -> None:
         """For a step that does not show its loss, so that each parameter's gradient is weighed."""
-        synced = not self.invariant and modules_of(self._networks, torch.nn.SyncBatchNorm)
-        if name := unknown_wrapper(self._networks) or ("SyncBatchNorm" if synced else None):
+        networks = self.setting.networks
+        synced = not self.setting.invariant and modules_of(networks, torch.nn.SyncBatchNorm)
+        if name := unknown_wrapper(networks) or ("SyncBatchNorm" if synced else None):
             other = "pass invariant=True" if name == "SyncBatchNorm" else "use DDP or FSDP2's fully_shard"
             raise EpochwiseError(
                 f"With {name}, uneven='exact' must weigh the loss, but this step does not show it. Either {other}, "
                 f"{remedy}or use uneven='drop' or 'pad'."
             )
+
+    def _check_count(self, step: Step) -> None:
+        if step.batch.unclear and self.setting.once.first("unclear count"):
+            self.setting.once.warn(
+                f"A rank's gradient is weighed by its number of samples, which is taken to be {step.count} here. "
+                "But the arrays of this batch differ in their first axis, so that may be wrong. Let collate_fn "
+                "put an array with one row for each sample first."
+            )
+
+
+def _layer_names(setting: Setting) -> dict[torch.nn.Module, str]:
+    names = {}
+    for number, network in enumerate(setting.networks, 1):
+        suffix = f" of network {number}" if len(setting.networks) > 1 else ""
+        names.update({layer: f"{type(layer).__name__} '{name}'{suffix}" for name, layer in network.named_modules()})
+    return names
+
+
+def _note_optimizer(running: Running, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if threading.get_ident() == running.thread:
+        running.optimizers.add(id(optimizer))

@@ -11,6 +11,7 @@ import torch
 from monai import losses
 from torch.overrides import TorchFunctionMode
 
+from epochwise.order.steps import in_record_order
 from epochwise.step.running import Running, current, uncompiled
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import plain
@@ -41,10 +42,12 @@ class GlobalLoss(torch.nn.Module):
     @uncompiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         running = current()
-        if running is None or not running.shared:
+        if (
+            running is None or not running.setting.in_lockstep or running.global_loss
+        ):  # One inside another does nothing.
             return self.loss(*args, **kwargs)
         name = f"GlobalLoss({getattr(self.loss, '__name__', type(self.loss).__name__)})"
-        with overridden(running, {"shared": False, "loss": name}):  # A GlobalLoss inside this one must do nothing.
+        with overridden(running, {"global_loss": name}):
             return _whole(running, self.loss, self.loss, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -59,7 +62,7 @@ class GlobalLoss(torch.nn.Module):
 def _whole(running: Running, loss: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     kind, reduction = type(loss), getattr(loss, "reduction", None)
     if kind in _SUMS_OF_PARTS and "loss" not in vars(loss):  # which a plain function would be in
-        with running.replacing([("", part) for part in loss.children()], _whole):
+        with running.replacing(dict.fromkeys(loss.children(), ""), _whole):
             return call(*args, **kwargs)
     if kind is torch.nn.CrossEntropyLoss and reduction != "none" and not kwargs and not args[1].is_floating_point():
         return _cross_entropy(running, loss, call, *args)
@@ -93,7 +96,7 @@ class _Scaled(torch.autograd.Function):
 
 def _total(running: Running, tensor: torch.Tensor) -> torch.Tensor:
     own = _own_part(running, tensor)
-    total = running.channel.gather(f"a sum for {running.loss}", own).sum(0, dtype=own.dtype)
+    total = running.setting.channel.gather(f"a sum for {running.global_loss}", own).sum(0, dtype=own.dtype)
     return total + (own - own.detach()) if own.requires_grad else total
 
 
@@ -121,25 +124,25 @@ def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor,
 
 def _gathered(running: Running, arguments: Any) -> Any:
     """Each tensor with the rows of all ranks, in the order that one process has them in."""
-    step, channel = running.step, running.channel
+    step, channel = running.step, running.setting.channel
     tensors = [each for each in leaves_of(arguments) if torch.is_tensor(each) and each.ndim]
     own = list(step.batch.rows[: step.count]), [tuple(each.shape) for each in tensors]
-    everyone = channel.exchange(f"the shapes for {running.loss}", own)
+    everyone = channel.exchange(f"the shapes for {running.global_loss}", own)
     if len({tuple(shape[1:] for shape in shapes) for _, shapes in everyone}) > 1:
         found = [shapes for _, shapes in everyone]
         raise EpochwiseError(f"A loss over all ranks needs tensors that differ in their first axis only, got {found}.")
-    order = sorted((row, rank, index) for rank, (rows, _) in enumerate(everyone) for index, row in enumerate(rows))
+    order = in_record_order([[(row,) for row in rows] for rows, _ in everyone])
     results = []
     for number, tensor in enumerate(tensors):
         sizes = [shapes[number][0] if rows else 0 for rows, shapes in everyone]
         mine = _own_part(running, tensor)[: sizes[channel.rank]]
         padded = torch.cat([mine.detach(), mine.new_zeros((max(sizes) - len(mine), *mine.shape[1:]))])
-        gathered = channel.gather(f"an argument of {running.loss}", padded)
+        gathered = channel.gather(f"an argument of {running.global_loss}", padded)
         parts = [each[:size] for each, size in zip(gathered, sizes)]
         parts[channel.rank] = mine
         if all(size % len(rows) == 0 for size, (rows, _) in zip(sizes, everyone) if rows):
             samples = [part.tensor_split(len(rows) or 1) for part, (rows, _) in zip(parts, everyone)]
-            parts = [mine[:0], *(samples[rank][index] for _, rank, index in order)]
+            parts = [mine[:0], *(samples[rank][index] for rank, index in order)]
         results.append(torch.cat(parts))
     left = iter(results)
     return map_leaves(arguments, lambda each: next(left) if torch.is_tensor(each) and each.ndim else each)

@@ -1,24 +1,28 @@
 """Weighs one rank's gradient for one step, so that DDP's mean over ranks is the mean over records."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.step.optimizers import optimizer_steps
+from epochwise.step.running import Running, open_steps
 from epochwise.step.sharding import fsdp_modules, is_sharded
 from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.tensors import hookable
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 
-def modules_of(networks: Sequence[torch.nn.Module], kind: Any) -> list[Any]:
+def modules_of(networks: Sequence[torch.nn.Module], kind: type[M]) -> list[M]:
     return list({id(each): each for net in networks for each in net.modules() if isinstance(each, kind)}.values())
 
 
-def batch_norms(networks: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
+def batch_norms(networks: Sequence[torch.nn.Module]) -> list[_BatchNorm]:
     return modules_of(networks, _BatchNorm)
 
 
@@ -27,72 +31,102 @@ def ddp_groups(networks: Sequence[torch.nn.Module]) -> list[dist.ProcessGroup]:
     return [wrapper.process_group for wrapper in modules_of(networks, DistributedDataParallel)]
 
 
-class Weigher:
-    """Scales the loss's gradient where the engine shows the loss, and else each parameter's gradient."""
+@contextmanager
+def weighing(running: Running) -> Iterator[None]:
+    """Around a step whose ranks differ in their samples. Each parameter's gradient is scaled, unless the loss's is."""
+    networks = running.setting.networks
+    hooked: set[int] = set()
+    reached: set[int] = set()
+    with ExitStack() as hooks:
 
-    def __init__(self, networks: Sequence[torch.nn.Module]) -> None:
-        self._networks = networks
-        self._weight = 1.0
-        self._loss_scaled = self._reached = False
+        def hook_parameters(module: torch.nn.Module, _: object = None) -> None:
+            for parameter in module.parameters():
+                if id(parameter) not in hooked and not is_sharded(parameter):
+                    with hookable(parameter) as can_be_hooked:  # The step may yet thaw one that is frozen.
+                        if can_be_hooked:
+                            hooked.add(id(parameter))
+                            scale = functools.partial(_scaled, running, id(parameter), reached)
+                            hooks.enter_context(parameter.register_hook(scale))
 
-    @property
-    def pending(self) -> float:
-        """In a backward pass: the factor that this rank's gradients have yet to get."""
-        return 1.0 if self._loss_scaled else self._weight
+        for network in networks:
+            hook_parameters(network)
+        for module in fsdp_modules(networks):  # FSDP2 puts other tensors in place of its shards before each pass.
+            hooks.enter_context(module.register_forward_pre_hook(hook_parameters))
+        if running.step.filler and not running.setting.invariant:
+            hooks.enter_context(_statistics_kept(running))
+        yield
+    trainable = any(each.requires_grad for network in networks for each in network.parameters())
+    if running.optimizers and trainable and not reached:
+        raise EpochwiseError(
+            f"This step's gradient must be weighed, but none reached the parameters of "
+            f"{', '.join(type(each).__name__ for each in networks)}. Pass the module that is trained as "
+            "network=. If it is a wrapper that trains other tensors than its own, use uneven='drop' or 'pad'."
+        )
 
-    @contextmanager
-    def step(self, weight: float, *, keep_statistics: bool) -> Iterator[None]:
-        """With `keep_statistics`, a filler does not move BatchNorm's."""
-        self._weight, self._loss_scaled, self._reached = weight, False, False
-        parameters = {id(each): each for net in self._networks for each in net.parameters() if each.requires_grad}
-        norms = batch_norms(self._networks) if weight == 0 and keep_statistics else []
-        statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-        sharded = fsdp_modules(self._networks)
-        with ExitStack() as hooks, optimizer_steps() as stepped:
 
-            def hook_gathered(module: torch.nn.Module, _: Any) -> None:
-                """FSDP2 has just put the tensors that autograd runs on in place of its shards."""
-                for each in module.parameters():
-                    if each.requires_grad and id(each) not in parameters:
-                        parameters[id(each)] = each
-                        hooks.enter_context(each.register_hook(self._parameter_gradient))
+def weigh_loss(running: Running, loss: object) -> None:
+    """For a step that shows its loss before the backward pass. `running.loss_is_weighed` must be reset after that."""
 
-            for each in parameters.values():
-                if not (sharded and is_sharded(each)):
-                    hooks.enter_context(each.register_hook(self._parameter_gradient))
-            for module in sharded:
-                hooks.enter_context(module.register_forward_pre_hook(hook_gathered))
-            try:
-                yield
-            finally:
-                self._weight = 1.0
-                for buffer, before in statistics:
-                    buffer.detach().copy_(before)
-        if stepped and parameters and not self._reached:
+    def scaled(gradient: torch.Tensor) -> torch.Tensor:
+        running.loss_is_weighed = True
+        return gradient * running.step.weight
+
+    if running.step.weight != 1.0 and isinstance(loss, torch.Tensor) and loss.requires_grad:
+        loss.register_hook(scaled)
+
+
+@contextmanager
+def _statistics_kept(running: Running) -> Iterator[None]:
+    """A filler must not move BatchNorm's running statistics."""
+    saved = [(buffer, buffer.clone()) for norm in batch_norms(running.setting.networks) for buffer in norm.buffers()]
+    try:
+        yield
+    finally:
+        if not any(running in later.follows and later.is_trained for later in open_steps()):
+            for buffer, before in saved:
+                buffer.detach().copy_(before)
+
+
+def _scaled(running: Running, parameter: int, reached: set[int], gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:  # This happens under `find_unused_parameters`.
+        return None
+    reached.add(parameter)
+    steps = open_steps()
+    if len(steps) > 1 and _deciding_step(running, parameter, steps) is not running:
+        return gradient
+    weight, is_weighed = running.step.weight, any(each.loss_is_weighed for each in steps)
+    if weight != 0:
+        return gradient if is_weighed else gradient * weight
+    if is_weighed and not gradient.is_sparse:
+        # Zero times NaN is NaN. What is finite came from other ranks, through SyncBatchNorm, and stays.
+        return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0)
+    return gradient.clone().zero_()
+
+
+def _deciding_step(running: Running, parameter: int, steps: list[Running]) -> Running:
+    """Of the open steps that train a parameter, the one whose weight it gets. One weight must serve them all."""
+    sharing = [each for each in steps if each is running or (each.setting.weighs and parameter in each.parameters)]
+    in_force = [each for each in sharing if not any(each in later.follows for later in sharing)]
+    deciding = in_force[-1]
+    for other in sharing:
+        if other.step.shares == deciding.step.shares:
+            continue
+        found = (
+            f"{other.setting.loader} has {_per_rank(other)} samples on its ranks in this step, and "
+            f"{deciding.setting.loader} has {_per_rank(deciding)}"
+        )
+        if other in in_force:
             raise EpochwiseError(
-                f"This step's gradient must be weighed, but none reached the parameters of "
-                f"{', '.join(type(each).__name__ for each in self._networks)}. Pass the module that is trained as "
-                "network=. If it is a wrapper that trains other tensors than its own, use uneven='drop' or 'pad'."
+                f"Batches that are trained together need one weight for each rank, but {found}. Give both loaders "
+                "drop_last=True, so that every step is full."
             )
+        if deciding.setting.once.first(f"follows {other.setting.loader}"):
+            deciding.setting.once.warn(
+                f"Two steps are open: {found}. The gradient is weighed for the second, because the first has been "
+                "trained already. If this pass uses both batches, give both loaders drop_last=True."
+            )
+    return deciding
 
-    def weigh_loss(self, loss: Any) -> None:
-        if self._weight != 1.0 and isinstance(loss, torch.Tensor) and loss.requires_grad:
-            loss.register_hook(self._loss_gradient)
 
-    def backward_ended(self) -> None:
-        self._loss_scaled = False
-
-    def _loss_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        self._loss_scaled = self._reached = True
-        return gradient * self._weight
-
-    def _parameter_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is None:  # under `find_unused_parameters`
-            return None
-        self._reached = True
-        if self._weight != 0:
-            return gradient if self._loss_scaled else gradient * self._weight
-        if self._loss_scaled and not gradient.is_sparse:
-            # Zero times NaN is NaN. What is finite came from other ranks, through SyncBatchNorm, and stays.
-            return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0)
-        return gradient.clone().zero_()
+def _per_rank(running: Running) -> str:
+    return " + ".join(map(str, running.step.counts))

@@ -1,6 +1,9 @@
 """The three global random generators: Python's, numpy's and torch's (CPU)."""
 
+import os
 import random
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +12,8 @@ import numpy as np
 import torch
 
 T = TypeVar("T")
+
+_SEED_BYTES = 8  # torch's state begins with the number that it was seeded with.
 
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
@@ -28,11 +33,13 @@ class GlobalState(NamedTuple):
         np.random.set_state((kind, words.tolist(), *rest))  # numpy reads a list several times faster
         torch.set_rng_state(torch.from_numpy(self.torch))
 
-    def moved(self) -> bool:
+    def moved(self, *, but_for_the_seed: bool = False) -> bool:
         """Whether anything has drawn from a global generator since this state was captured."""
         now = self.capture()
         same_numpy = self.numpy[2:] == now.numpy[2:] and self.numpy[1].tobytes() == now.numpy[1].tobytes()
-        return not (same_numpy and self.python == now.python and self.torch.tobytes() == now.torch.tobytes())
+        start = _SEED_BYTES if but_for_the_seed else 0
+        same_torch = self.torch[start:].tobytes() == now.torch[start:].tobytes()
+        return not (same_numpy and same_torch and self.python == now.python)
 
 
 def device_states() -> list[bytes]:
@@ -87,14 +94,53 @@ def globals_kept() -> Iterator[None]:
         state.restore()
 
 
+class _Turns:
+    """A thread that fetches ahead seeds the global generators, so it must not do that while another runs a step."""
+
+    def __init__(self) -> None:
+        self.start_afresh()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.start_afresh)
+
+    def start_afresh(self) -> None:
+        self._lock, self._holder = threading.RLock(), 0
+
+    @contextmanager
+    def own_turn(self) -> Iterator[None]:
+        lock = self._lock
+        while not lock.acquire(timeout=0.05):
+            if self._holder_is_blocked():  # It may be waiting for the very batch that this thread is to load.
+                yield
+                return
+        self._holder = threading.get_ident()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _holder_is_blocked(self) -> bool:
+        frame = sys._current_frames().get(self._holder)
+        return frame is None or frame.f_code is threading.Condition.wait.__code__
+
+
+own_turn = _Turns().own_turn
+
+
+@contextmanager
+def globals_borrowed() -> Iterator[None]:
+    """For loading: have the global generators alone, and leave them as they were found."""
+    with own_turn(), globals_kept():
+        yield
+
+
 def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
     """Iterate with global generators of its own, so that every rank sees the same draws and training sees none."""
-    with globals_kept():
+    with globals_borrowed():
         seed_globals(seed)
         iterator = iter(items)
         own = GlobalState.capture()
     while True:
-        with globals_kept():
+        with globals_borrowed():
             own.restore()
             try:
                 item = next(iterator)

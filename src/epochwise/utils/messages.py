@@ -56,6 +56,9 @@ class Once:
         self._said.add(text)
         return new
 
+    def has(self, text: str) -> bool:
+        return text in self._said
+
     def warn(self, text: str) -> None:
         if self.first(text):
             warn(text)

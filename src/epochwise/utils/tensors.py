@@ -1,5 +1,8 @@
 """Tensors with and without MONAI's metadata."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from monai.data import MetaTensor
 
@@ -15,6 +18,23 @@ def dressed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     result = tensor.as_subclass(type(like))
     vars(result).update(vars(like))
     return result
+
+
+@contextmanager
+def hookable(parameter: torch.Tensor) -> Iterator[bool]:
+    """Lets a frozen parameter take a hook, which it keeps. False for one that can have no gradient, or not yet."""
+    is_frozen = not parameter.requires_grad
+    is_lazy = isinstance(parameter, torch.nn.UninitializedParameter)
+    if is_lazy or (is_frozen and (parameter.is_inference() or not parameter.is_floating_point())):
+        yield False
+        return
+    if is_frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield True
+    finally:
+        if is_frozen:
+            parameter.requires_grad_(False)
 
 
 def times_written(tensor: torch.Tensor) -> int:

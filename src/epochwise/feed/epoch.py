@@ -1,0 +1,196 @@
+"""One epoch: fetching its steps, running them, and what the ranks compare at its end."""
+
+import contextlib
+import functools
+import operator
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from typing import NamedTuple
+
+from epochwise.feed.fetcher import Fetcher, Fetching, PassState
+from epochwise.feed.journal import PassBegan, Progress
+from epochwise.feed.passes import EpochCounts
+from epochwise.feed.report import Report, check_not_empty, compare_passes, log_report, report_of
+from epochwise.feed.skips import require_few
+from epochwise.order.position import PassPosition, Position
+from epochwise.order.steps import Step, StopRequest
+from epochwise.ranks.control import Round
+from epochwise.step.replicas import compare_replicas
+from epochwise.step.running import Running
+
+
+class _Ending(NamedTuple):
+    """How one rank has ended the epoch."""
+
+    stop: int
+    is_whole: int
+    found_empty_pass: int
+    has_left: int  # It has gone on without waiting for the others.
+
+
+class Epoch:
+    """Its user calls, in this order: (fetch, running, agree_after_step)*, and then `end` or `leave`.
+
+    With `fetches_ahead`, any number of steps may be fetched before the first of them runs, also by another thread.
+    """
+
+    def __init__(self, progress: Progress, fetcher: Fetcher, fetching: Fetching, *, fetches_ahead: bool) -> None:
+        self.run, self.journal, self.fetching = fetching.run, fetching.journal, fetching
+        self.fetches_ahead = fetches_ahead
+        self._progress, self._fetcher = progress, fetcher
+        self._holds_fetcher = True  # Once this is false, the next epoch may be fetching.
+        self._began = time.perf_counter()
+        self._sent_counts: Round | None = None
+        fetcher.begin_epoch(fetching)
+
+    @property
+    def position(self) -> Position:
+        return self._progress.position
+
+    @property
+    def has_report(self) -> bool:
+        return self._sent_counts is not None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its last step has run."""
+        self.journal.catch_up()
+        return self.fetching.is_over_at(self.position)
+
+    @property
+    def report(self) -> Report | None:
+        """None until this rank has sent its counts. It waits for those of the others."""
+        return None if self._sent_counts is None else report_of(self._counts(), self.run.role)
+
+    def fetch(self, *, pause: bool = False) -> Step | None:
+        """None when there is no more. With `pause`, also once before the data starts again."""
+        return self._fetcher.next_step(self.fetching, pause=pause)
+
+    def stop_fetching(self, *, failed: bool = False) -> None:
+        """No more steps will be fetched. Those that have been may still run."""
+        if not self._holds_fetcher:
+            return
+        self._fetcher.take_counts(self.fetching)
+        self._fetcher.close_pass() if failed else self._fetcher.abandon_pass(self.run)
+        self._holds_fetcher = False
+
+    def replace_data(self, data: object) -> None:
+        if self._fetcher.state is PassState.OPEN:
+            number = self.journal.ahead.current.number + bool(self.fetching.length)
+            self.journal.record(PassBegan(PassPosition(number, done=False)))
+        elif not self.journal.ahead.current.begun:
+            self.journal.record(PassBegan(replace(self.journal.ahead.current, source={})))
+        self._fetcher.take_counts(self.fetching)
+        self._fetcher.replace_data(data)
+        self.journal.catch_up()
+
+    @contextlib.contextmanager
+    def running(self, step: Step, *, retries: bool = False) -> Iterator[Running]:
+        """Around the user's code for the next step: the effects go on, then off, and then the step counts as done.
+
+        With `retries`, a step that raises before any optimizer has begun does not count, so a resume runs it again.
+        """
+        self.journal.catch_up()
+        self.run.watchdog.step_began = time.monotonic()
+        running, has_failed = None, True
+        try:
+            with self.run.effects.around(step, self.position.iteration + 1) as running:
+                yield running
+            has_failed = False
+        finally:
+            self.run.watchdog.step_began = None
+            if running is not None and not (retries and has_failed and not running.optimizers):
+                self.journal.commit()
+
+    def agree_after_step(self) -> int:
+        """The request to stop that all ranks act on now, or 0."""
+        if not self.run.in_lockstep:
+            self.run.control.look_for_failure()
+            return 0
+        if not self._status_follows:
+            return self.run.agree()
+        stop = self._fetcher.open_pass.lockstep.agree_on_stop(self.run.stop)
+        self.run.stop = 0 if stop else self.run.stop
+        return stop
+
+    def cut_short(self, *, failed: bool = False) -> None:
+        """The steps that have not run never will."""
+        goes_on = self._holds_fetcher and self._fetcher.state is PassState.OPEN
+        self.stop_fetching(failed=failed)
+        self.journal.forget_unrun()
+        if not (goes_on and self._fetcher.state is PassState.OPEN):
+            self.journal.record(PassBegan(replace(self.journal.ahead.current, done=True)))
+            self.journal.catch_up()
+
+    def send_counts(self) -> None:
+        """For the report. Call it any time after the last step has been fetched. Only the first call counts."""
+        if self._sent_counts is not None:
+            return
+        if self._holds_fetcher:
+            self._fetcher.take_counts(self.fetching)
+        position = self.journal.ahead if self.fetching.is_over else self.position
+        own = replace(self.fetching.counts, records=position.records, steps=position.steps, fillers=position.fillers)
+        self._sent_counts = self.run.control.post(astuple(replace(own, skipped=len(position.skipped))))
+
+    def end(self, stop: int = 0, *, needs_steps: bool = False) -> int:
+        """Wait for the other ranks, and return what they ask for. `needs_steps`: the run is measured in steps."""
+        run, sent = self.run, self._send_ending(stop, has_left=False)
+        position = self.position
+        endings = [_Ending(*row) for row in run.control.collect(sent, "to end the epoch").tolist()]
+        counts = self._counts()
+        report = report_of(counts, run.role)
+        with run.once.filtering():
+            if run.control.ranks > 1 and not any(each.has_left for each in endings):
+                self._compare_ranks(is_whole=all(each.is_whole for each in endings))
+            if all(each.found_empty_pass for each in endings):
+                needs_steps |= run.role.trains and bool(self.fetching.length)
+                check_not_empty(report, run, position.epoch, needs_steps=needs_steps)
+        if run.speaks:
+            log_report(run, self.fetching.summary, position.epoch, report, time.perf_counter() - self._began)
+        return functools.reduce(operator.or_, (each.stop for each in endings))
+
+    def leave(self) -> Round:
+        """End the epoch after the latest step, without waiting for the other ranks. Returns what they will answer."""
+        run, was_over = self.run, self.is_over
+        if run.in_lockstep and self._status_follows:
+            self._fetcher.open_pass.lockstep.send_stop(StopRequest.END_EPOCH)
+        elif run.in_lockstep:
+            run.control.post([0 if was_over else StopRequest.END_EPOCH])
+        if not was_over:
+            self.cut_short()
+        sent = self._send_ending(0 if was_over else StopRequest.END_EPOCH, has_left=True)
+        if run.in_lockstep:
+            run.control.go_on_without(sent)
+        return sent
+
+    @property
+    def _status_follows(self) -> bool:
+        """Whether the status of a later batch can carry a request to stop, which saves an exchange."""
+        is_open = self._holds_fetcher and self._fetcher.state is PassState.OPEN
+        return is_open and not self.fetches_ahead and not self.fetching.is_over
+
+    def _counts(self) -> list[EpochCounts]:
+        assert self._sent_counts is not None
+        return [EpochCounts(*row) for row in self.run.control.collect(self._sent_counts, "to end the epoch").tolist()]
+
+    def _send_ending(self, stop: int, *, has_left: bool) -> Round:
+        self.journal.forget_unrun()
+        self.send_counts()
+        self.position.epoch_done = stop < StopRequest.END_RUN
+        return self.run.control.post(_Ending(stop, not stop and self.is_over, self.fetching.found_empty_pass, has_left))
+
+    def _compare_ranks(self, *, is_whole: bool) -> None:
+        run, position = self.run, self.position
+        if not run.in_lockstep:
+            everyone = run.control.exchange((position.skipped, self.fetching.own_shard_sizes))
+            require_few([each for skipped, _ in everyone for each in skipped], run.options.max_skipped, position.epoch)
+            if is_whole and not self.fetching.length:  # One process would have learned the size of every shard.
+                sizes = Counter[int]()
+                for _, own in everyone:
+                    sizes.update(own)
+                position.shard_sizes = dict(sizes) or position.shard_sizes
+        compare_passes(self.fetching.summary, position.current, run.control, whole=is_whole)
+        if run.in_lockstep and run.role.trains:
+            compare_replicas(run.role.networks, run.control)

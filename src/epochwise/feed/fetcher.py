@@ -1,0 +1,244 @@
+"""Fetches the steps of each epoch, and begins and ends the passes over the data. It moves no position."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+from epochwise.feed.journal import Journal, PassBegan, PassEnded, StepTaken
+from epochwise.feed.opener import Opener
+from epochwise.feed.passes import EpochCounts, Pass, PassSummary, TimedBatches
+from epochwise.feed.run import Run, pass_config
+from epochwise.feed.sameness import OwnOrder
+from epochwise.feed.skips import log_skipped, require_few
+from epochwise.loading.pool import WorkerPool
+from epochwise.loading.reader import BatchReader
+from epochwise.order.position import Facts, PassPosition, Position
+from epochwise.order.steps import Step
+from epochwise.ranks.control import ControlGroup
+from epochwise.sources.epochs import EpochTeller
+from epochwise.sources.samplers import is_distributed
+from epochwise.sources.scans import continues, length_of
+from epochwise.utils.messages import EpochwiseError, brief, warn
+
+
+class PassState(Enum):
+    """docs/architecture.md has a picture of these."""
+
+    FRESH = "The data has served no pass, so the next one takes it as it is."
+    OPEN = "A pass is being read."
+    ENDED = "The pass has come to its end, and an engine has yet to be told that the data starts again."
+    USED = "The data has served a pass, so the next one calls `restart` first."
+
+
+@dataclass
+class Fetching:
+    """The fetching of one epoch."""
+
+    run: Run
+    control: ControlGroup
+    journal: Journal
+    length: int | None  # in steps, if the user has fixed it
+    syncs_each_step: bool  # A request to stop is heard before another step runs.
+    counts: EpochCounts = field(default_factory=EpochCounts)
+    summary: PassSummary | None = None  # of the epoch's latest pass
+    found_empty_pass: bool = False
+    own_shard_sizes: dict[int, int] = field(default_factory=dict)  # if only this rank knows what it has read
+
+    def is_over_at(self, position: Position) -> bool:
+        if self.length:
+            return position.steps >= self.length or self.found_empty_pass
+        return position.current.done
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_over_at(self.journal.ahead)
+
+
+class Fetcher:
+    """One for each engine or loader. A pass may last for several epochs, and an epoch for several passes."""
+
+    def __init__(self, opener: Opener) -> None:
+        self.data: Any = None  # of the open pass, or of the next
+        self.state = PassState.FRESH
+        self.forecast: int | None = None  # the steps of the latest pass, if its source has a length
+        self.saved_source: Facts = {}  # The first pass after a resume is compared with the checkpoint's source.
+        self._opener = opener
+        self._pool: WorkerPool | None = None
+        self._pass: Pass | None = None
+        self._spent_iterator: object = None  # that the last pass has used up
+        self._epochs = EpochTeller()
+        self._own_order = OwnOrder()
+
+    @property
+    def open_pass(self) -> Pass:
+        assert self._pass is not None
+        return self._pass
+
+    def use(self, data: Any) -> None:
+        """At the start of a run."""
+        self._epochs.look(data)
+        if data is not self.data:
+            self.replace_data(data)
+        elif self.state is PassState.ENDED:
+            self.state = PassState.USED
+
+    def replace_data(self, data: Any) -> None:
+        self.close_pass()
+        self.data, self.state = data, PassState.FRESH
+
+    def skip_first_pass(self) -> None:
+        """A checkpoint is past the first pass, whose data is the one that was given."""
+        self.state = PassState.ENDED
+
+    def begin_epoch(self, epoch: Fetching) -> None:
+        if self.state is PassState.OPEN:
+            self.open_pass.go_on_with(epoch.run.watchdog, epoch.control, syncs_each_step=epoch.syncs_each_step)
+            epoch.summary = self.open_pass.summary
+
+    def following(self, number: int) -> PassPosition:
+        return PassPosition(number, done=False, source=self.saved_source)
+
+    def next_step(self, epoch: Fetching, *, pause: bool = False) -> Step | None:
+        """None when the epoch is over. With `pause`, also once before the data starts again."""
+        while not epoch.is_over:
+            if self.state is PassState.ENDED and pause:
+                self.state = PassState.USED
+                return None
+            if self.state is not PassState.OPEN:
+                self._begin_pass(epoch)
+            step = self._draw(epoch)
+            if step is None:
+                epoch.found_empty_pass = not self.open_pass.has_steps
+                self._end_pass(epoch)
+            elif not step.is_empty:
+                self._end_pass_after(step, epoch)
+                return step
+        return None
+
+    def check_length(self, reason: str) -> None:
+        """`reason` says why `len(loader)` is taken to matter."""
+        length = length_of(self.data)
+        if self.forecast and length not in (None, self.forecast) and self._opener.once.first("len(loader)"):
+            warn(
+                f"{reason}, but len(loader) is {length} while an epoch has {self.forecast} steps on these ranks. Size "
+                "schedules by epochwise.steps_per_epoch(loader), and not by len(loader)."
+            )
+
+    def take_counts(self, epoch: Fetching) -> None:
+        """Move what the open pass has counted into the epoch's counts."""
+        if self.state is PassState.OPEN:
+            self.open_pass.hand_over_counts(epoch.counts)
+
+    def abandon_pass(self, run: Run) -> None:
+        """An iterator that cannot rewind goes on later, as it would in Ignite."""
+        if self.state is PassState.OPEN and (run.options.restart or not continues(self.open_pass.cursor.iterator)):
+            self.close_pass()
+
+    def close_pass(self) -> None:
+        if self.state is PassState.OPEN and self._pool is not None:
+            closed, self._pass, self.state = self.open_pass, None, PassState.USED
+            self._pool.release()
+            closed.batches.close()
+
+    def close(self) -> None:
+        self.close_pass()
+        if self._pool is not None:
+            self._pool.close()
+
+    def _begin_pass(self, epoch: Fetching) -> None:
+        run, ahead = epoch.run, epoch.journal.ahead
+        start = self.following(ahead.current.number + 1) if ahead.current.done else copy.deepcopy(ahead.current)
+        if self.state is not PassState.FRESH and run.options.restart is not None:
+            data = run.options.restart()
+            if not hasattr(data, "__iter__"):
+                raise TypeError(f"restart() must return what you would hand to engine.run, got {brief(data)}.")
+            self.data = data
+        self.state = PassState.USED
+        config = pass_config(run.options, replace(ahead, current=start), run.role.uneven)
+        _refuse_accelerate(self.data, dealt=config.deal and config.ranks > 1)
+        told = self._epochs.tell(self.data, start.number)
+        spec = replace(self._opener.spec(self.data, config, run.options), epoch=told)
+        self.forecast = spec.steps(config)[0]
+        if run.role.trains and config.deal and config.rank == 0 and not epoch.length and is_distributed(self.data):
+            self.check_length("The loader has a DistributedSampler")
+        is_own = ahead.own is not None and not ahead.own.common.current.begun
+        self._pool = self._pool or WorkerPool(run.options.device_bytes)
+        with self._opener.once.filtering():
+            config = self._own_order.settle(spec, config, epoch.control, together=run.in_lockstep or not run.has_read)
+            run.has_read = True
+            batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, run.watchdog)
+            opened = Pass(batches, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
+        self._pass, self.state, self.saved_source = opened, PassState.OPEN, {}
+        epoch.summary = opened.summary
+        epoch.journal.record(PassBegan(replace(start, source=opened.source_facts, layout=opened.layout_facts)))
+        opened.prime()
+
+    def _draw(self, epoch: Fetching) -> Step | None:
+        run, opened, ahead = epoch.run, self.open_pass, epoch.journal.ahead
+        iterator = opened.cursor.iterator
+        may_be_spent = iterator is not None and iterator is self._spent_iterator and not ahead.current.begun
+        try:
+            step = opened.lockstep.next(run.stop, needs_last=run.role.accumulates)
+        except Exception as error:
+            if may_be_spent and not isinstance(error, EpochwiseError):
+                raise _spent_error(iterator) from error
+            raise
+        if may_be_spent and step is None:
+            raise _spent_error(iterator)
+        if step is not None:
+            self._record(step, epoch)
+        return step
+
+    def _record(self, step: Step, epoch: Fetching) -> None:
+        run, opened, ahead = epoch.run, self.open_pass, epoch.journal.ahead
+        if len(ahead.skipped) + len(step.skipped) > run.options.max_skipped:
+            require_few(ahead.skipped + step.skipped, run.options.max_skipped, ahead.epoch)
+        if run.control.rank == 0 or not run.in_lockstep:
+            log_skipped(run.logger, [each for each in step.skipped if self._opener.once.first(each)])
+        is_free = run.control.ranks > 1 and not run.in_lockstep
+        epoch.journal.record(StepTaken(step, opened.spec.repeats, opened.cursor.sampler_state, is_free))
+        epoch.counts.hits += step.batch.hits
+        epoch.counts.misses += step.batch.misses
+        opened.has_steps |= not step.is_empty
+
+    def _end_pass_after(self, step: Step, epoch: Fetching) -> None:
+        """With a fixed length, the empty steps that follow may belong to the next epoch, so they wait."""
+        if step.last and not (step.empty_after and epoch.length):
+            for _ in range(step.empty_after):
+                self._draw(epoch)
+            self._end_pass(epoch)
+
+    def _end_pass(self, epoch: Fetching) -> None:
+        opened, current = self.open_pass, epoch.journal.ahead.current
+        cursor, config = opened.cursor, opened.config
+        sizes: dict[int, int] = {}
+        if config.uneven == "drop" and config.ranks > 1 and not cursor.dealt:
+            epoch.counts.dropped += opened.lockstep.unused_records()
+            if not epoch.length:  # With a fixed length, another rank's stream may be endless.
+                epoch.counts.dropped += cursor.records_left(opened.batches)
+        elif config.uneven == "free" and config.ranks > 1:
+            epoch.own_shard_sizes = cursor.shard_sizes(current.shards)
+        else:
+            sizes = cursor.shard_sizes(current.shards)
+        was_spent = current.begun or cursor.iterator is self._spent_iterator
+        self._spent_iterator = cursor.iterator if was_spent else None
+        epoch.journal.record(PassEnded(sizes))
+        self.take_counts(epoch)
+        self.close_pass()
+        self.state = PassState.ENDED
+
+
+def _refuse_accelerate(data: Any, *, dealt: bool) -> None:
+    if dealt and getattr(data, "__dict__", {}).get("_is_accelerate_prepared") is True:
+        raise EpochwiseError(
+            "epochwise deals the records to the ranks, but Accelerate has split this loader already. Leave the loader "
+            "out of accelerator.prepare(...), and give that only the model and the optimizer."
+        )
+
+
+def _spent_error(iterator: object) -> EpochwiseError:
+    return EpochwiseError(
+        f"Each pass needs data that starts again, but {brief(iterator)} is a one-shot iterator, and the last pass has "
+        "spent it. Pass restart=, a function that returns fresh data, or give epochwise.Stream a function."
+    )

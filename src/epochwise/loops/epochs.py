@@ -1,0 +1,162 @@
+"""The epochs of a prepared loader: how one begins, and whether it counts once it has ended."""
+
+import itertools
+import logging
+from dataclasses import replace
+
+import torch
+
+from epochwise.feed.feed import DataFeed
+from epochwise.feed.fetcher import PassState
+from epochwise.feed.journal import Progress
+from epochwise.feed.report import Report
+from epochwise.feed.run import Role
+from epochwise.loops.networks import evaluated_networks, unnamed_wrappers
+from epochwise.loops.seeds import next_seed
+from epochwise.loops.steps import Loop
+from epochwise.loops.watch import Watch
+from epochwise.order.position import Position
+from epochwise.ranks.control import ControlGroup, blame_everywhere
+from epochwise.ranks.roll_call import side_group
+from epochwise.utils.messages import summary
+
+
+class Epochs:
+    """Behind a prefetcher, the next epoch may be fetched while the steps of this one still run."""
+
+    def __init__(self, feed: DataFeed) -> None:
+        self.feed = feed
+        self.watch = Watch()
+        self.open: list[Loop] = []  # the oldest first
+        self.latest: Loop | None = None  # that has run, or runs now
+        self.counted: Loop | None = None  # the latest that was no mere look, unless a checkpoint has been loaded since
+        self._reported: Loop | None = None
+        self._before = Progress()  # the latest loop
+        self._before_looks: Position | None = None
+        self._default_seed: int | None = None
+        self._side_groups = itertools.count()
+
+    @property
+    def report(self) -> Report | None:
+        for loop in [each for each in self.open if each.is_abandoned]:
+            loop.close()
+        reports = (each.epoch.report for each in (self.latest, self._reported) if each is not None)
+        return next(filter(None, reports), None)
+
+    def begin(self, role: Role, *, fetches_ahead: bool, cause: str) -> Loop:
+        for loop in list(self.open):
+            if not (fetches_ahead and loop.may_still_run):
+                loop.close(cause)
+        try:
+            loop = self._new_loop(role, fetches_ahead=fetches_ahead)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        self.open.append(loop)
+        return loop
+
+    def close(self, cause: str | None = None) -> None:
+        """With a `cause`, it is an error if the user's loop goes on."""
+        for loop in list(self.open):
+            loop.close(cause)
+
+    def restore(self, position: Position) -> None:
+        self.close()
+        self.feed.restore(position)
+        self._before_looks = self.counted = None
+
+    def forget_looks(self) -> None:
+        """The next pass gets the number, and so the order, that it would have had without them."""
+        if self._before_looks is not None and self.feed.fetcher.state is not PassState.OPEN:
+            self.feed.position.current = self._before_looks.current
+        self._before_looks = None
+
+    def before_first_step(self, loop: Loop) -> None:
+        for earlier in self.open[: self.open.index(loop)]:
+            earlier.close()
+        self._reported = self.latest if self.latest and self.latest.epoch.has_report else self._reported
+        self.latest, self._before = loop, replace(self.feed.progress)
+        loop.epoch.journal.begin(iteration=self.feed.position.iteration)
+        self.watch.begin_epoch(loop.epoch.run.effects.setting, is_needed=not loop.epoch.fetches_ahead)
+
+    def after_epoch(self, loop: Loop) -> None:
+        self.open.remove(loop)
+        self.watch.end_epoch(was_left=loop.was_left)
+        if (loop.was_left or not loop.is_whole) and loop.begun <= 1 and not loop.has_trained:
+            self._take_back_look(loop)
+        else:
+            self._before_looks, self.counted = None, loop
+
+    def fail(self, error: BaseException) -> None:
+        for loop in self.open:
+            loop.abort(error)
+        self.open, self.latest = [], None
+        self.watch.close()
+        if self.feed.control is not None and self.feed.control.ranks > 1:
+            blame_everywhere(summary(error), but_for=self.feed.control)
+        if (explained := self.feed.fail(error)) is not None:
+            raise explained from error
+
+    def _new_loop(self, role: Role, *, fetches_ahead: bool) -> Loop:
+        feed = self.feed
+        feed.epoch_length = feed.options.epoch_length or feed.epoch_length
+        run = feed.begin_run(feed.fetcher.data, role, logging.getLogger("epochwise"))
+        if run.effects.setting.weighs:
+            run.effects.refuse_without_loss("")
+        control = run.control
+        if fetches_ahead:
+            control = side_group(control, f"fetching {next(self._side_groups)}", feed.options.roll_call_timeout)
+        start = self._start()
+        # A rank that fetches ahead may be further than another, in steps that none of them has run.
+        is_settled = not fetches_ahead or (feed.progress.is_restored and not self.open)
+        facts = {
+            "epoch to start from": start.epoch if feed.epoch_length else start.current.number,
+            "iteration to start from": is_settled and run.in_lockstep and start.iteration,
+        }
+        start.seed = run.agree_on_start(facts, start.seed, self._seed(role), control)
+        if not is_settled:
+            first = control.exchange(start)[0]
+            start = first if run.in_lockstep else replace(start, shard_sizes=first.shard_sizes)
+        run.start(self._evaluated(role, control) if run.in_job and not run.in_lockstep else (), control)
+        epoch = feed.begin_epoch(start, syncs_each_step=not fetches_ahead, ahead_on=control if fetches_ahead else None)
+        return Loop(epoch, self, self.watch)
+
+    def _start(self) -> Position:
+        after = self.open[-1].end_as_fetched() if self.open else self.feed.position
+        number = after.epoch + after.epoch_done
+        first_pass = (
+            max(number, after.current.number + after.current.done) if after.epoch_done else after.current.number
+        )
+        return self.feed.start_of(number, after.iteration, after, first_pass)
+
+    def _seed(self, role: Role) -> int:
+        if self._default_seed is None and self.feed.options.seed is None:
+            trains = role.trains and (bool(role.networks) or torch.is_grad_enabled())
+            self._default_seed = next_seed(trains=trains)
+        return self._default_seed or 0
+
+    def _evaluated(self, role: Role, control: ControlGroup) -> tuple[torch.nn.Module, ...]:
+        return role.networks or evaluated_networks(control) or unnamed_wrappers(control)
+
+    def _take_back_look(self, loop: Loop) -> None:
+        """`next(iter(loader))` is no epoch. It does use up an order, so that the next look shows another batch."""
+        feed, before = self.feed, self._before.position
+        is_first_look = self._before_looks is None
+        is_resumed_pass = self._before.is_restored and not (before.epoch_done and before.current.done)
+        if feed.fetcher.state is PassState.OPEN:
+            feed.opener.once.warn(
+                f"A look at {loop.epoch.run.role.name} has taken a batch from an iterator that cannot start again, so "
+                "the next epoch lacks it. Pass restart=, or give epochwise.Stream a function."
+            )
+        elif loop.begun == 0 or (is_resumed_pass and is_first_look):
+            self._before_looks = self._before_looks or (before if loop.begun else None)
+            feed.progress.position, feed.progress.is_restored = before, self._before.is_restored
+            return
+        elif is_resumed_pass:
+            feed.opener.once.warn(
+                f"Two loops over {loop.epoch.run.role.name} have ended at their first batch, so the epoch that the "
+                "checkpoint was taken in counts as ended. Look at batches before you load the checkpoint."
+            )
+            return
+        self._before_looks = self._before_looks or before
+        feed.progress.position = replace(before, seed=feed.position.seed, current=feed.position.current)

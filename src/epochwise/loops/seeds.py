@@ -1,0 +1,37 @@
+"""The default seeds of prepared loaders. Like stock loaders, each has an order and draws of its own."""
+
+from collections import Counter
+
+import torch
+
+from epochwise.order.seeds import derive
+
+
+class _Loaders:
+    """Counts the loaders that have begun since `torch.manual_seed` was last called."""
+
+    def __init__(self) -> None:
+        self._seeding: tuple[object, ...] = ()
+        self._begun = Counter[tuple[int, bool]]()
+
+    def next_seed(self, *, trains: bool) -> int:
+        """The first loader, and the first that trains, take torch's seed as it is. Later ones mix in their number."""
+        seeding = _latest_seeding()
+        if len(seeding) != len(self._seeding) or any(new is not old for new, old in zip(seeding, self._seeding)):
+            self._seeding, self._begun = seeding, Counter()
+        seed = torch.initial_seed()
+        number = self._begun[seed, True] + (0 if trains else self._begun[seed, False])
+        self._begun[seed, trains] += 1
+        return derive(seed, "training" if trains else "evaluation", number) if number else seed
+
+
+def _latest_seeding() -> tuple[object, ...]:
+    """Objects that are made anew by each call of `torch.manual_seed`, also by one with the same seed.
+
+    The generator's state cannot show such a call, and a draw of ours would change the user's numbers. But torch keeps
+    a note of the call for each kind of accelerator that is not in use, and no job uses both of these.
+    """
+    return tuple(module._lazy_seed_tracker.manual_seed_all_cb for module in (torch.cuda, torch.xpu))
+
+
+next_seed = _Loaders().next_seed

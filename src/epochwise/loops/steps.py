@@ -1,0 +1,318 @@
+"""One epoch of a prepared loader, as steps that are first fetched and then run."""
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Generator
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Protocol
+
+from epochwise.feed.epoch import Epoch
+from epochwise.loops.gather import Seen
+from epochwise.loops.watch import Watch
+from epochwise.order.position import Position
+from epochwise.order.steps import Step
+from epochwise.ranks.control import wait_until
+from epochwise.ranks.deadlock import watch_this_thread
+from epochwise.step.running import Running
+from epochwise.utils.generators import own_turn
+from epochwise.utils.messages import EpochwiseError
+
+_SECONDS_FOR_AN_ANSWER = 1.0
+
+
+class FetchedStep:
+    """A step that has been fetched and not begun. Run it once, and in its order, by `with step:`.
+
+    Attributes:
+        batch: Its batch. You may replace it, for example by a copy on the GPU.
+        filler: Whether the batch is a repeat, which this rank runs only to keep up with the others.
+    """
+
+    def __init__(self, loop: "Loop", step: Step, number: int, *, is_last: bool) -> None:
+        self.batch: Any = step.data
+        self.filler: bool = step.filler
+        self._loop, self._step, self._number, self._is_last = loop, step, number, is_last
+        self._owner = loop.owner  # The script may hold nothing else of the loader.
+
+    def __enter__(self) -> "FetchedStep":
+        self._loop.begin_step(self._step, self._number, is_last=self._is_last)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._loop.end_step(error)
+
+
+class Owner(Protocol):
+    """What a loop tells its loader."""
+
+    def before_first_step(self, loop: "Loop") -> None: ...
+
+    def after_epoch(self, loop: "Loop") -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+class Loop:
+    """With `epoch.fetches_ahead`, one thread may go through `steps` while another runs them."""
+
+    def __init__(self, epoch: Epoch, owner: Owner, watch: Watch) -> None:
+        self.epoch = epoch
+        self.running: Running | None = None
+        self.seen: Seen = []
+        self.begun = 0
+        self.has_trained = False
+        self.is_closed = False
+        self.was_left = False  # The user's loop has ended it, and not the data.
+        self.is_whole = False
+        self._owner, self._watch = weakref.ref(owner), watch
+        self._open_step = contextlib.ExitStack()
+        self._unbegun: deque[weakref.ref[FetchedStep]] = deque()
+        self._fetched = 0
+        self._has_stopped_fetching = False
+        self._fetch_error: BaseException | None = None
+        self._ended_by: tuple[str, int] | None = None  # a call, and its thread
+        self._is_in_last_step = False
+        self._owes_agreement = epoch.fetches_ahead  # Ranks agree to go on before each step, and after the last.
+        self._running_thread: int | None = None
+        self._fetching_thread: int | None = None
+        self._fetching, self._changing = threading.RLock(), threading.RLock()
+
+    @property
+    def owner(self) -> Owner:
+        owner = self._owner()
+        assert owner is not None
+        return owner
+
+    @property
+    def may_still_run(self) -> bool:
+        """Whether all that it will have is fetched, and waits in a prefetcher that may go on to the next epoch."""
+        is_fetched = self.epoch.fetches_ahead and self._has_stopped_fetching and self._fetch_error is None
+        return is_fetched and not self.is_abandoned
+
+    @property
+    def was_left_to_another_thread(self) -> bool:
+        """Whether the calling thread ran its steps, and is about to begin anew while a prefetcher still holds some."""
+        return self.running is None and self._running_thread == threading.get_ident() != self._fetching_thread
+
+    @property
+    def seems_preliminary(self) -> bool:
+        """Whether it looks like something that is done before the training proper."""
+        return self.was_left or (
+            bool(self.epoch.run.role.networks) and self.epoch.run.role.trains and not self.has_trained
+        )
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether the next step has been thrown away, so that no other can run."""
+        is_idle = self._has_stopped_fetching and self.running is None
+        return is_idle and not self.is_closed and bool(self._unbegun) and self._unbegun[0]() is None
+
+    def end_as_fetched(self) -> Position:
+        """Where it will end if all steps that have been fetched run."""
+        ahead = self.epoch.journal.ahead
+        is_done = ahead.current.done or not self.epoch.fetching.is_over
+        return replace(ahead, epoch_done=True, current=replace(ahead.current, done=is_done))
+
+    def steps(self) -> Generator[FetchedStep, None, None]:
+        try:
+            while (step := self._next_step()) is not None:
+                yield step
+                del step
+        finally:
+            self._after_fetching()
+
+    def begin_step(self, step: Step, number: int, *, is_last: bool) -> None:
+        self._require_turn(number)
+        self._running_thread = threading.get_ident()
+        if self.epoch.fetches_ahead:
+            watch_this_thread()
+        with self._changing, self._failing():
+            self._arrive()
+            if self._agree():
+                raise EpochwiseError(
+                    "Another rank has left the loop, but this rank had fetched its next step already and cannot take "
+                    "it back. With a prefetcher, break on all ranks at the same step."
+                )
+            self._unbegun.popleft()
+            self.begun, self._is_in_last_step, self._owes_agreement = number, is_last, True
+            if is_last:
+                self.epoch.send_counts()  # The loop may never ask for another batch, and still want the report.
+            if self.epoch.fetches_ahead:
+                self._open_step.enter_context(own_turn())
+            self.running = self._open_step.enter_context(self.epoch.running(step))
+            if not self.epoch.fetches_ahead:
+                self._open_step.enter_context(self._watch.step(self.running))
+            if not step.filler:
+                self.seen.append((self.epoch.position.steps, step.batch.rows))
+
+    def end_step(self, error: BaseException | None) -> None:
+        if self.running is None:  # Something in the step has ended the epoch.
+            return
+        with self._changing, self._failing():
+            self._close_step(error)
+            if self._is_in_last_step:
+                self._leave() if error is not None else self._end()
+            else:
+                self._end_if_drained()
+
+    def close(self, cause: str | None = None) -> None:
+        """End the epoch from outside. With the call that is the `cause`, it is an error if the user's loop goes on."""
+        if self.is_closed:
+            return
+        if self.running is not None and self._is_in_last_step:
+            self.end_step(None)  # It is whole, and only the request for one more batch has not come.
+            return
+        self._ended_by = None if cause is None else (cause, threading.get_ident())
+        self._withdraw()
+        with self._changing, self._failing():
+            if not self.is_closed:
+                self._close_step(GeneratorExit())
+                self._leave()
+
+    def abort(self, error: BaseException) -> None:
+        """End it after an error, which is no part of this loop's business to pass on."""
+        if self.is_closed:
+            return
+        self.is_closed = True
+        self._withdraw()
+        self._close_step(error)
+        self.epoch.run.close()
+
+    def _withdraw(self) -> None:
+        """Stop fetching, from any thread. That also frees all threads that wait for the other ranks' next batches."""
+        if self.epoch.fetches_ahead and not self.epoch.fetching.is_over:
+            self.epoch.fetching.control.withdraw()
+        self._stop_fetching()
+
+    def _stop_fetching(self) -> None:
+        with self._fetching:
+            if self.epoch.fetches_ahead:
+                self.epoch.stop_fetching(failed=self._fetch_error is not None)
+            self._has_stopped_fetching = True
+
+    def _next_step(self) -> FetchedStep | None:
+        if self._ended_by is not None and self._ended_by[1] == threading.get_ident():
+            raise EpochwiseError(
+                f"This loop cannot go on, because {self._ended_by[0]} has ended its epoch after {self.begun} steps. "
+                "Call that before or after the loop. To look at a batch in it, use the loader that you gave to prepare."
+            )
+        if self._can_agree_now():
+            with self._changing, self._failing():
+                if stop := self._agree():
+                    self._end(stop)
+        try:
+            return self._fetch()
+        except BaseException as error:
+            self._fetch_error = error
+            raise
+
+    def _can_agree_now(self) -> bool:
+        """If nothing has been fetched ahead, the ranks can still stop before the next step."""
+        is_idle = self.running is None and not self._unbegun and not self.is_closed
+        return is_idle and (self._running_thread == threading.get_ident() or not self.epoch.fetches_ahead)
+
+    def _fetch(self) -> FetchedStep | None:
+        with self._fetching:
+            if self.is_closed or self._has_stopped_fetching:
+                return None
+            self._fetching_thread = threading.get_ident()
+            try:
+                step = self.epoch.fetch()
+            except EpochwiseError:
+                if self.epoch.fetches_ahead and self.epoch.fetching.control.has_lost_a_member():
+                    return None
+                raise
+            if step is None:
+                return None
+            self._fetched += 1
+            fetched = FetchedStep(self, step, self._fetched, is_last=self.epoch.fetching.is_over)
+            self._unbegun.append(weakref.ref(fetched))
+            if self.epoch.fetching.is_over:
+                self._stop_fetching()
+            return fetched
+
+    def _after_fetching(self) -> None:
+        if not self.is_closed:
+            self._stop_fetching()
+            with self._changing, self._failing():
+                self._end_if_drained()
+
+    def _end_if_drained(self) -> None:
+        """Once nothing more is fetched, the epoch ends with the last step that was."""
+        if self.is_closed or self.running is not None or self._unbegun or not self._has_stopped_fetching:
+            return
+        if self._fetch_error is not None:
+            raise self._fetch_error
+        self._end() if self.epoch.fetching.is_over else self._leave()
+
+    def _require_turn(self, number: int) -> None:
+        if number <= self.begun:
+            found = f"step {number} has been begun before"
+        elif self.is_closed:
+            found = f"the epoch of step {number} has ended"
+        elif self.running is not None:
+            found = f"step {number} was begun while step {self.begun} is still running"
+        elif number > self.begun + 1:
+            found = f"step {number} was begun before step {self.begun + 1}"
+        else:
+            return
+        raise EpochwiseError(
+            f"The steps of an epoch must run in their order, and each once, but {found}. Enter each of them by `with "
+            "step:`. To leave a batch out, enter its step and do nothing, on all ranks."
+        )
+
+    def _arrive(self) -> None:
+        if not self.epoch.journal.has_begun:
+            self.owner.before_first_step(self)
+
+    def _agree(self) -> int:
+        owes, self._owes_agreement = self._owes_agreement, False
+        return self.epoch.agree_after_step() if owes else 0
+
+    def _close_step(self, error: BaseException | None) -> None:
+        running, self.running = self.running, None
+        try:
+            if error is None:
+                self._open_step.close()
+            else:
+                self._open_step.__exit__(type(error), error, error.__traceback__)
+        finally:
+            self.has_trained |= running is not None and running.is_trained
+
+    def _end(self, stop: int = 0) -> None:
+        self._arrive()
+        stop = stop or self._agree()
+        self._withdraw()
+        self.is_whole = self.epoch.is_over
+        if not self.is_whole:
+            self.epoch.cut_short()
+        self.epoch.end(stop)
+        self._finish()
+
+    def _leave(self) -> None:
+        """That may be because of an error, with the other ranks inside DDP, so it must not insist on their answer."""
+        self._arrive()
+        self._withdraw()
+        self.was_left, self.is_whole = True, self.epoch.is_over
+        sent = self.epoch.leave()
+        wait_until(sent.arrived, _SECONDS_FOR_AN_ANSWER if self.epoch.run.in_lockstep else 0)
+        self._finish()
+
+    def _finish(self) -> None:
+        self.is_closed = True
+        self.epoch.stop_fetching()
+        self.epoch.run.close()
+        self.owner.after_epoch(self)
+
+    @contextlib.contextmanager
+    def _failing(self) -> Generator[None, None, None]:
+        """An error of ours ends the epoch, and reaches the other ranks."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.is_closed:
+                self.owner.fail(error)
+            raise

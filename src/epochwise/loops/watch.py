@@ -1,0 +1,161 @@
+"""Checks that a loop trains on each batch inside that batch's step, where the step's effects depend on it.
+
+`for batch in loader` takes a step to last until the next batch is asked for. Code that fetches ahead breaks that, and
+shows itself: its first step closes untouched, and its last backward pass comes when no step is open.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
+
+from epochwise.step.hooks import Hook
+from epochwise.step.running import Running, Setting, open_steps
+from epochwise.step.weights import modules_of
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.tensors import hookable
+from epochwise.utils.walk import leaves_of
+
+_REMEMBERED_BATCHES = 16
+_REMEDY = "Fetch ahead with loader.steps(): `for step in prefetch(loader.steps()): with step: train(step.batch)`."
+
+
+class Watch:
+    """For one prepared loader. It goes on after an epoch, because that is when a late backward pass comes."""
+
+    def __init__(self) -> None:
+        self._setting: Setting | None = None
+        self._running: Running | None = None
+        self._is_first_step = True
+        self._had_effects = False  # in this epoch
+        self._began_untouched = False  # Nothing was trained in this epoch's first step.
+        self._may_lag = False  # That has been seen in an epoch that went on to train.
+        self._earlier: deque[set[StorageWeakRef]] = deque(maxlen=_REMEMBERED_BATCHES)
+        self._on_gradients, self._on_inputs = contextlib.ExitStack(), contextlib.ExitStack()
+        weakref.finalize(self, self._on_gradients.close).atexit = False
+        weakref.finalize(self, self._on_inputs.close).atexit = False
+
+    def begin_epoch(self, setting: Setting, *, is_needed: bool) -> None:
+        self.close()
+        self._setting, self._is_first_step = setting, True
+        self._had_effects = self._began_untouched = False
+        if setting.uneven == "free" or not is_needed:
+            return
+        hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient))
+        for parameter in {id(each): each for net in setting.networks for each in net.parameters()}.values():
+            with hookable(parameter) as can_be_hooked:
+                if can_be_hooked:
+                    self._on_gradients.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+        # Elsewhere a hook could break a compiled graph that is whole without it.
+        hooked = setting.networks if setting.invariant else modules_of(setting.networks, DistributedDataParallel)
+        for network in hooked if setting.invariant or setting.weighs else ():
+            if not isinstance(network, torch.jit.ScriptModule):
+                self._on_inputs.enter_context(network.register_forward_pre_hook(Hook(self._on_input)))
+
+    @contextlib.contextmanager
+    def step(self, running: Running) -> Iterator[None]:
+        self._running = running
+        self._had_effects |= running.has_effects
+        try:
+            yield
+        finally:
+            is_touched = running.is_trained or running.had_forward
+            self._running = None
+            self._began_untouched |= self._is_first_step and not is_touched
+            self._is_first_step = False
+            if self._began_untouched or self._may_lag:
+                self._earlier.append(_storages(running.step.data))
+            elif not (running.setting.invariant or running.setting.weighs):
+                self._on_gradients.close()  # There is nothing more to learn.
+
+    def end_epoch(self, *, was_left: bool) -> None:
+        self._on_inputs.close()
+        self._may_lag |= self._began_untouched and not was_left and len(self._earlier) > 1
+        if not self._had_effects:
+            self._on_gradients.close()
+
+    def check_checkpoint(self) -> None:
+        """For a `state_dict` in a step: the batch before is still held, after an epoch that began without training."""
+        running = self._running
+        if running is None or not running.is_trained or not (self._began_untouched or self._may_lag):
+            return
+        if self._earlier and self._earlier[-1] and not any(each.expired() for each in self._earlier[-1]):
+            running.setting.once.warn(
+                f"The loop over {running.setting.loader} seems to fetch ahead of its training. Then this state "
+                f"counts batches that have not been trained on, and a resume would leave them out. {_REMEDY}"
+            )
+
+    def close(self) -> None:
+        self._on_gradients.close()
+        self._on_inputs.close()
+
+    def _on_input(self, network: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        running = self._running
+        if running is None:
+            return
+        running.had_forward = True
+        if not (running.has_effects and network.training and torch.is_grad_enabled()):
+            return
+        loader = running.setting.loader
+        if threading.get_ident() != running.thread and self._began_untouched:
+            raise EpochwiseError(
+                f"A batch must be trained inside its step, but another thread reads {loader}. {_REMEDY}"
+            )
+        if not (self._began_untouched or self._may_lag) or len(open_steps()) > 1:
+            return
+        given = _storages(arguments) - _storages(running.step.data)
+        if any(given & earlier for earlier in self._earlier):
+            raise EpochwiseError(
+                f"A batch must be trained inside its step, but the network has got an earlier batch of {loader} than "
+                f"the one whose step is open. {_REMEDY}"
+            )
+        first = arguments[0] if arguments else None
+        is_other_size = isinstance(first, torch.Tensor) and first.ndim > 0 and len(first) != running.step.count
+        if is_other_size and not running.step.filler and not running.step.is_even:
+            running.setting.once.warn(
+                f"The network has got another number of samples than the open step of {loader} has. If the loop "
+                f"fetches ahead, gradients get the weights of other batches. {_REMEDY}"
+            )
+
+    def _on_gradient(self) -> None:
+        if self._running is not None:
+            self._running.had_backward = True
+            return
+        setting = self._setting
+        if setting is None or not self._had_effects:
+            return
+        if any(each.setting.uneven != "free" for each in open_steps()):
+            self._had_effects = self._began_untouched = False  # Another loader has taken over.
+            return
+        rule = (
+            f"With {'invariant=True' if setting.invariant else 'uneven ranks'}, a batch must be trained inside its step"
+        )
+        if self._began_untouched and any(network.training for network in setting.networks):
+            self._had_effects = False
+            raise EpochwiseError(
+                f"{rule}, but a backward pass has run outside any step of {setting.loader}, after a step in which "
+                f"nothing was trained. If you take one batch at a time, keep the iterator: `batches = iter(loader)`, "
+                f"then `next(batches)`. {_REMEDY}"
+            )
+        setting.once.warn(
+            f"{rule}, but a backward pass has run outside any step of {setting.loader}. If it was on a batch of that "
+            "loader, as under itertools.cycle, the result depends on the number of ranks. Then loop over the loader "
+            "again for each pass, or use loader.steps()."
+        )
+
+
+def _call_weakly(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:
+    if (alive := method()) is not None:
+        alive()
+
+
+def _storages(value: Any) -> set[StorageWeakRef]:
+    tensors = (each for each in leaves_of(value) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    return {StorageWeakRef(each.as_subclass(torch.Tensor).untyped_storage()) for each in tensors}

@@ -1,0 +1,103 @@
+"""Notices what escapes `invariant=True`: a draw from a global generator, and BatchNorm outside the named networks."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from epochwise.step.hooks import Hook
+from epochwise.step.running import Setting, open_steps, steps_in_force
+from epochwise.utils.generators import GlobalState, device_states
+from epochwise.utils.instances import instances_of
+
+
+class _Generators:
+    """The state of all global generators at one moment."""
+
+    def __init__(self) -> None:
+        self._host, self._devices = GlobalState.capture(), device_states()
+
+    def have_moved(self) -> bool:
+        return self._host.moved(but_for_the_seed=True) or device_states()[: len(self._devices)] != self._devices
+
+
+class StrayDraws:
+    """When a generator has moved in a step, the next step is followed through the networks to find the module."""
+
+    def __init__(self, setting: Setting, names: Mapping[torch.nn.Module, str]) -> None:
+        self._once, self._names = setting.once, names
+        self._has_moved = False
+        self._calls: list[_Generators] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        if self._once.has("stray draws"):
+            yield
+            return
+        is_following, before = self._has_moved, _Generators()
+        with contextlib.ExitStack() as hooks:
+            for module in self._names if is_following else ():
+                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                    hooks.enter_context(module.register_forward_pre_hook(Hook(self._enter)))
+                    hooks.enter_context(module.register_forward_hook(Hook(self._exit)))
+            yield
+        if before.have_moved():
+            self._has_moved = True
+            if is_following:
+                self._warn(", outside the networks")
+
+    def close(self) -> None:
+        if self._has_moved:
+            self._warn("")
+
+    def _enter(self, module: torch.nn.Module, _: object) -> None:
+        self._calls.append(_Generators())
+
+    def _exit(self, module: torch.nn.Module, _: object) -> None:
+        if self._calls and self._calls.pop().have_moved() and module in self._names:
+            self._warn(f", in the forward pass of {self._names[module]}")
+
+    def _warn(self, place: str) -> None:
+        if self._once.first("stray draws"):
+            self._once.warn(
+                f"A global random generator has moved in a step with invariant=True{place}, so the result depends on "
+                "the number of ranks. Use dropout layers and not F.dropout, pass every network as network=, and draw "
+                "other numbers with epochwise.per_sample."
+            )
+
+
+class StrayNorms:
+    """Looks for BatchNorm layers in training mode that belong to none of the networks, such as a teacher's."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+
+    @contextlib.contextmanager
+    def watching(self, step: int) -> Iterator[None]:
+        # Going through all objects takes a few hundredths of a second, so it is done in steps 1, 2, 4, 8 and so on.
+        is_due = self._setting.once.first(f"stray norms {step.bit_length()}")
+        with contextlib.ExitStack() as hooks:
+            if is_due and not self._setting.once.has("stray norms"):
+                own = {id(each) for network in self._setting.networks for each in network.modules()}
+                for norm in instances_of(_BatchNorm):
+                    if id(norm) not in own and "_forward_pre_hooks" in vars(norm):
+                        hooks.enter_context(norm.register_forward_pre_hook(Hook(self._check)))
+            yield
+
+    def _check(self, norm: torch.nn.Module, _: object) -> None:
+        is_ours = any(each.setting is self._setting for each in steps_in_force())
+        is_covered = any(id(norm) in each.layers for each in open_steps())
+        if norm.training and is_ours and not is_covered and self._setting.once.first("stray norms"):
+            self._setting.once.warn(
+                f"{_name_of(norm)} runs in training mode, but is in no network that invariant=True knows, so its "
+                "statistics depend on the number of ranks. Add that module to network=, or call eval() on it."
+            )
+
+
+def _name_of(layer: torch.nn.Module) -> str:
+    """By its path in the outermost module that holds it."""
+    modules = (each for each in instances_of(torch.nn.Module) if "_modules" in vars(each))
+    paths = [(name, owner) for owner in modules for name, each in owner.named_modules() if each is layer]
+    name, owner = max(paths, key=lambda pair: len(pair[0]), default=("", layer))
+    return f"{type(layer).__name__} '{name}' of a {type(owner).__name__}" if name else f"A {type(layer).__name__}"
