@@ -127,22 +127,22 @@ class CachedTransform:
         value = self._handle.fetch(key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value))
         return Started(value, done, key if counts.served and done == stretches[-1].stop else None)
 
-    def finish(self, started: Started, *, lean: bool = False) -> Any:
+    def finish(self, started: Started, *, keep_narrow: bool = False) -> Any:
         if not differs(self.track_meta):
-            return self._finish(started, lean=lean)
+            return self._finish(started, keep_narrow=keep_narrow)
         with one_at_a_time():
             # Caching may have ended early, but `CacheDataset` would have run all of the deterministic start.
             end = safe_cut(self._leaves, len(list(itertools.takewhile(is_deterministic, self._leaves))))
             if started.done < end:
                 with tracking(self.track_meta):
                     rest = Tail(part(self.transform, started.done, end))
-                    started = Started(rest(started.value, None, lean=False), end)
-            return self._finish(started, lean=lean)
+                    started = Started(rest(started.value, None, keep_narrow=False), end)
+            return self._finish(started, keep_narrow=keep_narrow)
 
-    def _finish(self, started: Started, *, lean: bool) -> Any:
+    def _finish(self, started: Started, *, keep_narrow: bool) -> Any:
         value, done, key = started
         remember = None if key is None else functools.partial(self._handle.remember, key)
-        return self._tail(done)(value, remember, lean=lean)
+        return self._tail(done)(value, remember, keep_narrow=keep_narrow)
 
     def _tail(self, done: int) -> Tail:
         if done not in self._tails:

@@ -7,9 +7,10 @@ from epochwise.loading.pool import WorkerPool
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
 from epochwise.sources.own_order import may_have_own_order
-from epochwise.sources.protocol import PassConfig, Task
+from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.survey import Survey, Verdict, differing, judge
+from epochwise.sources.tasks import Task
 from epochwise.utils.messages import EpochwiseError, Once, warn
 
 T = TypeVar("T")

@@ -7,21 +7,23 @@ from typing import Any
 
 from epochwise.cache.pipeline import targets_accelerator
 from epochwise.loading.pool import WorkerPool
-from epochwise.sources.protocol import PassConfig, RecordFailed, Task, load_error, map_here
+from epochwise.sources.load import Loadable
+from epochwise.sources.protocol import PassConfig, map_here
 from epochwise.sources.scanned import Scanned
 from epochwise.sources.spec import LoaderSpec
+from epochwise.sources.tasks import Collated, RecordFailed, Task, load_error
 from epochwise.utils.messages import brief, warn
 from epochwise.utils.walk import replaced
 
 
-def map_ahead(spec: LoaderSpec, config: PassConfig, load: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def map_ahead(spec: LoaderSpec, config: PassConfig, load: Loadable, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """As many as the loader has, with its options. They end with the scan."""
     if targets_accelerator(load):
         yield from map_here(load, keys)
         return
     options = spec.options | {"persistent_workers": False, "prefetch_factor": 1}
     own = replaced(spec, source=Scanned(load, spec.source.dataset), batched=False, collate=None, options=options)
-    pool, sent = WorkerPool(), deque[Any]()
+    pool, sent = WorkerPool(), deque[object]()
 
     def tasks() -> Iterator[Task]:
         for key in keys:
@@ -36,6 +38,7 @@ def map_ahead(spec: LoaderSpec, config: PassConfig, load: Any, keys: Iterable[An
                 raise load_error(f"the image {brief(sent[0])}", result.error.__cause__ or result.error)
             if result.error is not None:
                 raise result.error
-            yield sent.popleft(), result.batch.data
+            assert isinstance(result.fetched.content, Collated)  # Nothing is left to do on a device.
+            yield sent.popleft(), result.fetched.content.data
     finally:
         pool.close()

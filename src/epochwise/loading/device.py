@@ -1,6 +1,7 @@
 """Cuts a pipeline at its first transform for an accelerator: workers run the head, the training process the tail."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from epochwise.cache.keys.drift import Watch
 from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.sources.indexed import is_plain, load_of
-from epochwise.sources.load import Load
+from epochwise.sources.load import Load, Loadable
 from epochwise.sources.rewire import rewire
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.utils.generators import GlobalState, device_states
@@ -26,16 +27,16 @@ class Pending:
     """A record that has been through the head."""
 
     tail: int
-    value: Any
+    value: object
     key: bytes | None  # set if the deterministic start of the tail may be kept on the device
     generators: list[Any] | None
 
 
 @dataclass
 class _Tail:
-    fixed: Any  # its deterministic start
-    rest: Any
-    whole: Any
+    fixed: Callable[[object], object]  # its deterministic start
+    rest: Callable[[object], object]
+    whole: Callable[[object], object]
     configuration: str | None  # of everything up to `rest`, if all of that is deterministic
 
 
@@ -43,11 +44,11 @@ class DeviceMemory:
     """This rank's deterministic results on the device. Like the shared cache, it stops admitting when full."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.values: dict[bytes, Any] = {}
+        self.values: dict[bytes, object] = {}
         self.keys: list[bytes] = []
         self._free = max_bytes
 
-    def offer(self, key: bytes, value: Any) -> None:
+    def offer(self, key: bytes, value: object) -> None:
         size = sum(leaf.nbytes for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor))
         if size <= self._free:
             self._free -= size
@@ -60,17 +61,17 @@ class DeviceStage:
 
     def __init__(self, *, keep: bool) -> None:
         self.tails: list[_Tail] = []
-        self.held_keys: set[bytes] = set()
+        self.keys_on_device: set[bytes] = set()
         self.seeder: RecordSeeder | None = None
         self._keep = keep
 
-    def cut(self, dataset: Any) -> Any | None:
+    def cut(self, dataset: Loadable) -> Loadable | None:
         """The dataset with its tails taken off. None if a transform for the device is out of reach."""
         if targets_accelerator(rewire(dataset, lambda each: _split(each)[0], last_only=True)):
             return None
         return rewire(dataset, self._defer, last_only=True)
 
-    def finish(self, item: Any, seeder: RecordSeeder, memory: DeviceMemory | None) -> Any:
+    def finish(self, item: object, seeder: RecordSeeder, memory: DeviceMemory | None) -> object:
         if isinstance(item, tuple):  # ZipDataset splices the lists of its parts
             parts = [(each, self.finish(each, seeder, memory)) for each in item]
             spliced = (new if old is not new and isinstance(new, list | tuple) else [new] for old, new in parts)
@@ -90,7 +91,7 @@ class DeviceStage:
             memory.offer(item.key, value)
         return tail.rest(value)
 
-    def _defer(self, dataset: Any) -> Any:
+    def _defer(self, dataset: Loadable) -> Loadable:
         head, transform, cut = _split(dataset)
         if transform is None:
             return dataset
@@ -107,30 +108,30 @@ class _Deferring:
         self.transform = whole.transform  # ArrayDataset seeds it for each record
         self._head, self._whole, self._stage, self._tail, self._cut = head, whole, stage, tail, cut
 
-    def walked_parts(self) -> list[Any]:
+    def walked_parts(self) -> list[object]:
         return [self._whole]  # so that each transform gets the seed that it has uncut
 
     def __len__(self) -> int:
         return len(self._whole)
 
-    def __getitem__(self, index: Any) -> Pending:
+    def __getitem__(self, index: object) -> Pending:
         value, key = self._kept(index) if self._stage.tails[self._tail].configuration else (self._head[index], None)
         seeder = self._stage.seeder
         return Pending(self._tail, value, key, seeder.capture() if seeder else None)
 
-    def _kept(self, index: Any) -> tuple[Any, bytes | None]:
+    def _kept(self, index: object) -> tuple[object, bytes | None]:
         head: Load = self._head
-        if not head.caches(index):
+        if (cached := head.cached_for(index)) is None:
             return head[index], None
         record = own_copy(head.record(index))
         try:
             key = digest(f"{self._stage.tails[self._tail].configuration}{describe_record(record, files=False)}")
         except Undescribable:
             return head[index], None
-        if key in self._stage.held_keys:
+        if key in self._stage.keys_on_device:
             return None, key
-        started = head.cached.start(record)
-        return head.cached.finish(started), key if started[1] == self._cut else None
+        started = cached.start(record)
+        return cached.finish(started), key if started[1] == self._cut else None
 
 
 def _split(dataset: Any) -> tuple[Any, Any, int]:
@@ -168,7 +169,7 @@ def _deterministic_start(flat: list[Leaf]) -> tuple[int, str]:
     return end, "".join(texts[:end])
 
 
-def _duplicate(value: Any) -> Any:
+def _duplicate(value: object) -> object:
     """So that no transform or training step can spoil the kept one."""
     if isinstance(value, dict):
         return {key: _duplicate(item) for key, item in value.items()}

@@ -5,7 +5,6 @@ import multiprocessing.util
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from monai.data import CacheDataset, SmartCacheDataset, get_track_meta
@@ -30,7 +29,7 @@ from epochwise.utils.walk import reachable
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 _parents_workers: list[Workers] = []
-_exit_hooks: dict[int, Any] = {}
+_exit_hooks: dict[int, object] = {}
 
 
 class WorkerPool:
@@ -39,7 +38,7 @@ class WorkerPool:
     def __init__(self, device_bytes: int = 0) -> None:
         self.memory = DeviceMemory(device_bytes) if device_bytes else None
         self._workers: Workers | None = None
-        self._version: Any = None
+        self._version: object = None
         self._buffers = Buffers()  # they outlast a pass
         _pools.add(self)
         if os.getpid() not in _exit_hooks:  # else multiprocessing would end the workers, which torch takes for a crash
@@ -72,7 +71,9 @@ class WorkerPool:
         opaque = not source.separable
         if (count or self.memory) and targets_accelerator(source.dataset if opaque else load):
             stage = DeviceStage(keep=self.memory is not None)
-            if opaque or (load := stage.cut(load)) is None:
+            if not opaque and (head := stage.cut(load)) is not None:
+                load = head
+            else:
                 count = min(count, 1) if spec.threads else 0  # a thread may use the device
                 if spec.workers > count:
                     warn(
@@ -80,12 +81,12 @@ class WorkerPool:
                         f"cut it off, so it is loaded without {'more ' * count}workers. To keep them, put the "
                         "transforms on a MONAI Dataset, a SharedCacheDataset or a Stream."
                     )
-                load, stage = source.load, None
+                stage = None
         if spec.threads and any(differs(each.track_meta) for each in reachable(load) if type(each) is CachedTransform):
             count = 0  # The cached part changes MONAI's flag while it runs, and all threads share that flag.
         job = Job(spec, load, source.for_workers(config), stage, skips=config.skips)
         if count == 0 or spec.threads:
-            job.buffers = self._buffers
+            job.assembler.buffers = self._buffers
         if count == 0:
             return Workers(job)
         if spec.threads:
@@ -110,10 +111,10 @@ def close_all_pools() -> None:
         pool.close()
 
 
-def _version(spec: LoaderSpec) -> list[Any]:
+def _version(spec: LoaderSpec) -> list[object]:
     """Changes when the records or transforms are no longer those that the workers were started with."""
     source = spec.source
-    version: list[Any] = [source.version()]
+    version: list[object] = [source.version()]
     if spec.epoch is None and datasets_with_epochs(source.load):
         version.append(object())  # the user calls its `set_epoch`, which the workers' copies do not hear
     for thing in reachable(source.load):
@@ -132,7 +133,7 @@ def _version(spec: LoaderSpec) -> list[Any]:
     return version
 
 
-def _identities(records: Sequence[Any]) -> list[int]:
+def _identities(records: Sequence[object]) -> list[int]:
     return [hash(tuple(map(id, records[start : start + 4096]))) for start in range(0, len(records), 4096)]
 
 
@@ -154,7 +155,7 @@ def _check_tracking(spec: LoaderSpec) -> None:
         )
 
 
-def _keeps_affines(thing: Any) -> bool:
+def _keeps_affines(thing: object) -> bool:
     """Whether the deterministic start of its transform runs, or has run, with tracking on for every record."""
     if isinstance(thing, Load) and thing.cached is not None:
         return bool(thing.cached.track_meta) and (thing.cache_num is None or thing.cache_num >= len(thing))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -11,7 +12,9 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -21,13 +24,13 @@ from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, Ticket, WorkerBuffers
 from epochwise.loading.workers import Workers, process_state
-from epochwise.sources.protocol import Result, Task
+from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.codec import Unstorable, decode, encode
 from epochwise.utils.messages import EpochwiseError, causes
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
 _GRACE_SECONDS = 1.0
-_SLOTS = 3  # per worker: its pid, then the job's marks
+_SLOTS = 3  # per worker: its pid, then the job's whereabouts
 
 Parcel = tuple[bytes, list[torch.Tensor | Ticket]]
 
@@ -39,7 +42,7 @@ class ProcessWorkers(Workers):
         self.lasting = options["persistent_workers"]
         context = options["multiprocessing_context"] or multiprocessing.get_context()
         self._slots = context.RawArray("q", _SLOTS * count)
-        self._stacks: Any
+        self._stacks: Connection
         self._stacks, stack_writer = context.Pipe(duplex=False)
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
         self._lifeline = remote.lifeline = Lifeline(context)
@@ -53,7 +56,7 @@ class ProcessWorkers(Workers):
             "batch_size": None,
             "sampler": self._tasks,
         }
-        self._loader: DataLoader[Any] = DataLoader(remote, num_workers=count, **options | own)
+        self._loader: DataLoader[Parcel] = DataLoader(remote, num_workers=count, **options | own)
         self._iterator: Any = None
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
@@ -68,8 +71,8 @@ class ProcessWorkers(Workers):
         if self._tasks.error is not None:
             raise self._tasks.error
 
-    def marks(self, worker: int) -> Sequence[int]:
-        return self._slots[worker * _SLOTS + 1 : (worker + 1) * _SLOTS]
+    def whereabouts(self, worker: int) -> Whereabouts:
+        return Whereabouts(self._slots[worker * _SLOTS + 1 : (worker + 1) * _SLOTS])
 
     def describe(self, worker: int) -> tuple[str, str]:
         pid = self._slots[worker * _SLOTS]
@@ -131,7 +134,13 @@ class _Tasks:
 class _Remote(Dataset):
     """The job, as the dataset of the inner loader."""
 
-    def __init__(self, job: Job, slots: Any, stacks: Any, users_init: Callable[[int], None] | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        slots: "ctypes.Array[ctypes.c_longlong]",
+        stacks: Connection,
+        users_init: Callable[[int], None] | None,
+    ) -> None:
         self.job, self.slots, self.stacks, self.users_init = job, slots, stacks, users_init
         self.copied = False
         self.lifeline: Lifeline
@@ -157,23 +166,24 @@ def _start_worker(worker: int) -> None:
     remote = info.dataset
     remote.lifeline.hold()
     if remote.buffer_channel is not None:
-        remote.job.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
+        remote.job.assembler.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
     if _STACK_SIGNAL is not None:
         faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
     slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
     slots[0] = os.getpid()
-    remote.job.marks, remote.job.copied = slots[1:], remote.copied  # type: ignore[assignment]
+    remote.job.loader.whereabouts = Whereabouts(slots[1:])
+    remote.job.assembler.transforms_are_copies = remote.copied
     _show_dataset(remote.job.dataset)
     if remote.users_init is not None:
         remote.users_init(worker)
 
 
-def _show_dataset(dataset: Any) -> None:
+def _show_dataset(dataset: object) -> None:
     """`get_worker_info().dataset` must be the user's dataset: that is how a `worker_init_fn` reaches it."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
-def _disown(iterator: Any) -> list[Any]:
+def _disown(iterator: Any) -> list[BaseProcess]:
     """Its processes. torch stops watching them, or it would raise from a signal handler when they are killed."""
     if iterator is None:
         return []
@@ -209,7 +219,7 @@ def _as_it_is(parcel: Parcel) -> Parcel:
     return parcel
 
 
-def _pack(value: Any, buffers: WorkerBuffers | None) -> Parcel:
+def _pack(value: object, buffers: WorkerBuffers | None) -> Parcel:
     """Large tensors go through shared memory. Each costs a descriptor, so the dozens of small ones in MONAI's
     metadata go as bytes. A small view is copied, or it would take its whole volume along."""
     large: list[torch.Tensor] = []

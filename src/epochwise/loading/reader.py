@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from epochwise.loading.ahead import map_ahead
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.order.seeds import derive
-from epochwise.order.steps import Batch, fresh
-from epochwise.sources.protocol import PassConfig, Result, Task
+from epochwise.order.steps import Batch, Place, fresh
+from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
+from epochwise.sources.tasks import Collated, Delivery, Fetched, Items, RecordFailed, Result, Task
 from epochwise.utils.messages import warn
 from epochwise.utils.walk import map_leaves
 
@@ -28,7 +29,7 @@ class BatchReader:
         self.workers = pool.acquire(spec, self.config)
         self.last_result_at = 0.0
         self._memory = pool.memory
-        self._told = [0] * self.workers.count  # how many of the device's keys each worker knows
+        self._keys_known = [0] * self.workers.count  # how many of the device's keys each worker knows
         self._received = 0
         if spec.options and not config.seeded and not isinstance(self.workers, ProcessWorkers):
             # A `DataLoader` draws a base seed before its sampler draws. The order stays the stock one.
@@ -37,7 +38,8 @@ class BatchReader:
 
     def batches(self) -> Generator[Batch, None, None]:
         done = self.config.start.repeats
-        for batch in self.cursor.batches(self):
+        for delivery in self.cursor.deliveries(self.results):
+            batch = self._batch_of(delivery)
             for left in range(self.spec.repeats - done - 1, 0, -1):
                 yield replace(batch, data=fresh(batch.data), repeats_left=left, hits=0, misses=0, failures={})
             yield batch
@@ -51,35 +53,84 @@ class BatchReader:
                 warn(note)
             yield result
 
-    def finish(self, batch: Batch) -> Batch:
-        """Run the device's transforms and collate, if the worker has left that to this process."""
-        job = self.workers.job
-        if batch.loaded and job.collates_late:
-            with job.seeder.active() if self.config.seeds_records else contextlib.nullcontext():
-                if job.stage is not None:
-                    finish = functools.partial(job.stage.finish, seeder=job.seeder, memory=self._memory)
-                    batch.data = [job.guarded(index, finish, item) for index, item in enumerate(batch.data)]
-                elif self.config.seeds_records:  # `collate_fn` may draw
-                    job.seeder.seed(derive(self.config.record_seed, "collate", *batch.places[0]))
-                job.collate(batch)
-        if job.stage is None and self.spec.options.get("pin_memory") and torch.cuda.is_available():
-            batch.data = map_leaves(batch.data, _pinned)
-        return batch
-
     def stall_report(self) -> str:
         worker = self._received % self.workers.count
-        if (doing := self.cursor.doing(self.workers.marks(worker))) is None:
+        if (doing := self.cursor.doing(self.workers.whereabouts(worker))) is None:
             return f"the training process is waiting for the source's next record.\n{self.workers.callers_stack()}"
         who, stack = self.workers.describe(worker)
         return f"{who} is {doing}.\n{stack}"
+
+    def _batch_of(self, delivery: Delivery) -> Batch:
+        fetched = delivery.fetched
+        try:
+            collated = self._collated(fetched.content, fetched.places)
+        except RecordFailed as failed:
+            raise failed.named(delivery.name) from failed.__cause__
+        if delivery.when_collated is not None:
+            delivery.when_collated()
+        # A worker knows why a record failed, and the cursor knows which it is.
+        failures = {
+            index: f"{delivery.name(index).rstrip(',')}: {why}"
+            for index, why in collated.failures.items()
+            if fetched.own_items is None or index < fetched.own_items
+        }
+        records = _own_records(fetched, collated.rows, len(failures))
+        rows, places = collated.rows, fetched.places
+        if (slots := fetched.slots) is not None:  # Holes count as slots, so that ranks can be put in one order.
+            by_slot = dict(zip(slots, places))
+            places = [by_slot.get(slot, ()) for slot in range(self.config.batch_size)]
+            rows = [slots[row] for row in rows]
+            failures = {slots[index]: text for index, text in failures.items()}
+        return Batch(
+            data=map_leaves(collated.data, _pinned) if self._pins_memory() else collated.data,
+            loaded=bool(rows),
+            records=records,
+            rows=rows,
+            places=places,
+            unclear=collated.unclear,
+            taken=fetched.taken,
+            fingerprint=fetched.fingerprint,
+            origins=fetched.origins,
+            failures=failures,
+            hits=fetched.hits,
+            misses=fetched.misses,
+        )
+
+    def _collated(self, content: Items | Collated, places: Sequence[Place]) -> Collated:
+        """Run the device's transforms and collate, if the worker has left that to this process."""
+        if isinstance(content, Collated):
+            return content
+        if not len(content.values):
+            return Collated()
+        job, items = self.workers.job, list(content.values)
+        loader = job.loader
+        with loader.seeder.active() if self.config.seeds_records else contextlib.nullcontext():
+            if job.stage is not None:
+                finish = functools.partial(job.stage.finish, seeder=loader.seeder, memory=self._memory)
+                items = [loader.guarded(index, finish, item) for index, item in enumerate(items)]
+            elif self.config.seeds_records:  # `collate_fn` may draw
+                loader.seeder.seed(derive(self.config.record_seed, "collate", *places[0]))
+            return job.assembler.collate(items)
+
+    def _pins_memory(self) -> bool:
+        wanted = self.workers.job.stage is None and self.spec.options.get("pin_memory")
+        return bool(wanted) and torch.cuda.is_available()
 
     def _with_news(self, tasks: Iterable[Task]) -> Iterator[Task]:
         for number, task in enumerate(tasks):
             task.epoch = self.spec.epoch
             if self._memory is not None:
                 worker = number % self.workers.count
-                task.held, self._told[worker] = self._memory.keys[self._told[worker] :], len(self._memory.keys)
+                task.keys_on_device = self._memory.keys[self._keys_known[worker] :]
+                self._keys_known[worker] = len(self._memory.keys)
             yield task
+
+
+def _own_records(fetched: Fetched, rows: Sequence[int], failures: int) -> int:
+    if rows and fetched.records is not None:
+        return fetched.records
+    present = len(set(rows))
+    return present if fetched.own_items is None else min(present, fetched.own_items - failures)
 
 
 def _pinned(leaf: Any) -> Any:

@@ -6,19 +6,19 @@ import queue
 import re
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from types import FunctionType
-from typing import Any
 
 import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
-from epochwise.loading.job import TRACK_META_RACE, Job
+from epochwise.loading.items import TRACK_META_RACE
+from epochwise.loading.job import Job
 from epochwise.loading.workers import Workers, stack_of
-from epochwise.sources.load import Load
-from epochwise.sources.protocol import Result, Task
+from epochwise.sources.load import Load, Loadable
+from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.code import mentions
 from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.messages import EpochwiseError, warn
@@ -57,8 +57,8 @@ class ThreadWorkers(Workers):
             hand_out()
             yield result
 
-    def marks(self, worker: int) -> Sequence[int]:
-        return self._jobs[worker].marks
+    def whereabouts(self, worker: int) -> Whereabouts:
+        return self._jobs[worker].whereabouts
 
     def describe(self, worker: int) -> tuple[str, str]:
         return f"worker {worker} (a thread)", stack_of(self._threads[worker].ident)
@@ -70,14 +70,14 @@ class ThreadWorkers(Workers):
 
     def close(self) -> None:
         for job, inbox in zip(self._jobs, self._inboxes):
-            job.stopping = True
+            job.loader.stopping = True
             inbox.put(None)
         while self._threads and not self._aborted:
             self._threads.pop().join()
 
 
 def _work(job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]") -> None:
-    while (task := inbox.get()) is not None and not job.stopping:
+    while (task := inbox.get()) is not None and not job.loader.stopping:
         try:
             outbox.put(job.run(task))
         except BaseException as error:  # such as `sys.exit` in a transform, which would end only this thread
@@ -104,14 +104,14 @@ def _private_jobs(job: Job, count: int) -> list[Job]:
 
 def _private_job(job: Job) -> Job:
     twin = job.for_thread()
-    twin.load, twin.stage = copy.deepcopy((job.load, job.stage), _shared_parts(job.load))
-    twin.copied = True
+    twin.loader.load, twin.stage = copy.deepcopy((job.load, job.stage), _shared_parts(job.load))
+    twin.assembler.transforms_are_copies = True
     return twin
 
 
-def _shared_parts(load: Any) -> dict[int, Any]:
+def _shared_parts(load: Loadable) -> dict[int, object]:
     """A `deepcopy` memo of all that threads share: records, networks, locks and files."""
-    shared: dict[int, Any] = {}
+    shared: dict[int, object] = {}
     for thing in reachable(load):
         network = isinstance(thing, torch.nn.Module) and not isinstance(thing, Transform)
         if network or isinstance(thing, logging.Logger) or type(thing).__module__.split(".")[0] in _SHARED_MODULES:
@@ -121,7 +121,7 @@ def _shared_parts(load: Any) -> dict[int, Any]:
     return shared
 
 
-def _has_state(value: Any) -> bool:
+def _has_state(value: object) -> bool:
     return any(
         isinstance(thing, (Randomizable, *GENERATOR_TYPES))
         or (callable(thing) and hasattr(thing, "__dict__") and not isinstance(thing, FunctionType | type))

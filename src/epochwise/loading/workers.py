@@ -3,12 +3,12 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from threading import get_ident
 
 from epochwise.loading.job import Job
-from epochwise.sources.protocol import Result, Task
+from epochwise.sources.tasks import Result, Task, Whereabouts
 
 
 class Workers:
@@ -25,8 +25,8 @@ class Workers:
         """The results, in the order of the tasks."""
         return map(self.job.run, tasks)
 
-    def marks(self, worker: int) -> Sequence[int]:
-        return self.job.marks
+    def whereabouts(self, worker: int) -> Whereabouts:
+        return self.job.whereabouts
 
     def describe(self, worker: int) -> tuple[str, str]:
         """For a stall report: who this worker is, and its stack."""

@@ -1,7 +1,7 @@
 """What travels from the workers to the user's step."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from fractions import Fraction
@@ -25,20 +25,20 @@ class StopRequest(IntFlag):
     SIGTERM = 32
 
 
-@dataclass
+@dataclass(frozen=True)
 class Batch:
-    """What one rank has loaded for one step."""
+    """What one rank has loaded for one step. A slot is the index of a record in this rank's share of the step."""
 
     data: Any = None
     loaded: bool = False  # `data` can be run, if only as padding
     records: int = 0  # of this rank's own
-    rows: Sequence[int] = ()  # for each sample in `data`, which of `places` it comes from
-    places: Sequence[Place] = ()
+    rows: Sequence[int] = ()  # For each sample in `data`, the slot of its record.
+    places: Sequence[Place] = ()  # By slot. A slot that has no record has `()`.
     unclear: bool = False  # its arrays disagree on the number of samples
     taken: int = 0  # this and the next two say how the step moves the position
     fingerprint: int = 0  # of the pass up to and including this step
-    origins: list[Origin] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)  # by place in `places`: why that record was skipped
+    origins: Sequence[Origin] = ()
+    failures: Mapping[int, str] = field(default_factory=dict)  # By slot: why that record was skipped.
     repeats_left: int = 0
     hits: int = 0
     misses: int = 0

@@ -11,7 +11,7 @@ from monai.transforms import Compose, RandomizableTrait
 from epochwise.cache.pipeline import chain
 from epochwise.order.seeds import derive
 from epochwise.sources.indexed import inherits
-from epochwise.sources.load import Load
+from epochwise.sources.load import Load, Loadable, as_load
 from epochwise.sources.opaque import Opaque
 from epochwise.sources.protocol import PassConfig, Source
 from epochwise.sources.scanned import Scanned
@@ -21,7 +21,7 @@ from epochwise.sources.stream import Stream, source_of_stream
 from epochwise.utils.walk import replaced
 
 
-def source_of_iterable(dataset: Any, serve: Callable[[Any], Any]) -> Source:
+def source_of_iterable(dataset: Any, serve: Callable[[Any], Loadable]) -> Source:
     """`serve` gives the cache to loads that a scan runs itself."""
     source = _adapt(dataset, serve)
     if source is None:
@@ -31,7 +31,7 @@ def source_of_iterable(dataset: Any, serve: Callable[[Any], Any]) -> Source:
     return replace(source, dataset=replaced(dataset, **bare))
 
 
-def _adapt(dataset: Any, serve: Callable[[Any], Any]) -> Source | None:
+def _adapt(dataset: Any, serve: Callable[[Any], Loadable]) -> Source | None:
     def inner(data: Any) -> Scanned:
         source = _adapt(data, serve)
         return source if isinstance(source, Scanned) else scan_of(data)
@@ -55,7 +55,7 @@ def _adapt(dataset: Any, serve: Callable[[Any], Any]) -> Source | None:
 def _transformed(source: Scanned, transform: Any) -> Scanned:
     if transform is not None and not isinstance(transform, Compose):
         transform = chain(transform, map_items=True)  # as MONAI's iterables call it
-    return replace(source, load=source.load.then(transform))
+    return replace(source, load=as_load(source.load).then(transform))
 
 
 def _repeated(source: Scanned, times: int) -> Scanned:
@@ -117,7 +117,7 @@ class _FinishPatch(RandomizableTrait):
 class _Cutter:
     """`cutter[key, seed]` is that image's patches."""
 
-    load: Any
+    load: Loadable
     cut: Callable[[Any], Iterable[Any]]
 
     def __getitem__(self, task: tuple[Any, int]) -> list[Any]:
@@ -127,7 +127,7 @@ class _Cutter:
             return list(self.cut(self.load[task[0]]))
 
 
-def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Any]) -> Scanned:
+def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Loadable]) -> Scanned:
     """How many patches an image has is known only once it is loaded, so the scan needs every image."""
     grid = isinstance(dataset, GridPatchDataset)
     cutter = _Cutter(serve(images.load), dataset.patch_iter if grid else dataset.patch_func)

@@ -9,18 +9,17 @@ Each lane reads its shards through a shuffle buffer of its own. Steps take from 
 A lane that has run out leaves holes. Filling them would need to know of the other ranks' lanes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice, repeat
-from typing import Any
 
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress
 from epochwise.order.shuffle import buffered
-from epochwise.order.steps import Batch
-from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Task
+from epochwise.sources.protocol import Cursor, PassConfig
 from epochwise.sources.shard_reading import Expected
-from epochwise.sources.sharded import ShardCursor, Sharded, name_of, read_shard, shares
+from epochwise.sources.sharded import ShardCursor, Sharded, fetch_records, read_shard, shares
+from epochwise.sources.tasks import Fetched, Items, Reader, ReaderJob, Result
 from epochwise.utils.messages import EpochwiseError
 
 
@@ -49,7 +48,7 @@ class Laned(Sharded):
             )
         return self.lanes // ranks
 
-    def facts(self, config: PassConfig) -> dict[str, Any]:
+    def facts(self, config: PassConfig) -> dict[str, object]:
         return super().facts(config) | self.settings() | {"number of lanes": self.lanes}
 
     def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
@@ -57,17 +56,19 @@ class Laned(Sharded):
 
 
 class _LaneCursor(ShardCursor):
+    source: Laned
+
     def __init__(self, source: Laned, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
         self._rank, self._ranks = (config.rank, config.ranks) if config.deal else (0, 1)
 
-    def layout_facts(self) -> dict[str, Any]:
+    def layout_facts(self) -> dict[str, object]:
         return Cursor.layout_facts(self)
 
-    def shared_facts(self) -> dict[str, Any]:
+    def shared_facts(self) -> dict[str, object]:
         return {"global batch size": self._ranks * self.config.batch_size}
 
-    def readers(self) -> list[Any]:
+    def readers(self) -> Sequence[Reader]:
         config, lanes = self.config, self.source.lanes
         shards = [
             each for (each,) in shares(self.source, config.shard_sizes, ShardProgress(), config.order_seed, lanes, 1)
@@ -91,41 +92,29 @@ class _LaneCursor(ShardCursor):
             for worker in range(self.workers)
         ]
 
-    def batches(self, loading: Loading) -> Iterator[Batch]:
-        ended: set[int] = set()
+    def steps_from(self, results: Iterator[Result]) -> Iterator[Fetched]:
+        """A step is made of one part from each worker. The readers themselves go to where a resumed pass starts."""
+        while parts := list(islice(results, self.workers)):
+            if not all(part.ended for part in parts):
+                yield self._merged([part.fetched for part in parts])
 
-        def tasks() -> Iterator[Task]:
-            yield from (Task(reader=reader) for reader in self.readers())
-            while len(ended) < self.workers:
-                yield from (Task() for _ in range(self.workers))
-
-        results = loading.results(tasks())
-        while parts := list(islice(results, self.workers)):  # one from each worker
-            for worker, part in enumerate(parts):
-                if part.error is not None:
-                    raise part.error
-                ended.update([worker] if part.ended else [])
-            if len(ended) < self.workers:
-                yield self._merged([part.batch for part in parts], loading)
-
-    def _merged(self, parts: list[Batch], loading: Loading) -> Batch:
-        entries = sorted((slot, each, index) for each, part in enumerate(parts) for index, slot in enumerate(part.rows))
-        origins = [parts[each].origins[index] for _, each, index in entries]
-        self.note_ends(origins)
-        batch = Batch([parts[each].data[index] for _, each, index in entries], bool(entries))
-        batch.places = [origin[:2] for origin in origins]
-        batch.hits, batch.misses = sum(part.hits for part in parts), sum(part.misses for part in parts)
-        self.finish(batch, loading)
-        # A sample's row is its slot in the step, holes included, so that ranks can be put in one order.
-        slots = [slot for slot, _, _ in entries]
-        places = dict(zip(slots, batch.places))
-        batch.rows, batch.places = (
-            [slots[row] for row in batch.rows],
-            [places.get(slot, ()) for slot in range(self.config.batch_size)],
+    def _merged(self, parts: list[Fetched]) -> Fetched:
+        items: dict[int, object] = {}
+        origins: dict[int, Origin] = {}
+        for part in parts:
+            if part.slots and isinstance(part.content, Items):
+                items.update(zip(part.slots, part.content.values))
+                origins.update(zip(part.slots, part.origins))
+        slots = sorted(items)
+        return Fetched(
+            Items([items[slot] for slot in slots]),
+            places=[(origins[slot].shard, origins[slot].offset) for slot in slots],
+            slots=slots,
+            origins=[origins[slot] for slot in slots],
+            taken=self._ranks * self.config.batch_size,
+            hits=sum(part.hits for part in parts),
+            misses=sum(part.misses for part in parts),
         )
-        if self.config.shared:
-            batch.origins, batch.taken = origins, self._ranks * self.config.batch_size
-        return batch
 
 
 @dataclass
@@ -139,40 +128,29 @@ class _Reader:
     rank: int
     ranks: int
 
-    def __call__(self, job: Any) -> Iterator[Result]:
+    def __call__(self, job: ReaderJob[Laned]) -> Iterator[Result]:
         total, size, start = job.context.lanes, self.config.batch_size, self.start
         records = {lane: islice(self._lane(job, lane), len(range(lane, start, total)), None) for lane in self.lanes}
         seed = self.config.record_seed if self.config.seeds_records else None
         own = (position for position in count(start) if position % self.ranks == self.rank)
         while records:
-            taken: list[Any] = []
+            taken: dict[int, tuple[Origin, object]] = {}  # By slot.
             for slot, position in enumerate(islice(own, size)):
                 if (lane := position % total) in records:
                     if (pair := next(records[lane], None)) is None:
                         del records[lane]
                     else:
-                        taken.append((slot, *pair))
-            slots, origins, keys = ([each[column] for each in taken] for column in range(3))
-            try:
-                batch = job.fetch(keys, [origin[:2] for origin in origins], seed)
-            except RecordFailed as failed:
-                names = [name_of(job.context, *pair) for pair in zip(origins, keys)]
-                raise failed.named(names.__getitem__) from failed.__cause__
+                        taken[slot] = pair
             if taken or records:
-                yield Result(replace(batch, rows=slots, origins=origins))
+                yield Result(replace(fetch_records(job, list(taken.values()), seed), slots=list(taken)))
 
-    def _lane(self, job: Any, lane: int) -> Iterator[tuple[Origin, Any]]:
-        def opening(shard: int) -> None:
-            job.marks[1] = shard
-
-        def records() -> Iterator[Any]:
+    def _lane(self, job: ReaderJob[Laned], lane: int) -> Iterator[tuple[Origin, object] | None]:
+        def records() -> Iterator[tuple[Origin, object] | None]:
             for shard, expected in self.lanes[lane].items():
-                # The buffer's order depends on counts alone, so a shard that is used up need not be read again.
-                finished = self.progress.finished(shard)
-                yield from (
-                    repeat(None, self.progress.count(shard))
-                    if finished
-                    else read_shard(job.context, shard, expected, opening)
-                )
+                if self.progress.finished(shard):
+                    # The buffer's order depends on counts alone, so a shard that is used up need not be read again.
+                    yield from repeat(None, self.progress.count(shard))
+                else:
+                    yield from read_shard(job.context, shard, expected, job.whereabouts.note_reading)
 
         return buffered(records(), job.context.shuffle, derive(self.config.order_seed, "lane", lane))

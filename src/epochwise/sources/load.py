@@ -1,10 +1,18 @@
 """The costly half of a dataset."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from epochwise.cache.dataset import own_copy
 from epochwise.cache.pipeline import chain
+from epochwise.cache.transform import CachedTransform
+
+
+class Loadable(Protocol):
+    """A `Load` or a map-style dataset: `load[key]` is that record's item."""
+
+    def __getitem__(self, key: Any, /) -> Any: ...
 
 
 @dataclass
@@ -12,33 +20,38 @@ class Load:
     """`load[key]` is `transform(data[key])`. Without data, the key is the record."""
 
     data: Any = None
-    transform: Any = None
-    cached: Any = None  # stands in for `transform`
+    transform: Callable[[Any], Any] | None = None
+    cached: CachedTransform | None = None  # stands in for `transform`
     cache_num: int | None = None  # only for keys below this
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if self.transform is None:
             return self.record(key)
-        return (self.cached if self.caches(key) else self.transform)(own_copy(self.record(key)))
+        return (self.cached_for(key) or self.transform)(own_copy(self.record(key)))
 
-    def lean(self, key: Any) -> Any:
+    def with_narrow_labels(self, key: object) -> Any:
         """`self[key]` for `collate_into`, which widens labels itself."""
-        return (
-            self.cached.finish(self.cached.start(own_copy(self.record(key))), lean=True)
-            if self.caches(key)
-            else self[key]
-        )
+        if (cached := self.cached_for(key)) is None:
+            return self[key]
+        return cached.finish(cached.start(own_copy(self.record(key))), keep_narrow=True)
 
     def __len__(self) -> int:
         return len(self.data)
 
-    def caches(self, key: Any) -> bool:
-        return self.cached is not None and (self.cache_num is None or key % len(self.data) < self.cache_num)
+    def cached_for(self, key: Any) -> CachedTransform | None:
+        """None for a key that the cache does not serve."""
+        if self.cached is None or (self.cache_num is not None and key % len(self.data) >= self.cache_num):
+            return None
+        return self.cached
 
-    def record(self, key: Any) -> Any:
+    def record(self, key: object) -> Any:
         return key if self.data is None else self.data[key]
 
-    def then(self, transform: Any) -> "Load":
+    def then(self, transform: Callable[[Any], Any] | None) -> "Load":
         if transform is None:
             return self
         return Load(self.data, transform if self.transform is None else chain(self.transform, transform))
+
+
+def as_load(load: Loadable) -> Load:
+    return load if isinstance(load, Load) else Load(load)

@@ -9,11 +9,13 @@ from typing import Any
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.deal import Layout, deal
 from epochwise.order.seeds import derive, fold
-from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source, load_error
+from epochwise.sources.load import Loadable
+from epochwise.sources.protocol import Cursor, PassConfig, Source
 from epochwise.sources.pulled import PullCursor
 from epochwise.sources.scans import set_epoch
 from epochwise.sources.seeding import seed_transforms
 from epochwise.sources.survey import FIRST, Survey
+from epochwise.sources.tasks import Fetched, Reader, ReaderJob, RecordFailed, Result, Whereabouts, load_error
 from epochwise.utils.generators import isolated
 from epochwise.utils.messages import warn
 
@@ -28,7 +30,7 @@ class Opaque(Source):
     def order_is_users(self) -> bool:
         return True
 
-    def keys(self, config: PassConfig) -> Iterable[Any]:
+    def keys(self, config: PassConfig) -> Iterable[object]:
         set_epoch(self.dataset, config.start.number)
         seed_transforms(self.dataset, config.order_seed)
         return isolated(self.dataset, config.order_seed)
@@ -39,14 +41,14 @@ class Opaque(Source):
     def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
         return super().steps(config, workers)[0], workers <= 1  # each worker ends on a short batch of its own
 
-    def with_cache(self, serve: Callable[[Any], Any]) -> Source:
+    def with_cache(self, serve: Callable[[Any], Loadable]) -> Source:
         serve(self.dataset)  # which says that it cannot be cached
         return self
 
-    def for_workers(self, config: PassConfig) -> Any:
+    def for_workers(self, config: PassConfig) -> Callable[[Any], object] | None:
         return config.key
 
-    def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]]:
+    def probe(self, config: PassConfig) -> Reader:
         return _Reader(0, config.portable(), Layout(), 0).probe
 
     def unloaded(self, config: PassConfig) -> tuple[Source, None]:
@@ -60,14 +62,14 @@ class _OpaqueCursor(PullCursor):
         self._name = type(source.dataset).__name__
         self._surveys: dict[int, Survey] = {}
 
-    def layout_facts(self) -> dict[str, Any]:
+    def layout_facts(self) -> dict[str, object]:
         facts = super().layout_facts() | {"number of workers": self.workers}
         return facts | {"global batch size": self.layout.step_size} if self.config.shared and not self.seeks else facts
 
-    def doing(self, marks: Sequence[int]) -> str:
-        return f"loading item {marks[1]} of {self._name}"
+    def doing(self, worker: Whereabouts) -> str:
+        return f"loading item {worker.reading} of {self._name}"
 
-    def readers(self) -> list[Any]:
+    def readers(self) -> Sequence[Reader]:
         config = self.config
         if config.set_epochs:
             set_epoch(self.source.dataset, config.start.number)
@@ -107,7 +109,7 @@ class _Reader:
     layout: Layout
     skip: int
 
-    def __call__(self, job: Any) -> Iterator[Result]:
+    def __call__(self, job: ReaderJob[Callable[[Any], object] | None]) -> Iterator[Result]:
         fingerprint, survey, items = 0, Survey(), self._items(job)
         spares = [("", item) for index, item in enumerate(islice(items, self.skip)) if index < self.layout.ranks]
         for share in deal(self._entries(job.context, items, survey), self.layout, self.skip, spares):
@@ -117,20 +119,21 @@ class _Reader:
                 continue
             dealt = share.own + share.padding
             try:
-                batch = job.assemble([item for _, (_, item) in dealt])
+                content = job.assemble([item for _, (_, item) in dealt])
             except RecordFailed as failed:
                 names = [f"item {position} of {type(job.dataset).__name__}" for position, _ in dealt]
                 raise failed.named(names.__getitem__) from failed.__cause__
-            batch.places = [(self.worker, position) for position, _ in dealt]
-            batch.records = min(batch.records, len(share.own))
-            batch.taken, batch.fingerprint = len(share.step), fingerprint
-            yield Result(batch, surveys=[copy.deepcopy(survey)] if share.start - self.skip < FIRST else [])
+            places = [(self.worker, position) for position, _ in dealt]
+            fetched = Fetched(content, places, own_items=len(share.own), taken=len(share.step), fingerprint=fingerprint)
+            yield Result(fetched, surveys=[copy.deepcopy(survey)] if share.start - self.skip < FIRST else [])
         yield Result(ended=True, surveys=[replace(survey, complete=True)])
 
-    def probe(self, job: Any) -> Iterator[Result]:
+    def probe(self, job: ReaderJob[object]) -> Iterator[Result]:
         yield Result(surveys=[Survey.of(self._items(job)) for _ in range(2)])
 
-    def _entries(self, key: Any, items: Iterator[Any], survey: Survey) -> Iterator[tuple[str, Any]]:
+    def _entries(
+        self, key: Callable[[Any], object] | None, items: Iterator[object], survey: Survey
+    ) -> Iterator[tuple[str, object]]:
         """(identity, item), without the items of other ranks, so that a step does not hold them all in memory."""
         rank, ranks = self.layout.rank, self.layout.ranks
         for index, item in enumerate(items):
@@ -139,7 +142,7 @@ class _Reader:
             identity = "" if key is None else Fingerprinter().text(key(item))
             yield identity, item if index % ranks == rank or index < ranks else None
 
-    def _items(self, job: Any) -> Iterator[Any]:
+    def _items(self, job: ReaderJob[object]) -> Iterator[object]:
         dataset = items = job.dataset
         config = self.config
         if config.set_epochs:
@@ -148,10 +151,11 @@ class _Reader:
             seed = derive(config.order_seed, "worker", self.worker)
             seed_transforms(dataset, seed)
             items = dataset if job.in_thread else isolated(dataset, seed)
-        job.marks[1] = 0
+        whereabouts = job.whereabouts
+        whereabouts.note_reading(0)
         try:
             for item in items:
                 yield item
-                job.marks[1] += 1
+                whereabouts.note_reading(whereabouts.reading + 1)
         except Exception as error:
-            raise load_error(f"item {job.marks[1]} of {type(dataset).__name__}", error) from error
+            raise load_error(f"item {whereabouts.reading} of {type(dataset).__name__}", error) from error

@@ -1,23 +1,22 @@
 """What the rest of epochwise knows about any source. Each kind is a `Source` and a `Cursor` in one file."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol
-
-from monai.data import get_track_meta
+from typing import Any, ClassVar
 
 from epochwise.order.deal import Layout
 from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
-from epochwise.order.steps import Batch, Place
+from epochwise.order.steps import Batch
 from epochwise.sources.holdings import Holdings
+from epochwise.sources.load import Loadable
 from epochwise.sources.survey import Survey
-from epochwise.utils.messages import EpochwiseError, summary
+from epochwise.sources.tasks import Delivery, Reader, RunTasks, Whereabouts
 
 
-def map_here(load: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def map_here(load: Loadable, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     return ((key, load[key]) for key in keys)
 
 
@@ -32,7 +31,7 @@ class PassConfig:
     deal: bool = False  # all ranks go through one source and split it
     seeded: bool = False  # the order and each record's random numbers come from `seed`
     uneven: str = "exact"
-    key: Callable[[Any], Any] | None = None
+    key: Callable[[Any], object] | None = None
     shard_sizes: dict[int, int] = field(default_factory=dict)
     set_epochs: bool = True  # else calling `set_epoch` is left to the user's own loop
     rank_seeds: bool = True  # ranks with data of their own each get their own order
@@ -42,7 +41,7 @@ class PassConfig:
     drop_last: bool = False
     threads: bool = False
     # Each key with `load[key]`, in order, for a scan that must load to know its keys.
-    map_ahead: Callable[[Any, Iterable[Any]], Iterator[tuple[Any, Any]]] = map_here
+    map_ahead: Callable[[Loadable, Iterable[Any]], Iterator[tuple[Any, Any]]] = map_here
 
     def portable(self) -> "PassConfig":
         """For a worker's reader, without the functions."""
@@ -77,62 +76,10 @@ class PassConfig:
 
 
 @dataclass
-class Task:
-    """For a worker: either keys to load, or a request for the next batch of its own reader."""
-
-    keys: list[Any] | None = None
-    places: Sequence[Place] = ()
-    seed: int | None = None  # with a key's place, it gives that record's seed
-    reader: Callable[[Any], Iterator["Result"]] | None = None  # starts a new pass. It gets the worker's `Job`
-    held: list[bytes] = field(default_factory=list)  # newly kept on the device
-    epoch: int | None = None  # for the `set_epoch` of a persistent worker's datasets
-    track_meta: bool = field(default_factory=get_track_meta)
-
-
-@dataclass
-class Result:
-    batch: Batch = field(default_factory=Batch)
-    ended: bool = False  # this worker's reader has no more
-    dropped: int | None = None  # set in place of a batch that is left out: its records of this rank's own
-    surveys: list[Survey] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    error: BaseException | None = None
-
-
-class RecordFailed(Exception):
-    """Its arguments say which of a task's keys failed. The cursor knows which records those are."""
-
-    def named(self, name: Callable[[int], str]) -> EpochwiseError:
-        more = f" and {len(self.args) - 8} more" if len(self.args) > 8 else ""
-        return load_error(" and ".join(map(name, self.args[:8])) + more, self.__cause__ or self)
-
-
-def name_failures(batch: Batch, name: Callable[[int], str]) -> None:
-    """A worker knows why a record failed, and the cursor knows which it is."""
-    batch.failures = {index: f"{name(index).rstrip(',')}: {why}" for index, why in batch.failures.items()}
-
-
-def load_error(what: Any, cause: BaseException) -> EpochwiseError:
-    error = EpochwiseError(f"Loading {what} failed. {summary(cause)}")
-    error.__cause__ = cause
-    return error
-
-
-class Loading(Protocol):
-    """The workers, as a cursor sees them."""
-
-    def results(self, tasks: Iterable[Task]) -> Iterator[Result]:
-        """Task n goes to worker `n % workers`, and the results come in order."""
-
-    def finish(self, batch: Batch) -> Batch:
-        """Do what the worker has left to the training process."""
-
-
-@dataclass
 class Source:
     """A dataset, taken apart."""
 
-    load: Any  # anything with `load[key]`
+    load: Loadable
     dataset: Any = None  # what workers see as `get_worker_info().dataset`
     shuffle: int = 0  # the buffer size, if there is one
     length: int | None = None  # only a forecast, unless the records are indexed
@@ -156,7 +103,7 @@ class Source:
         """Whether it has `holdings`."""
         return False
 
-    def keys(self, config: PassConfig) -> Iterable[Any]:
+    def keys(self, config: PassConfig) -> Iterable[object]:
         """One pass of what the user's code gives, if `order_is_users`."""
         return ()
 
@@ -167,11 +114,11 @@ class Source:
     def open(self, config: PassConfig, workers: int) -> "Cursor":
         raise NotImplementedError
 
-    def facts(self, config: PassConfig) -> dict[str, Any]:
+    def facts(self, config: PassConfig) -> dict[str, object]:
         """What must be the same on all ranks that share the source, and the same after a resume."""
         return {"kind of source": self.kind, "shuffle size": self.shuffle}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """What else decides the order. It must be the same on all ranks, but may change at a resume."""
         return {}
 
@@ -184,27 +131,27 @@ class Source:
         """The steps of a pass, and whether that is more than a forecast."""
         return (None if self.length is None else self.layout(config).steps(self.length)), True
 
-    def with_cache(self, serve: Callable[[Any], Any]) -> "Source":
+    def with_cache(self, serve: Callable[[Any], Loadable]) -> "Source":
         return replace(self, load=serve(self.load))
 
-    def for_workers(self, config: PassConfig) -> Any:
+    def for_workers(self, config: PassConfig) -> object:
         """What its readers need besides `load`. They find it as `job.context`."""
 
-    def version(self) -> Any:
+    def version(self) -> object:
         """Persistent workers are started again when this changes."""
         return self.length
 
     def holdings(self) -> Holdings | None:
         """For a map-style dataset that does not show its records."""
 
-    def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]] | None:
+    def probe(self, config: PassConfig) -> Reader | None:
         """A reader that surveys the same few items twice, if they can be had again."""
 
     def every_record(self) -> "Source":
         """This source without a sampler that draws only some of the records."""
         return self
 
-    def unloaded(self, config: PassConfig) -> tuple["Source", Callable[[Any], Any] | None]:
+    def unloaded(self, config: PassConfig) -> tuple["Source", Callable[[Any], object] | None]:
         """For a dry run: this source without its costly half, and what turns the items that it gives into records."""
         raise NotImplementedError
 
@@ -212,30 +159,30 @@ class Source:
 class Cursor:
     """One rank's way through one pass, from `config.start` on. Each of its batches says how it moves the position."""
 
-    def __init__(self, source: Any, config: PassConfig, workers: int) -> None:
+    def __init__(self, source: Source, config: PassConfig, workers: int) -> None:
         self.source, self.config, self.workers = source, config, workers
-        self.layout: Layout = source.layout(config)
+        self.layout = source.layout(config)
         self.dealt = config.deal  # all ranks see every record, so their fingerprints and their ends must match
         self.has_origins = False  # the position is each record's origin, which every rank must hear of
         self.dropped = 0  # records of this rank's own
         self.replayed: tuple[int, int] | None = None  # (count, fingerprint) of the records passed over on resume
-        self.iterator: Iterator[Any] | None = None  # the iterator at the bottom, which may not start again
+        self.iterator: Iterator[object] | None = None  # the iterator at the bottom, which may not start again
         self.sampler_state: str | None = None
         self.survey: Survey | None = None  # of items that the fingerprint cannot vouch for
 
-    def batches(self, loading: Loading) -> Iterator[Batch]:
+    def deliveries(self, run: RunTasks) -> Iterator[Delivery]:
         raise NotImplementedError
 
-    def doing(self, marks: Sequence[int]) -> str | None:
-        """For a stall report: what the worker with these marks is at. None if the training process is the slow one."""
+    def doing(self, worker: Whereabouts) -> str | None:
+        """For a stall report: what this worker is busy with. None if the training process is the slow one."""
         raise NotImplementedError
 
-    def layout_facts(self) -> dict[str, Any]:
+    def layout_facts(self) -> dict[str, object]:
         """What must be the same after a resume, if the position is only a count of steps."""
-        sizes = {"number of ranks": self.config.ranks, "batch size": self.layout.batch_size}
+        sizes: dict[str, object] = {"number of ranks": self.config.ranks, "batch size": self.layout.batch_size}
         return {"sharing of the source": "one for all ranks"} if self.config.shared else sizes
 
-    def shared_facts(self) -> dict[str, Any]:
+    def shared_facts(self) -> dict[str, object]:
         """What must be the same on all ranks that share the source, but may change at a resume."""
         return {"batch size": self.layout.batch_size} if self.dealt else {}
 

@@ -1,44 +1,44 @@
 """What the sources that each worker reads for itself have in common: this process asks them for batches in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any
 
-from epochwise.order.steps import Batch, Place
-from epochwise.sources.protocol import Cursor, Loading, RecordFailed, Result, Task, name_failures
+from epochwise.order.steps import Place
+from epochwise.sources.protocol import Cursor
+from epochwise.sources.tasks import Delivery, Fetched, Reader, Result, RunTasks, Task
 
 
 class PullCursor(Cursor):
     seeks = False  # without a position that is common to the readers, batches are loaded again and thrown away
 
-    def readers(self) -> list[Any]:
+    def readers(self) -> Sequence[Reader]:
         """One for each worker."""
         raise NotImplementedError
 
     def receive(self, result: Result, worker: int) -> None:
+        """Take note of a result, also of one that makes no step."""
         self.dropped += result.dropped or 0
-        if not self.config.shared:
-            result.batch.origins, result.batch.taken = [], 0
 
-    def batches(self, loading: Loading) -> Iterator[Batch]:
-        for batch in islice(self._pull(loading), 0 if self.seeks else self.config.start.steps, None):
-            yield self.finish(batch, loading)
-
-    def finish(self, batch: Batch, loading: Loading) -> Batch:
-        def name(index: int) -> str:
-            return self.name(batch.places[index])
-
-        try:
-            batch = loading.finish(batch)
-        except RecordFailed as failed:
-            raise failed.named(name) from failed.__cause__
-        name_failures(batch, name)
-        return batch
+    def steps_from(self, results: Iterator[Result]) -> Iterator[Fetched]:
+        """Each batch of each worker is one step."""
+        steps = (result.fetched for result in results if not result.ended and result.dropped is None)
+        return islice(steps, 0 if self.seeks else self.config.start.steps, None)
 
     def name(self, place: Place) -> str:
         return f"item {place[-1]}"
 
-    def _pull(self, loading: Loading) -> Iterator[Batch]:
+    def deliveries(self, run: RunTasks) -> Iterator[Delivery]:
+        return map(self._delivery, self.steps_from(self._results(run)))
+
+    def _delivery(self, fetched: Fetched) -> Delivery:
+        places = fetched.places
+        if not self.config.shared:
+            fetched = replace(fetched, origins=(), taken=0)
+        return Delivery(fetched, lambda index: self.name(places[index]))
+
+    def _results(self, run: RunTasks) -> Iterator[Result]:
+        """One from each worker in turn, until all of them have ended."""
         ended: set[int] = set()
 
         def tasks() -> Iterator[Task]:
@@ -46,11 +46,10 @@ class PullCursor(Cursor):
             while len(ended) < self.workers:
                 yield Task()
 
-        for number, result in enumerate(loading.results(tasks())):
+        for number, result in enumerate(run(tasks())):
             if result.error is not None:
                 raise result.error
             self.receive(result, number % self.workers)
             if result.ended:
                 ended.add(number % self.workers)
-            elif result.dropped is None:
-                yield result.batch
+            yield result

@@ -1,8 +1,9 @@
 """Sources whose keys are cheap: the training process goes through them and deals them, and the workers load."""
 
 import contextlib
+import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -15,19 +16,20 @@ from epochwise.order.seeds import fold
 from epochwise.order.steps import Batch, Place
 from epochwise.sources.holdings import Holdings, holdings_of
 from epochwise.sources.indexed import parts_of
-from epochwise.sources.load import Load
-from epochwise.sources.protocol import Cursor, Loading, PassConfig, RecordFailed, Result, Source, Task, name_failures
+from epochwise.sources.load import Load, as_load
+from epochwise.sources.protocol import Cursor, PassConfig, Source
 from epochwise.sources.queues import require_index_matters
 from epochwise.sources.survey import FIRST, Survey
+from epochwise.sources.tasks import Delivery, Reader, ReaderJob, RecordFailed, Result, RunTasks, Task, Whereabouts
 from epochwise.utils.messages import brief
 
 
 @dataclass
 class Scanned(Source):
-    scan: Callable[[PassConfig, int], Iterable[Any]] = lambda config, seed: ()
-    record: Callable[[Any], Any] | None = lambda key: key  # a key's record, if that is cheap and stable
+    scan: Callable[[PassConfig, int], Iterable[object]] = lambda config, seed: ()
+    record: Callable[[Any], object] | None = lambda key: key  # a key's record, if that is cheap and stable
     indexed: bool = False
-    iterator: Iterator[Any] | None = None
+    iterator: Iterator[object] | None = None
     generator: torch.Generator | None = None  # that the user's own sampler draws from
     grouped: bool = False  # each key is a list of indices, from a batch sampler
     size: Callable[[Any], int] | None = None  # if one key stands for a whole batch: its records
@@ -53,13 +55,13 @@ class Scanned(Source):
     def hides_records(self) -> bool:
         return self.unknown is not None
 
-    def keys(self, config: PassConfig) -> Iterable[Any]:
+    def keys(self, config: PassConfig) -> Iterable[object]:
         return self.scan(config, config.order_seed)
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
         return _ScanCursor(self, config, workers)
 
-    def facts(self, config: PassConfig) -> dict[str, Any]:
+    def facts(self, config: PassConfig) -> dict[str, object]:
         return super().facts(config) | {"source's length": self.length if self.indexed else None}
 
     def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
@@ -72,10 +74,10 @@ class Scanned(Source):
             require_index_matters(part)
         return holdings_of(self.unknown)
 
-    def for_workers(self, config: PassConfig) -> Any:
+    def for_workers(self, config: PassConfig) -> Callable[[Any], object] | None:
         return config.key if self.unknown is not None and config.ranks > 1 else None
 
-    def probe(self, config: PassConfig) -> Callable[[Any], Iterator[Result]] | None:
+    def probe(self, config: PassConfig) -> Reader | None:
         if self.unknown is not None:
             return _probe_records
         if not self.ready_made or self.iterator is not None:
@@ -83,17 +85,18 @@ class Scanned(Source):
         return lambda job: iter([Result(surveys=[Survey.of(self.scan(config, config.order_seed)) for _ in range(2)])])
 
     def every_record(self) -> Source:
-        if not self.indexed or self.size is not None or not hasattr(self.load, "__len__"):
+        if not self.indexed or self.size is not None or not isinstance(self.load, Sized):
             return self
         count = len(self.load)
         return replace(self, scan=lambda config, seed: range(count), length=count, grouped=False, kept=None)
 
-    def unloaded(self, config: PassConfig) -> tuple[Source, Callable[[Any], Any] | None]:
+    def unloaded(self, config: PassConfig) -> tuple[Source, Callable[[Any], object] | None]:
         # `key` needs the record, and not just its index.
-        return replace(self, load=Load()), self.record or (config.key and self.load.record)
+        return replace(self, load=Load()), self.record or (config.key and as_load(self.load).record)
 
 
-def _probe_records(job: Any) -> Iterator[Result]:
+def _probe_records(job: ReaderJob[Callable[[Any], object] | None]) -> Iterator[Result]:
+    assert isinstance(job.load, Sized)
     indices = sorted({step * (len(job.load) - 1) // 5 for step in range(6)})
     places, identity = [(index,) for index in indices], job.context or (lambda item: item)
     yield Result(surveys=[Survey.of(map(identity, job.items(indices, places, 0))) for _ in range(2)])
@@ -107,43 +110,39 @@ class _ScanCursor(Cursor):
         self.iterator = source.iterator
         self._fingerprinter = Fingerprinter()
         self._fingerprint = 0
-        self._sent: deque[tuple[Share[Any], Task, int, list[str]]] = deque()
+        self._sent: deque[tuple[Share[object], Task, int, list[str]]] = deque()
         self._scan_error: Exception | None = None
         self._scanning = False
         self._shares = self._resumed() if config.start.begun else None
 
-    def batches(self, loading: Loading) -> Iterator[Batch]:
-        for result in loading.results(self._tasks()):
+    def deliveries(self, run: RunTasks) -> Iterator[Delivery]:
+        for result in run(self._tasks()):
             share, task, fingerprint, texts = self._sent.popleft()
-            try:
-                if result.error is not None:
-                    raise result.error
-                batch = loading.finish(result.batch)
-            except RecordFailed as failed:
-                raise failed.named(self._namer(task)) from failed.__cause__
-            self._note_rewritten(share, texts)
-            if batch.failures:
-                own = len(task.places) - len(self._flattened(share.padding)[0])
-                batch.failures = {index: why for index, why in batch.failures.items() if index < own}
-                name_failures(batch, self._namer(task))
-            if batch.loaded and self.source.size is not None:
-                batch.records = self._count(share)
-            elif share.padding:
-                batch.records = min(batch.records, self._count(share) - len(batch.failures))
-            batch.places, batch.fingerprint = task.places, fingerprint
-            batch.taken = len(share.step) if self.config.shared else 0
-            yield batch
+            name = self._namer(task)
+            if isinstance(result.error, RecordFailed):
+                raise result.error.named(name) from result.error.__cause__
+            if result.error is not None:
+                raise result.error
+            fetched = replace(
+                result.fetched,
+                places=task.places,
+                own_items=len(self._flattened(share.own)[0]) if share.padding else None,
+                records=None if self.source.size is None else self._count(share),
+                taken=len(share.step) if self.config.shared else 0,
+                fingerprint=fingerprint,
+            )
+            yield Delivery(fetched, name, functools.partial(self._note_rewritten, share, texts))
         if self._scan_error is not None:
             raise self._scan_error
 
     def records_left(self, batches: Iterator[Batch]) -> int:
         return sum(map(self._count, [*(share for share, *_ in self._sent), *(self._shares or ())]))
 
-    def doing(self, marks: Sequence[int]) -> str | None:
+    def doing(self, worker: Whereabouts) -> str | None:
         keys = None if self._scanning or not self._sent else self._sent[0][1].keys
-        return f"loading {self._name(keys[min(marks[0], len(keys) - 1)]).rstrip(',')}" if keys else None
+        return f"loading {self._name(keys[min(worker.loading, len(keys) - 1)]).rstrip(',')}" if keys else None
 
-    def _resumed(self) -> Iterator[Share[Any]]:
+    def _resumed(self) -> Iterator[Share[object]]:
         start, keys = self.config.start, self._scan()
         count, ranks = start.taken, self.layout.ranks
         if not self.config.shared:
@@ -163,7 +162,7 @@ class _ScanCursor(Cursor):
         self.replayed = passed, self._fingerprint
         return deal(rest if passed == count else (), self.layout, count, spares)
 
-    def _scan(self) -> Iterable[Any]:
+    def _scan(self) -> Iterable[object]:
         generator = self.source.generator
         if generator is not None:  # the order is the sampler's own, so its state is the only way back to it
             if (saved := self.config.start.sampler_state) is not None:
@@ -193,13 +192,13 @@ class _ScanCursor(Cursor):
             self._scan_error = error
         self._scanning = False
 
-    def _flattened(self, dealt: list[tuple[int, Any]]) -> tuple[list[Any], list[Place]]:
+    def _flattened(self, dealt: list[tuple[int, Any]]) -> tuple[list[object], list[Place]]:
         if self.source.grouped:
             places = [(position, index) for position, group in dealt for index in range(len(group))]
             return [key for _, group in dealt for key in group], [*places]
         return [key for _, key in dealt], [(position,) for position, _ in dealt]
 
-    def _add_to_fingerprint(self, keys: Sequence[Any], start: int) -> list[str]:
+    def _add_to_fingerprint(self, keys: Sequence[object], start: int) -> list[str]:
         """Returns the text that stands for each key's record."""
         record, is_simple = self.source.record, self.config.key is None and not self.source.grouped
         texts = self._fingerprinter.texts(list(map(record, keys))) if record and is_simple else []
@@ -213,7 +212,7 @@ class _ScanCursor(Cursor):
                 self.survey.add(self._identity(key))
         return texts
 
-    def _note_rewritten(self, share: Share[Any], texts: list[str]) -> None:
+    def _note_rewritten(self, share: Share[object], texts: list[str]) -> None:
         """Only the rank that has loaded a record sees what a dataset writes into it."""
         if self.source.rewritten is not None:
             for position, key in share.own:
@@ -223,19 +222,19 @@ class _ScanCursor(Cursor):
     def _text(self, key: Any) -> str:
         return self._fingerprinter.text(list(map(self._identity, key)) if self.source.grouped else self._identity(key))
 
-    def _identity(self, key: Any) -> Any:
+    def _identity(self, key: object) -> object:
         record = self.source.record(key) if self.source.record else key
         bare_index = self.source.indexed and isinstance(record, int)  # the dataset shows no record to apply it to
         return record if self.config.key is None or bare_index else self.config.key(record)
 
-    def _count(self, share: Share[Any]) -> int:
-        size = len if self.source.grouped else self.source.size
+    def _count(self, share: Share[object]) -> int:
+        size: Callable[[Any], int] | None = len if self.source.grouped else self.source.size
         return len(share.own) if size is None else sum(size(key) for _, key in share.own)
 
     def _namer(self, task: Task) -> Callable[[int], str]:
         return lambda index: self._name((task.keys or [])[index])
 
-    def _name(self, key: Any) -> str:
+    def _name(self, key: object) -> str:
         record = key
         with contextlib.suppress(Exception):  # the index may be the very thing that is wrong
             record = self.source.record(key) if self.source.record else key

@@ -12,9 +12,10 @@ from epochwise.order.shards import Origin, ShardProgress, assign
 from epochwise.order.shuffle import buffered, permutation
 from epochwise.order.steps import Place
 from epochwise.sources.load import Load
-from epochwise.sources.protocol import Cursor, PassConfig, RecordFailed, Result, Source
+from epochwise.sources.protocol import Cursor, PassConfig, Source
 from epochwise.sources.pulled import PullCursor
 from epochwise.sources.shard_reading import Expected, records_of
+from epochwise.sources.tasks import Fetched, Reader, ReaderJob, RecordFailed, Result, Whereabouts
 from epochwise.utils.messages import brief
 
 _END = object()
@@ -22,25 +23,25 @@ _END = object()
 
 @dataclass
 class Sharded(Source):
-    shards: Sequence[Any] = ()
-    read: Callable[[Any], Iterable[Any]] = iter
+    shards: Sequence[object] = ()
+    read: Callable[[Any], Iterable[object]] = iter
     sizes: dict[int, int] = field(default_factory=dict)
     retries: int = 0
     # By index: the shard that a pass of this stream has read there, and how many records it gave.
-    counted: dict[int, tuple[Any, int]] = field(default_factory=dict, kw_only=True)
+    counted: dict[int, tuple[object, int]] = field(default_factory=dict, kw_only=True)
 
     kind = "sharded"
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
         return ShardCursor(self, config, workers)
 
-    def facts(self, config: PassConfig) -> dict[str, Any]:
+    def facts(self, config: PassConfig) -> dict[str, object]:
         by_name = config.key is not None  # then paths may differ by machine
         shards = [os.path.basename(x) if by_name and isinstance(x, str | os.PathLike) else x for x in self.shards]
         listed = f"{len(shards)} shards with the checksum {digest(Fingerprinter().text(shards)).hex()[:12]}"
         return super().facts(config) | {"list of shards": listed}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         sizes = f"given, with the checksum {digest(repr(self.sizes)).hex()[:12]}" if self.sizes else "not given"
         return {"list of sizes": sizes}
 
@@ -51,10 +52,10 @@ class Sharded(Source):
         ranks = config.ranks if config.deal else 1
         return self.length and self.layout(config).steps(-(-self.length // ranks)), ranks == 1 and workers <= 1
 
-    def for_workers(self, config: PassConfig) -> Any:
-        return replace(self, load=None, counted={})
+    def for_workers(self, config: PassConfig) -> "Sharded":
+        return replace(self, load=Load(), counted={})
 
-    def version(self) -> Any:
+    def version(self) -> object:
         return self.length, list(map(id, self.shards))
 
     def expected(self, shards: Iterable[int], saved: Mapping[int, int]) -> dict[int, Expected]:
@@ -69,17 +70,19 @@ class Sharded(Source):
 
 
 class ShardCursor(PullCursor):
+    source: Sharded
+
     def __init__(self, source: Sharded, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
         self.seeks = self.has_origins = config.shared
         self.dealt = False
         self._shards = list(source.shards)  # The user may change the list for the next pass.
 
-    def layout_facts(self) -> dict[str, Any]:
+    def layout_facts(self) -> dict[str, object]:
         return super().layout_facts() | ({} if self.seeks else {"number of workers": self.workers})
 
-    def doing(self, marks: Sequence[int]) -> str:
-        return f"reading or loading records of shard {brief(self.source.shards[marks[1]])}"
+    def doing(self, worker: Whereabouts) -> str:
+        return f"reading or loading records of shard {brief(self.source.shards[worker.reading])}"
 
     def name(self, place: Place) -> str:
         return f"record {place[1]} of shard {brief(self.source.shards[place[0]])}"
@@ -90,7 +93,7 @@ class ShardCursor(PullCursor):
         return sizes
 
     def receive(self, result: Result, worker: int) -> None:
-        self.note_ends(result.batch.origins)
+        self.note_ends(result.fetched.origins)
         super().receive(result, worker)
 
     def note_ends(self, origins: Iterable[Origin]) -> None:
@@ -99,7 +102,7 @@ class ShardCursor(PullCursor):
     def note_sizes(self, sizes: Mapping[int, int]) -> None:
         self.source.counted.update({index: (self._shards[index], size) for index, size in sizes.items()})
 
-    def readers(self) -> list[Any]:
+    def readers(self) -> Sequence[Reader]:
         config = self.config
         progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
         rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
@@ -120,26 +123,29 @@ class _Reader:
     seed: int
     record_seed: int | None
 
-    def __call__(self, job: Any) -> Iterator[Result]:
-        def opening(shard: int) -> None:
-            job.marks[1] = shard
-
-        for share in deal(read_shards(job.context, self.shards, self.progress, self.seed, opening), self.layout):
+    def __call__(self, job: ReaderJob[Sharded]) -> Iterator[Result]:
+        records = read_shards(job.context, self.shards, self.progress, self.seed, job.whereabouts.note_reading)
+        for share in deal(records, self.layout):
             if share.dropped:
                 yield Result(dropped=len(share.step))
-                continue
-            origins, records = [origin for origin, _ in share.step], [record for _, record in share.step]
-            places = [origin[:2] for origin in origins]
-            try:
-                batch = job.fetch(records, places, self.record_seed)
-            except RecordFailed as failed:
-                names = [name_of(job.context, *pair) for pair in share.step]
-                raise failed.named(names.__getitem__) from failed.__cause__
-            yield Result(replace(batch, places=places, origins=origins))
+            else:
+                yield Result(fetch_records(job, share.step, self.record_seed))
 
 
-def name_of(source: Sharded, origin: Origin, record: Any) -> str:
-    return f"record {origin.offset} of shard {brief(source.shards[origin.shard])}, {brief(record)},"
+def fetch_records(job: ReaderJob[Sharded], records: Sequence[tuple[Origin, object]], seed: int | None) -> Fetched:
+    """Load records that were read from shards. Only the worker has them, so it is the one to name a bad one."""
+
+    def name(index: int) -> str:
+        origin, record = records[index]
+        return f"record {origin.offset} of shard {brief(job.context.shards[origin.shard])}, {brief(record)},"
+
+    origins = [origin for origin, _ in records]
+    places = [(origin.shard, origin.offset) for origin in origins]
+    try:
+        content = job.fetch([record for _, record in records], places, seed)
+    except RecordFailed as failed:
+        raise failed.named(name) from failed.__cause__
+    return Fetched(content, places, origins=origins)
 
 
 def shares(
@@ -158,7 +164,7 @@ def read_shards(
     progress: ShardProgress,
     seed: int,
     opening: Callable[[int], None] | None = None,
-) -> Iterator[tuple[Origin, Any]]:
+) -> Iterator[tuple[Origin, object]]:
     """One reader's records that have not been consumed, through its shuffle buffer."""
     records = (
         pair
@@ -171,7 +177,7 @@ def read_shards(
 
 def read_shard(
     source: Sharded, shard: int, expected: Expected, opening: Callable[[int], None] | None
-) -> Iterator[tuple[Origin, Any]]:
+) -> Iterator[tuple[Origin, object]]:
     if opening is not None:
         opening(shard)
     records, offset = records_of(source.read, source.shards[shard], source.retries, expected), 0

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from epochwise.sources.indexed import inherits, record_finder
 from epochwise.sources.iterables import source_of_iterable
-from epochwise.sources.load import Load
+from epochwise.sources.load import Load, Loadable
 from epochwise.sources.own_order import names_the_world
 from epochwise.sources.protocol import PassConfig, Source
 from epochwise.sources.samplers import announce_epoch, generator_of, is_torchs_own, kept_by, seeded_order, undistributed
@@ -57,13 +57,13 @@ class LoaderSpec:
         return steps and steps * self.repeats, exact
 
 
-def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Any]) -> LoaderSpec:
+def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Loadable]) -> LoaderSpec:
     """`serve` gives a load its cache."""
     stock = any(inherits(data, kind, "__iter__") for kind in (DataLoader, ThreadDataLoader))
     if not stock and not isinstance(data, ThreadedLoader):
         bare = source_of_iterable(data, serve).with_cache(serve) if isinstance(data, IterableDataset) else None
         return LoaderSpec(data, bare or _ready_made(data, serve))
-    spec = LoaderSpec(data, Source(None), data.batch_size, data.batch_sampler is not None, data.drop_last)
+    spec = LoaderSpec(data, Source(Load()), data.batch_size, data.batch_sampler is not None, data.drop_last)
     spec.collate, spec.workers = data.collate_fn, data.num_workers
     spec.options = {name: getattr(data, name) for name in _WORKER_OPTIONS}
     _read_thread_options(data, spec)
@@ -99,7 +99,7 @@ def _sampled(dataset: Any, sampler: Any, config: PassConfig) -> Scanned:
     return with_dataset_checks(source, dataset)
 
 
-def _ready_made(data: Any, serve: Callable[[Any], Any]) -> Scanned:
+def _ready_made(data: Any, serve: Callable[[Any], Loadable]) -> Scanned:
     def scan(config: PassConfig, seed: int) -> Iterable[Any]:
         if data is None:  # an engine may run without data
             return itertools.repeat(None)

@@ -19,7 +19,7 @@ from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.order.shards import ShardProgress
 from epochwise.sources.lanes import Laned
-from epochwise.sources.load import Load
+from epochwise.sources.load import Load, as_load
 from epochwise.sources.own_order import names_the_world
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.scanned import Scanned
@@ -200,7 +200,7 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
         source = adapt(data)
     else:
         source = Scanned(Load(), scan=functools.partial(_call, data), users_order=True)
-    source.load = source.load.then(stream.transform)
+    source.load = as_load(source.load).then(stream.transform)
     return shuffled(source, stream.shuffle)
 
 

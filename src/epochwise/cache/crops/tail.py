@@ -58,8 +58,8 @@ class Tail:
     def compact(self, record: Any) -> Any:
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
-    def __call__(self, record: Any, remember: Remember | None, *, lean: bool) -> Any:
-        """`remember` is None for a record that did not come out of the cache. With `lean`, samples may stay narrow."""
+    def __call__(self, record: Any, remember: Remember | None, *, keep_narrow: bool) -> Any:
+        """`remember` is None for a record that did not come out of the cache."""
         record, dtypes = (record.value, record.dtypes) if isinstance(record, Narrowed) else (record, {})
         narrow_keys = self._narrow_keys if is_on("narrow_labels") else ()  # A stored entry may be narrow anyway.
         if others := {key: dtype for key, dtype in dtypes.items() if key not in narrow_keys}:
@@ -67,7 +67,7 @@ class Tail:
         if self._crop is None:
             return self._run(record)
         volumes = {key: _identity(each) for key, each in record.items()} if type(record) is dict else {}
-        kept = {key: dtypes[key] for key in self._untouched if lean and key in dtypes}
+        kept = {key: dtypes[key] for key in self._untouched if keep_narrow and key in dtypes}
         _current.served = _Served(volumes, dtypes, kept, remember)
         try:
             result = self._run(record)  # `record` stays alive meanwhile, so no other volume gets its addresses

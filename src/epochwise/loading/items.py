@@ -1,0 +1,119 @@
+"""Turns keys into items, each under the seed of its record."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from monai.data import get_track_meta
+from torch.utils.data import Subset
+
+from epochwise.order.seeds import derive
+from epochwise.order.steps import Place
+from epochwise.sources.load import Load, Loadable
+from epochwise.sources.seeding import RecordSeeder
+from epochwise.sources.spec import LoaderSpec
+from epochwise.sources.tasks import RecordFailed, Whereabouts
+from epochwise.utils.batches import STACKING_COLLATES
+from epochwise.utils.messages import EpochwiseError, is_skippable, summary, warn
+from epochwise.utils.walk import leaves_of, replaced
+
+T = TypeVar("T")
+
+TRACK_META_RACE = (
+    "set_track_meta is one flag for all threads, and it is changed while loader threads run, so a volume may miss its "
+    "affine and its resampling. Do not call it in a transform: end the pipeline with EnsureTyped(track_meta=False)."
+)
+
+
+@dataclass
+class Skipped:
+    """Stands for an item that failed to load."""
+
+    why: str
+
+
+class ItemLoader:
+    """Each worker has one of its own."""
+
+    def __init__(self, spec: LoaderSpec, load: Loadable, *, skips: bool, collates_late: bool) -> None:
+        self.load = load
+        self.whereabouts = Whereabouts()
+        self.in_thread = False
+        self.stopping = False
+        self.track_meta = get_track_meta()  # What MONAI's flag is meant to be.
+        self._skips = skips
+        self._collate = spec.collate
+        self._seeder: RecordSeeder | None = None
+        self._keeps_labels_narrow = spec.batched and spec.collate in STACKING_COLLATES and not collates_late
+        self._loads_whole_batches = spec.batched and _has_getitems(load)
+        self._getitems_draws = False
+
+    @property
+    def seeder(self) -> RecordSeeder:
+        if self._seeder is None:  # late, because a `worker_init_fn` may change the pipeline
+            self._seeder = RecordSeeder((self.load, self._collate), use_globals=not self.in_thread)
+        return self._seeder
+
+    def for_thread(self) -> "ItemLoader":
+        return replaced(self, in_thread=True, whereabouts=Whereabouts(), _seeder=None)
+
+    def for_batch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> list[Any]:
+        """The items as `collate_fn` is to get them. With a seed, the seeder must be active."""
+        seeds = [None if seed is None else derive(seed, *place) for place in places]
+        if self._loads_whole_batches:
+            return self._whole_batch(self.load, keys, seeds)
+        fetch = self.load.__getitem__
+        if self._keeps_labels_narrow and type(self.load) is Load:
+            fetch = self.load.with_narrow_labels
+        return [self._item(key, index, seeds[index], fetch) for index, key in enumerate(keys)]
+
+    def one_by_one(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> list[Any]:
+        fetch = self.load.__getitem__
+        with self.seeder.active():
+            return [self._item(key, index, derive(seed, *places[index]), fetch) for index, key in enumerate(keys)]
+
+    def guarded(self, index: int, fetch: Callable[[object], T], key: object) -> T | Skipped:
+        """The item, or what stands for it if it fails and may be skipped."""
+        try:
+            return fetch(key)
+        except Exception as error:
+            if self._skips and is_skippable(error):
+                return Skipped(summary(error))
+            raise RecordFailed(index) from error
+
+    def _whole_batch(self, dataset: Any, keys: Sequence[object], seeds: list[int | None]) -> list[Any]:
+        """`__getitems__` may do more than save time, such as pad a batch. So it is split only if it draws or fails."""
+        with contextlib.suppress(RecordFailed):
+            if not self._getitems_draws:
+                whole = self._item(keys, 0, seeds[0], dataset.__getitems__)
+                self._getitems_draws = seeds[0] is not None and self.seeder.has_drawn(seeds[0])
+                if not self._getitems_draws and not isinstance(whole, Skipped):
+                    return whole
+        parts = [self._item([key], index, seeds[index], dataset.__getitems__) for index, key in enumerate(keys)]
+        parts = [[part] if isinstance(part, Skipped) else part for part in parts]
+        items = [part[0] for part in parts if isinstance(part, list) and len(part) == 1]
+        if len(items) == len(keys) and (_fit_together(items) or self._collate not in STACKING_COLLATES):
+            return items
+        return self._item(keys, 0, seeds[0], dataset.__getitems__)
+
+    def _item(self, key: object, index: int, seed: int | None, fetch: Callable[[object], object]) -> Any:
+        if self.stopping:
+            raise EpochwiseError("The loader was closed.")
+        self.whereabouts.note_loading(index)
+        if seed is not None:
+            self.seeder.seed(seed)
+        item = self.guarded(index, fetch, key)
+        if self.in_thread and get_track_meta() != self.track_meta:
+            warn(TRACK_META_RACE)
+        return item
+
+
+def _fit_together(items: Sequence[object]) -> bool:
+    loaded = (item for item in items if not isinstance(item, Skipped))
+    return len({tuple(np.shape(leaf) for leaf in leaves_of(item)) for item in loaded}) <= 1
+
+
+def _has_getitems(data: object) -> bool:
+    return _has_getitems(data.dataset) if type(data) is Subset else bool(getattr(data, "__getitems__", None))

@@ -1,0 +1,157 @@
+"""What passes between a cursor, which knows the records, and the workers, which load them.
+
+cursor --Task--> worker --Result--> cursor --Delivery--> BatchReader --Batch--> the ranks
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from monai.data import get_track_meta
+
+from epochwise.order.shards import Origin
+from epochwise.order.steps import Place
+from epochwise.sources.load import Loadable
+from epochwise.sources.survey import Survey
+from epochwise.utils.messages import EpochwiseError, summary
+
+Context_co = TypeVar("Context_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Items:
+    """Loaded items that the training process has yet to collate."""
+
+    values: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Collated:
+    """What `collate_fn` has made of some items. Without rows, there is nothing to run."""
+
+    data: Any = None
+    rows: Sequence[int] = ()  # For each sample in `data`, the index of its item.
+    unclear: bool = False  # Its arrays disagree on the number of samples.
+    failures: Mapping[int, str] = field(default_factory=dict)  # By index: why that item was skipped.
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """One step's items, and what is known of them."""
+
+    content: Items | Collated = field(default_factory=Collated)
+    places: Sequence[Place] = ()  # One for each item.
+    slots: Sequence[int] | None = None  # One for each item, if this rank's share of the step may have holes.
+    own_items: int | None = None  # If it is set, the items from this index on are padding.
+    records: int | None = None  # If one item is a whole batch: how many records of this rank's own it holds.
+    origins: Sequence[Origin] = ()  # This and the rest are as in `Batch`.
+    taken: int = 0
+    fingerprint: int = 0
+    hits: int = 0
+    misses: int = 0
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What a cursor hands on for one step."""
+
+    fetched: Fetched
+    name: Callable[[int], str]  # Names the record of the item with this index, for a message.
+    when_collated: Callable[[], None] | None = None
+
+
+class Whereabouts:
+    """Where a worker is, for stall reports. A worker process keeps the two numbers in shared memory."""
+
+    def __init__(self, numbers: MutableSequence[int] | memoryview | None = None) -> None:
+        self._numbers = [0, 0] if numbers is None else numbers
+
+    @property
+    def loading(self) -> int:
+        """The index of the key that is being loaded."""
+        return self._numbers[0]
+
+    @property
+    def reading(self) -> int:
+        """The number of the shard, or of the iterable's item, that is being read."""
+        return self._numbers[1]
+
+    def note_loading(self, index: int) -> None:
+        self._numbers[0] = index
+
+    def note_reading(self, number: int) -> None:
+        self._numbers[1] = number
+
+
+class ReaderJob(Protocol[Context_co]):
+    """The worker, as a reader that runs in it sees it."""
+
+    @property
+    def context(self) -> Context_co:
+        """What `Source.for_workers` has returned."""
+
+    @property
+    def load(self) -> Loadable: ...
+
+    @property
+    def dataset(self) -> Any: ...
+
+    @property
+    def in_thread(self) -> bool: ...
+
+    @property
+    def whereabouts(self) -> Whereabouts: ...
+
+    def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Items | Collated:
+        """Load the keys, and assemble their items."""
+
+    def items(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> list[Any]:
+        """Load the keys one by one."""
+
+    def assemble(self, items: list[Any]) -> Items | Collated:
+        """Collate the items, unless that is left to the training process."""
+
+
+# Goes through a worker's part of one pass. Each kind of source has readers for its own kind of context.
+Reader = Callable[[ReaderJob[Any]], Iterator["Result"]]
+
+
+@dataclass
+class Task:
+    """For a worker: either keys to load, or a request for the next batch of its own reader."""
+
+    keys: Sequence[object] | None = None
+    places: Sequence[Place] = ()
+    seed: int | None = None  # with a key's place, it gives that record's seed
+    reader: Reader | None = None  # starts a new pass
+    keys_on_device: list[bytes] = field(default_factory=list)  # Those that this worker has not heard of yet.
+    epoch: int | None = None  # for the `set_epoch` of a persistent worker's datasets
+    track_meta: bool = field(default_factory=get_track_meta)
+
+
+@dataclass
+class Result:
+    fetched: Fetched = field(default_factory=Fetched)
+    ended: bool = False  # this worker's reader has no more
+    dropped: int | None = None  # set in place of a batch that is left out: its records of this rank's own
+    surveys: list[Survey] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    error: BaseException | None = None
+
+
+# The workers, as a cursor sees them. Task n goes to worker `n % workers`, and the results come in order.
+RunTasks = Callable[[Iterable[Task]], Iterator[Result]]
+
+
+class RecordFailed(Exception):
+    """Its arguments say which of a task's keys failed. The cursor knows which records those are."""
+
+    def named(self, name: Callable[[int], str]) -> EpochwiseError:
+        more = f" and {len(self.args) - 8} more" if len(self.args) > 8 else ""
+        return load_error(" and ".join(map(name, self.args[:8])) + more, self.__cause__ or self)
+
+
+def load_error(what: str, cause: BaseException) -> EpochwiseError:
+    error = EpochwiseError(f"Loading {what} failed. {summary(cause)}")
+    error.__cause__ = cause
+    return error
