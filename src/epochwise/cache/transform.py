@@ -56,8 +56,8 @@ class CachedTransform:
 
     # MONAI's loaders reseed whatever they reach through a `__dict__`, and would follow the watch into modules.
     __slots__ = (
-        "_foreign",
         "_handle",
+        "_has_other_code",
         "_leaves",
         "_stretches",
         "_tails",
@@ -167,19 +167,19 @@ class CachedTransform:
             self._watch.describe(sequence, functools.partial(_contents, sequence), lambda _: "")
         self._leaves = leaves(self.transform)
         self._texts = []
-        self._foreign: list[bool] = []
+        self._has_other_code: list[bool] = []
         self._tails: dict[int, Tail] = {}
         for index, leaf in enumerate(self._leaves):
             if not is_deterministic(leaf) or targets_accelerator(leaf.transform):
                 break
             try:
-                text, foreign = describe_transform((leaf.transform, leaf.lazy, leaf.context), self._watch)
+                text, has_other_code = describe_transform((leaf.transform, leaf.lazy, leaf.context), self._watch)
             except Undescribable as reason:
                 risk = "its result may be random" if isinstance(reason, HoldsRandomness) else "it has no reliable key"
                 self._handle.warn_once(f"Caching ends before {leaf.name}: it holds {reason}, so {risk}.")
                 break
             self._texts.append(known_texts[index] if known_texts and index < len(known_texts) else text)
-            self._foreign.append(foreign)
+            self._has_other_code.append(has_other_code)
         self._cut_at(len(self._texts))
         if self._leaves and not isinstance(first := self._leaves[0].transform, Transform | RandomizableTrait):
             self._handle.warn_once(
@@ -190,12 +190,12 @@ class CachedTransform:
 
     def _cut_at(self, limit: int) -> None:
         cut = safe_cut(self._leaves, limit)
-        # A stretch ends on both sides of a foreign leaf, unless that would split a lazy run.
-        edges = {edge for index in range(cut) if self._foreign[index] for edge in (index, index + 1)}
+        # A stretch ends on both sides of a leaf that is not MONAI's, unless that would split a lazy run.
+        edges = {edge for index in range(cut) if self._has_other_code[index] for edge in (index, index + 1)}
         bounds = sorted({0, cut} | {edge for edge in edges if safe_cut(self._leaves, edge) == edge})
         self._stretches = []
         for start, stop in itertools.pairwise(bounds):
-            names = " or ".join(self._leaves[index].name for index in range(start, stop) if self._foreign[index])
+            names = " or ".join(self._leaves[index].name for index in range(start, stop) if self._has_other_code[index])
             if names and self._handle.knows(self._draws(start)):
                 self._end_before(start, names)
                 return

@@ -16,7 +16,7 @@ from epochwise.loading.reader import BatchReader
 from epochwise.order.position import Facts, PassPosition, Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup
-from epochwise.sources.epochs import EpochTeller
+from epochwise.sources.epochs import SetEpoch
 from epochwise.sources.samplers import is_distributed
 from epochwise.sources.scans import continues, length_of
 from epochwise.utils.messages import EpochwiseError, brief, warn
@@ -67,7 +67,7 @@ class Fetcher:
         self._pool: WorkerPool | None = None
         self._pass: Pass | None = None
         self._spent_iterator: object = None  # that the last pass has used up
-        self._epochs = EpochTeller()
+        self._epochs = SetEpoch()
         self._own_order = OwnOrder()
 
     @property
@@ -77,7 +77,7 @@ class Fetcher:
 
     def use(self, data: Any) -> None:
         """At the start of a run."""
-        self._epochs.look(data)
+        self._epochs.notice_users_calls(data)
         if data is not self.data:
             self.replace_data(data)
         elif self.state is PassState.ENDED:
@@ -157,7 +157,7 @@ class Fetcher:
         self.state = PassState.USED
         config = pass_config(run.options, replace(ahead, current=start), run.role.uneven)
         _refuse_accelerate(self.data, dealt=config.deal and config.ranks > 1)
-        told = self._epochs.tell(self.data, start.number)
+        told = self._epochs.call(self.data, start.number)
         spec = replace(self._opener.spec(self.data, config, run.options), epoch=told)
         self.forecast = spec.steps(config)[0]
         if run.role.trains and config.deal and config.rank == 0 and not epoch.length and is_distributed(self.data):

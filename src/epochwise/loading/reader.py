@@ -13,7 +13,7 @@ from epochwise.loading.ahead import map_ahead
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.order.seeds import derive
-from epochwise.order.steps import Batch, Place, fresh
+from epochwise.order.steps import Batch, Place, shallow_copy
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import Collated, Delivery, Fetched, Items, RecordFailed, Result, Task
@@ -41,7 +41,7 @@ class BatchReader:
         for delivery in self.cursor.deliveries(self.results):
             batch = self._batch_of(delivery)
             for left in range(self.spec.repeats - done - 1, 0, -1):
-                yield replace(batch, data=fresh(batch.data), repeats_left=left, hits=0, misses=0, failures={})
+                yield replace(batch, data=shallow_copy(batch.data), repeats_left=left, hits=0, misses=0, failures={})
             yield batch
             done = 0
 

@@ -12,7 +12,7 @@ from monai.data import MetaTensor, list_data_collate
 from epochwise.cache.crops.narrow import NarrowSample, widened
 from epochwise.loading.buffers import Buffers
 from epochwise.utils.batches import outside_worker
-from epochwise.utils.tensors import dressed, plain
+from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import leaves_of
 
 _LARGE = 2**18  # bytes of a batch's tensor
@@ -34,7 +34,7 @@ def collate_into(buffers: Buffers | None, collate: Any, items: list[Any]) -> tup
         last = 0
         for key in path:
             holder, last = holder[last], key
-        holder[last] = dressed(stack, holder[last])
+        holder[last] = with_meta(stack, holder[last])
         batch = batch if path else holder[0]
     return batch, [row for row, item in enumerate(items) for _ in item] if splices else range(len(items))
 
@@ -67,9 +67,9 @@ class _Stacker:
         same = all(type(each) is type(column[0]) and each.layout == torch.strided for each in column)
         stack = self._stack(list(map(plain, column)), dtype) if same else None
         if stack is None:
-            return [dressed(plain(each).to(dtype), each) for each in column] if dtype else column
+            return [with_meta(plain(each).to(dtype), each) for each in column] if dtype else column
         self.stacks[path] = stack
-        return [dressed(stack.new_zeros([1] * (stack.ndim - 1)), each) for each in column]
+        return [with_meta(stack.new_zeros([1] * (stack.ndim - 1)), each) for each in column]
 
     def _stack(self, tensors: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor | None:
         first, usual = tensors[0], (False, False, True)

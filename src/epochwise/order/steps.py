@@ -96,6 +96,6 @@ def in_record_order(places: Sequence[Sequence[Place]]) -> list[tuple[int, int]]:
     return [(rank, index) for _, rank, index in sorted(keyed)]
 
 
-def fresh(data: Any) -> Any:
+def shallow_copy(data: Any) -> Any:
     """Step functions pop from and assign to the batch, and a filler or repeat needs it as it was loaded."""
     return data.copy() if type(data) in (dict, list) else data

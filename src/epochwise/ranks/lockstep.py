@@ -18,7 +18,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from epochwise.order.shards import Origin
-from epochwise.order.steps import Batch, Step, fresh
+from epochwise.order.steps import Batch, Step, shallow_copy
 from epochwise.ranks.control import ControlGroup, Round
 from epochwise.utils.messages import EpochwiseError, summary
 
@@ -210,7 +210,7 @@ class Lockstep:
         own, failed = counts[self.control.rank], any(each.failures for each in statuses)
         failures = self.control.exchange(batch.failures) if failed else []
         return Step(
-            data=batch.data if batch.loaded or not self._held else fresh(self._held[0]),
+            data=batch.data if batch.loaded or not self._held else shallow_copy(self._held[0]),
             batch=batch,
             seed=self.seed,
             counts=counts,
@@ -232,7 +232,7 @@ class Lockstep:
 
     def _keep_a_batch(self, batch: Batch, statuses: list[_Status]) -> None:
         if batch.loaded:
-            self._held = [fresh(batch.data)]
+            self._held = [shallow_copy(batch.data)]
         holders = [rank for rank, each in enumerate(statuses) if each.state == _State.LOADED]
         if self._lacking.difference(holders):
             borrowed = self.control.broadcast(batch.data, holders[0])

@@ -21,7 +21,7 @@ def datasets_with_epochs(root: Any) -> list[Any]:
     return found
 
 
-class EpochTeller:
+class SetEpoch:
     """Calls `set_epoch`, unless the user's own code is seen to do so.
 
     It is seen by a change in a number that `set_epoch` sets. Each call of ours shows which numbers those are. Before
@@ -29,10 +29,13 @@ class EpochTeller:
     """
 
     def __init__(self) -> None:
-        self._left_at: dict[int, dict[Any, int]] = {}  # By a dataset's id: the numbers that its `set_epoch` sets.
+        self._left_at: dict[
+            int, dict[tuple[int, str], int]
+        ] = {}  # By a dataset's id: the numbers that its `set_epoch` sets.
         self._users_own = False
 
-    def look(self, data: Any) -> list[Any]:
+    def notice_users_calls(self, data: Any) -> list[Any]:
+        """Returns the datasets that have a `set_epoch`."""
         datasets = datasets_with_epochs(getattr(data, "dataset", data if isinstance(data, IterableDataset) else None))
         left_at = {}
         for each in datasets:
@@ -43,9 +46,9 @@ class EpochTeller:
         self._left_at = left_at
         return datasets
 
-    def tell(self, data: Any, number: int) -> int | None:
+    def call(self, data: Any, number: int) -> int | None:
         """`number` if the datasets have been told it."""
-        datasets = self.look(data)
+        datasets = self.notice_users_calls(data)
         if self._users_own or not datasets:
             return None
         for each in datasets:

@@ -31,13 +31,13 @@ class Holdings(NamedTuple):
 def holdings_of(dataset: Any) -> Holdings:
     functions = [each for each in functions_of(dataset) if each.__name__ != "__init__"]
     roots = [dataset, *(value for each in functions for value in (global_values(each) | closure_values(each)).values())]
-    held = [pair for root in roots for pair in _held(root, 0, set())]
-    lists = "".join(text for length, text in held if length == len(dataset))
-    state = None if any(mentions(each, _RANK) for each in functions) else digest("".join(text for _, text in held))
+    samples = [pair for root in roots for pair in _samples_of(root, 0, set())]
+    lists = "".join(text for length, text in samples if length == len(dataset))
+    state = None if any(mentions(each, _RANK) for each in functions) else digest("".join(text for _, text in samples))
     return Holdings(state, digest(lists) if lists else None)
 
 
-def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, str]]:
+def _samples_of(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, str]]:
     """A sample of each list or array in `value` with its length, and each plain value."""
     if isinstance(value, _PLAIN):
         yield None, "pid" if type(value) is int and value == os.getpid() else repr(value)  # kept to notice a fork
@@ -51,7 +51,7 @@ def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, 
         seen.add(id(value))
         items = value.items() if isinstance(value, Mapping) else value
         sample = list(islice(items, 0, None, len(value) // _SAMPLED + 1))
-        parts = [each for item in sample for each in _held(item, depth + 1, seen)]
+        parts = [each for item in sample for each in _samples_of(item, depth + 1, seen)]
         folder = os.path.commonprefix([text for _, text in parts if "/" in text]).rpartition("/")[0]  # noqa: RUF071
         yield len(value), "".join(text.removeprefix(folder) for _, text in parts)  # it may differ by machine
         yield None, folder
@@ -60,4 +60,4 @@ def _held(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, 
         seen.add(id(value))
         slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
         for name in (*getattr(value, "__dict__", ()), *slots):
-            yield from _held(getattr(value, name, None) if name[:2] != "__" else None, depth + 1, seen)
+            yield from _samples_of(getattr(value, name, None) if name[:2] != "__" else None, depth + 1, seen)

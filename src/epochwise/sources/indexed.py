@@ -106,19 +106,19 @@ def parts_of(dataset: Any) -> list[Any]:
 def hides_records(dataset: Any) -> bool:
     """Whether two such datasets may differ although `record_finder` shows the same."""
     finders = (_finder(dataset), *map(_finder, parts_of(dataset)))
-    return None in finders or any(_is_foreign(part) for part in parts_of(dataset))
+    return None in finders or any(_is_users_own(part) for part in parts_of(dataset))
 
 
 def rewritten_records(dataset: Any) -> dict[tuple[str, str], str] | None:
     """For a dataset whose own code may write into the records that it shows. The notes last as long as it does."""
-    if not any(_is_foreign(part) and _finder(part) for part in parts_of(dataset)):
+    if not any(_is_users_own(part) and _finder(part) for part in parts_of(dataset)):
         return None
     if id(dataset) not in _rewritten:
         weakref.finalize(dataset, _rewritten.pop, id(dataset))
     return _rewritten.setdefault(id(dataset), {})
 
 
-def _is_foreign(dataset: Any) -> bool:
+def _is_users_own(dataset: Any) -> bool:
     return not isinstance(dataset, _IN_MEMORY) and not type(dataset).__module__.startswith(
         ("monai.", "torch.", "epochwise.")
     )

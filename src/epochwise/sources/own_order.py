@@ -43,7 +43,7 @@ Exchange = Callable[[Any], list[Any]]  # It takes this rank's value, and gives t
 
 
 @dataclass
-class Held:
+class Contents:
     """What one rank's data holds before it runs."""
 
     rank_places: set[int]  # Which of its whole numbers, counted in the order of the walk, equal the rank.
@@ -64,7 +64,7 @@ class Evidence:
     draws: bool  # The user's code takes part in making the order.
     distributed_sampler: bool
     named: bool
-    held: Held
+    contents: Contents
     trials: list[Trial] = field(default_factory=list)  # Two under one seed, and one under another.
 
 
@@ -84,7 +84,7 @@ def may_have_own_order(data: Any, source: Source, config: PassConfig, exchange: 
 def evidence_at_rest(data: Any, source: Source, config: PassConfig) -> Evidence:
     samplers = [each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(data, name, None))]
     distributed = any(isinstance(each, DistributedSampler) for each in samplers)
-    return Evidence(source.order_is_users, distributed, names_the_world(data), _held(data, config))
+    return Evidence(source.order_is_users, distributed, names_the_world(data), _contents(data, config))
 
 
 def needs_trials(everyone: list[Evidence]) -> bool:
@@ -119,7 +119,7 @@ def conclude(everyone: list[Evidence]) -> bool:
     odd, agreeing = _compare(first)
     if agreeing and not odd:
         return True  # Under a common seed they would all have the same records.
-    holds_both = _hold_their_rank(everyone) and all(each.held.world_size for each in everyone)
+    holds_both = _hold_their_rank(everyone) and all(each.contents.world_size for each in everyone)
     if holds_both or any(each.trials[0].asked_world_size for each in everyone):
         return False
     # What differs between two trials with one seed is noise, and says nothing about which records a rank has.
@@ -166,12 +166,12 @@ def _ignores_seed(one: Survey, other: Survey, path: str) -> bool:
 
 
 def _hold_their_rank(everyone: list[Evidence]) -> bool:
-    return bool(set.intersection(*(each.held.rank_places for each in everyone)))
+    return bool(set.intersection(*(each.contents.rank_places for each in everyone)))
 
 
 def _hold_other_records(everyone: list[Evidence]) -> bool:
     """Whether the data was split before it was handed over."""
-    samples = [each.held.records for each in everyone]
+    samples = [each.contents.records for each in everyone]
     return all(samples) and len(set.union(*samples)) == sum(map(len, samples))
 
 
@@ -209,7 +209,7 @@ def _is_used_up_by_reading(thing: Any) -> bool:
     return isinstance(thing, _USED_UP_BY_READING) and thing not in (sys.stdout, sys.stderr)
 
 
-def _held(data: Any, config: PassConfig) -> Held:
+def _contents(data: Any, config: PassConfig) -> Contents:
     things = list(reachable(_roots(data)))
     methods = [function for thing in things for function in functions_of(thing)]
     values = [value for thing in things if not isinstance(thing, list | tuple) for value in parts_in(thing)]
@@ -218,7 +218,7 @@ def _held(data: Any, config: PassConfig) -> Held:
     numbers = [value for value in values if type(value) is int]
     places = {place for place, number in enumerate(numbers) if number in ranks}
     lists = [value for value in values if isinstance(value, list | tuple | range) or _is_array(value)]
-    return Held(places, config.ranks in numbers, _sample(max(lists, key=len, default=())))
+    return Contents(places, config.ranks in numbers, _sample(max(lists, key=len, default=())))
 
 
 def _is_array(value: Any) -> bool:

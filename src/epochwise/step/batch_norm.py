@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from epochwise.step.running import Running
-from epochwise.utils.tensors import dressed, plain
+from epochwise.utils.tensors import plain, with_meta
 
 
 def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ class _Mode(TorchFunctionMode):
             running_mean.lerp_(mean.to(running_mean.dtype), rate)
             running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), rate)
         statistics = mean, variance, count, eps
-        return dressed(_Normalize.apply(plain(input), weight, bias, *statistics, self._running, self._layer), input)
+        return with_meta(_Normalize.apply(plain(input), weight, bias, *statistics, self._running, self._layer), input)
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:

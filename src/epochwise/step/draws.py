@@ -18,7 +18,7 @@ from epochwise.order.seeds import derive
 from epochwise.step.running import Running, current, steps_in_force, uncompiled
 from epochwise.utils.generators import globals_kept, seed_globals
 from epochwise.utils.messages import warn
-from epochwise.utils.tensors import dressed, plain
+from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import overridden
 
 _MOST_CALLS = 2**24
@@ -67,7 +67,7 @@ def dropping(second_axis: set[int], running: Running, module: Any, forward: Any,
     values, *rest = args
     name, axis = running.layers[id(module)][0], int(id(module) in second_axis)
     with overridden(module, {"inplace": False}):
-        return dressed(_by_sample(running, name, lambda each: forward(each, *rest, **kwargs), [values], axis), values)
+        return with_meta(_by_sample(running, name, lambda each: forward(each, *rest, **kwargs), [values], axis), values)
 
 
 @contextlib.contextmanager

@@ -71,8 +71,8 @@ def shapes_in(batch: Any) -> list[tuple[int, ...]]:
 
 
 def _batch_shapes(items: list[Any], batch: Any) -> list[tuple[int, ...]]:
-    held = {id(part) for item in items if item is not None for part in (item, *_parts(item))}
-    return list(_shapes(batch, held))
+    item_ids = {id(part) for item in items if item is not None for part in (item, *_parts(item))}
+    return list(_shapes(batch, item_ids))
 
 
 def _stacked_sizes(items: list[Any], shapes: list[tuple[int, ...]]) -> list[int]:
@@ -88,12 +88,12 @@ def _parts(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else list(vars(value).values()) if is_dataclass(value) else ()
 
 
-def _shapes(value: Any, held: set[int]) -> Iterator[tuple[int, ...]]:
+def _shapes(value: Any, item_ids: set[int]) -> Iterator[tuple[int, ...]]:
     """Of its arrays, and of its lists that have an entry for each sample."""
     if hasattr(value, "ndim") and hasattr(value, "shape"):
         yield from [tuple(value.shape)] if value.ndim else []
-    elif isinstance(value, list | tuple) and value and all(type(each) is str or id(each) in held for each in value):
+    elif isinstance(value, list | tuple) and value and all(type(each) is str or id(each) in item_ids for each in value):
         yield (len(value),)
     else:
         for part in _parts(value):
-            yield from _shapes(part, held)
+            yield from _shapes(part, item_ids)

@@ -12,7 +12,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor)
 
 
-def dressed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def with_meta(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`tensor` with the metadata of `like`, if that has any."""
     if not isinstance(like, MetaTensor):
         return tensor
     result = tensor.as_subclass(type(like))

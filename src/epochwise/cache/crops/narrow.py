@@ -7,7 +7,7 @@ import torch
 from monai.data import MetaTensor
 
 from epochwise.utils.codec import Narrowed
-from epochwise.utils.tensors import dressed, plain
+from epochwise.utils.tensors import plain, with_meta
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64, torch.int32: torch.int32, torch.int64: torch.int64}
 _SMALLEST = 2**14  # voxels
@@ -27,7 +27,7 @@ def narrowed(record: Any, keys: Iterable[Any]) -> Any:
 
 
 def widened(record: dict[Any, Any], dtypes: dict[Any, torch.dtype]) -> dict[Any, Any]:
-    return record | {key: dressed(plain(record[key]).to(dtype), record[key]) for key, dtype in dtypes.items()}
+    return record | {key: with_meta(plain(record[key]).to(dtype), record[key]) for key, dtype in dtypes.items()}
 
 
 def _narrow(volume: Any) -> torch.Tensor | None:
@@ -43,7 +43,7 @@ def _narrow(volume: Any) -> torch.Tensor | None:
         if _fits(flat[:: len(flat) // 4096 | 1].contiguous(), dtype) and all(
             _fits(x, dtype) for x in flat.split(_CHUNK)
         ):
-            return dressed(values.to(dtype), volume)
+            return with_meta(values.to(dtype), volume)
     return None
 
 

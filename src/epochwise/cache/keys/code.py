@@ -48,7 +48,7 @@ class _CodeDescriber(Describer):
         super().__init__()
         self._watch = watch
         self._recipes = 0  # How many of pickle's recipes are being described.
-        self.foreign = False  # met code that is not MONAI's own
+        self.met_other_code = False  # That is, code that is not MONAI's own.
 
     def other(self, value: Any) -> str:
         if isinstance(value, GENERATOR_TYPES) or (isinstance(value, RandomizableTrait) and not is_sequence(value)):
@@ -87,7 +87,7 @@ class _CodeDescriber(Describer):
             except Undescribable as reason:  # a pandas row or a PIL image knows better what its state is
                 if isinstance(reason, HoldsRandomness) or not _has_own_state(value):
                     raise
-        self.foreign = True
+        self.met_other_code = True
         if callable(value) and _goes_by_name(value):
             if not _is_installed(value):
                 raise _unseen_code(value)
@@ -119,14 +119,14 @@ class _CodeDescriber(Describer):
 
     def _class(self, kind: type) -> str:
         if is_library(kind.__module__):
-            self.foreign |= kind.__module__.partition(".")[0] not in ("monai", "numpy", "builtins")
+            self.met_other_code |= kind.__module__.partition(".")[0] not in ("monai", "numpy", "builtins")
             return self._versioned(kind.__module__, qualified(kind))
-        self.foreign = True
+        self.met_other_code = True
         return qualified(kind) + self.text(kind.__bases__) + self._slots(kind, lambda: _members(kind))
 
     def _function(self, function: FunctionType) -> str:
         module = function.__globals__.get("__name__")
-        self.foreign |= not (module or "").startswith("monai.")
+        self.met_other_code |= not (module or "").startswith("monai.")
         if is_library(module) and "<" not in function.__code__.co_name and not function.__closure__:
             return self._versioned(module, qualified(function))
         fixed = self.text((function.__code__, function.__defaults__, function.__kwdefaults__))
@@ -244,7 +244,7 @@ def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:
     """A transform's description, and whether it runs any code that is not MONAI's."""
     describer = _CodeDescriber(watch)
     try:
-        return digest(describer.text(transform)).hex(), describer.foreign
+        return digest(describer.text(transform)).hex(), describer.met_other_code
     except RecursionError as error:
         raise Undescribable("objects that are nested too deeply") from error
 

@@ -27,17 +27,19 @@ class _Holder:
     thing: Any
     read: Callable[[], Mapping[str, Any]]
     texts: dict[str, str]
-    marks: dict[str, Any]
-    kept: list[Any]  # what the marks name by id
+    snapshots: dict[str, Any]
+    kept: list[Any]  # what the snapshots name by id
 
     def changed(self) -> list[str]:
-        marks = _marks(self.read(), [])
-        if marks == self.marks:
+        snapshots = _snapshots(self.read(), [])
+        if snapshots == self.snapshots:
             return []
         pinned = _pinned.get(id(self.thing), (None, {}))[1]
-        names = (marks.keys() | self.marks.keys()) - pinned.keys()
+        names = (snapshots.keys() | self.snapshots.keys()) - pinned.keys()
         return [
-            name for name in names if name not in marks or name not in self.marks or marks[name] != self.marks[name]
+            name
+            for name in names
+            if name not in snapshots or name not in self.snapshots or snapshots[name] != self.snapshots[name]
         ]
 
 
@@ -53,7 +55,7 @@ class Watch:
         texts = {name: pinned[name] if name in pinned else text(value) for name, value in variables.items()}
         present = {name: each for name, each in texts.items() if each is not None}
         kept: list[Any] = []
-        self._holders.append(_Holder(thing, read, present, _marks(variables, kept), kept))
+        self._holders.append(_Holder(thing, read, present, _snapshots(variables, kept), kept))
         return "{" + ",".join(f"{name}={each}" for name, each in sorted(present.items())) + "}"
 
     def changed(self) -> bool:
@@ -66,18 +68,18 @@ class Watch:
                 _pinned.setdefault(id(holder.thing), (holder.thing, {}))[1][name] = holder.texts.get(name)
 
 
-def _marks(variables: Mapping[str, Any], kept: list[Any]) -> dict[str, Any]:
-    return {name: value if type(value) in _VALUES else _mark(value, kept) for name, value in variables.items()}
+def _snapshots(variables: Mapping[str, Any], kept: list[Any]) -> dict[str, Any]:
+    return {name: value if type(value) in _VALUES else _snapshot(value, kept) for name, value in variables.items()}
 
 
-def _mark(value: Any, kept: list[Any], depth: int = 0) -> Any:
+def _snapshot(value: Any, kept: list[Any], depth: int = 0) -> Any:
     if type(value) in _VALUES:
         return value
     kept.append(value)
     if isinstance(value, list | tuple | dict | set):
         items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST else []
         if len(items) <= _LONG and depth < _DEEPEST:
-            return id(value), len(value), [_mark(item, kept, depth + 1) for item in items]
+            return id(value), len(value), [_snapshot(item, kept, depth + 1) for item in items]
         kept.append(items)  # Of a long one, only the exchange of an item is noticed.
         return id(value), len(value), list(map(id, items))
     if isinstance(value, torch.nn.Parameter):
