@@ -1,0 +1,110 @@
+"""Each shape of loop ends as one stock process does, or is told what is wrong. None is silently wrong."""
+
+from typing import NamedTuple
+
+import pytest
+
+from support import shapes
+from support.ranks import run_ranks, world
+from support.toys import gap, outcome
+
+ALWAYS, WITH_EFFECTS, ON_RANKS = "always", "on several ranks, or with invariant", "on several ranks"
+WITH_INVARIANT, WITH_BOTH = "with invariant", "with invariant on several ranks"
+
+
+class Told(NamedTuple):
+    """When a shape is not simply equal, and what its error or warning says then."""
+
+    when: str
+    kind: str
+    text: str
+
+    def applies(self, ranks, invariant):
+        several = ranks > 1
+        cases = {ON_RANKS: several, WITH_INVARIANT: invariant, WITH_EFFECTS: several or invariant}
+        return (cases | {ALWAYS: True, WITH_BOTH: several and invariant})[self.when]
+
+
+EQUAL = None
+SHAPES = {
+    shapes.plain: EQUAL,
+    shapes.steps_in_turn: EQUAL,
+    shapes.steps_one_ahead: EQUAL,
+    shapes.steps_all_fetched_first: EQUAL,
+    shapes.steps_from_a_thread: EQUAL,
+    shapes.steps_fetched_across_epochs: EQUAL,
+    shapes.steps_with_a_break_behind_a_prefetcher: EQUAL,
+    shapes.steps_of_two_loaders: EQUAL,
+    shapes.steps_out_of_order: Told(ALWAYS, "error", "step 3 was begun before step 1"),
+    shapes.steps_run_twice: Told(ALWAYS, "error", "step 1 has been begun before"),
+    shapes.batches_one_ahead: Told(WITH_EFFECTS, "error", "loader.steps()"),
+    shapes.batches_ahead_across_epochs: Told(WITH_EFFECTS, "error", "loader.steps()"),
+    shapes.batches_all_fetched_first: Told(WITH_EFFECTS, "error", "outside any step"),
+    shapes.batches_from_a_thread: Told(WITH_EFFECTS, "error", "loader.steps()"),
+    shapes.cycled_by_itertools: Told(WITH_EFFECTS, "warning", "itertools.cycle"),
+    shapes.cycled_by_a_generator: EQUAL,
+    shapes.iterator_restarted_by_hand: EQUAL,
+    shapes.next_len_times: EQUAL,
+    shapes.a_new_iterator_for_each_step: Told(WITH_INVARIANT, "error", "keep the iterator"),
+    shapes.a_look_before_the_epochs: EQUAL,
+    shapes.a_look_inside_the_loop: Told(ALWAYS, "error", "iter(loader) has ended its epoch"),
+    shapes.the_first_batch_left_out: EQUAL,
+    shapes.a_break_in_each_epoch: EQUAL,
+    shapes.gradients_accumulated_past_the_loop: EQUAL,
+    shapes.prepared_anew_in_each_epoch: EQUAL,
+    shapes.two_loaders_in_turn: EQUAL,
+    shapes.zipped_alike: EQUAL,
+    shapes.zipped_unlike: Told(ON_RANKS, "error", "drop_last=True"),
+    shapes.zipped_unlike_with_drop_last: EQUAL,
+    shapes.two_loaders_alternating: Told(ON_RANKS, "warning, and equal", "Two steps are open"),
+    shapes.a_gan_that_toggles: EQUAL,
+    shapes.mean_teacher: EQUAL,
+    shapes.mean_teacher_in_training_mode: EQUAL,
+    shapes.mean_teacher_that_is_not_named: Told(WITH_BOTH, "warning", "BatchNorm1d '1' of a Sequential"),
+    shapes.k_folds: EQUAL,
+    shapes.validation_before_training: EQUAL,
+    shapes.validation_in_mid_epoch: EQUAL,
+    shapes.a_validation_iterator_that_stays_open: EQUAL,
+    shapes.gather_inside_the_validation_loop: Told(ALWAYS, "error", "loader.gather() has ended its epoch"),
+    shapes.a_search_for_the_learning_rate: EQUAL,
+}
+# In steps of 6, the last of 13 records leaves ranks with a filler, and the last 5 of 17 are split unevenly.
+COUNTS = (13, 17)
+
+
+def run(shape, count, options, norm):
+    job = shapes.Job(count, options, norm=norm)
+    with job.closing:
+        shape(job)
+    return job.result()
+
+
+def run_each(invariant):
+    options = {"invariant": invariant}
+    return {
+        (each.__name__, count): outcome(run, each, count, options, invariant) for each in SHAPES for count in COUNTS
+    }
+
+
+def fault_of(shape, count, invariant, ranks, result, said):
+    """None if the outcome is the one that the table states."""
+    told = SHAPES[shape]
+    kind = told.kind if told and told.applies(ranks, invariant) else "equal"
+    if isinstance(result, str) or kind == "error":
+        return None if kind == "error" and isinstance(result, str) and told.text in result else f"got {result}"
+    if "equal" in kind and not (found := gap(result, run(shape, count, None, invariant))) < 1e-9:
+        return f"a gap of {found}"
+    is_as_stated = bool(said) and all(told.text in text for text in said) if "warning" in kind else not said
+    return None if is_as_stated else f"the warnings were {said}"
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_each_shape_has_its_stated_outcome(ranks, invariant):
+    assert world() == 1
+    for rank, outcomes in enumerate(run_ranks(ranks, run_each, invariant, seconds=150)):
+        faults = {
+            (rank, name, count): fault_of(getattr(shapes, name), count, invariant, ranks, *found)
+            for (name, count), found in outcomes.items()
+        }
+        assert {case: fault for case, fault in faults.items() if fault} == {}
