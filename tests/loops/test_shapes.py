@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from support import shapes
-from support.ranks import run_ranks, world
+from support.ranks import run_ranks
 from support.toys import gap, outcome
 
 ALWAYS, WITH_EFFECTS, ON_RANKS = "always", "on several ranks, or with invariant", "on several ranks"
@@ -98,10 +98,16 @@ def fault_of(shape, count, invariant, ranks, result, said):
     return None if is_as_stated else f"the warnings were {said}"
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "invariant"),
+    [
+        (1, True),
+        (2, False),
+        (3, True),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, False), (2, True), (3, False)]),
+    ],
+)
 def test_each_shape_has_its_stated_outcome(ranks, invariant):
-    assert world() == 1
     for rank, outcomes in enumerate(run_ranks(ranks, run_each, invariant, seconds=150)):
         faults = {
             (rank, name, count): fault_of(getattr(shapes, name), count, invariant, ranks, *found)

@@ -91,7 +91,7 @@ class Epochs:
         for loop in self.open:
             loop.abort(error)
         self.open, self.latest = [], None
-        self.watch.close()
+        self.watch.end_epoch(was_left=True)
         if self.feed.control is not None and self.feed.control.ranks > 1:
             blame_everywhere(summary(error), but_for=self.feed.control)
         if (explained := self.feed.fail(error)) is not None:

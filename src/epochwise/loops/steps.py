@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from epochwise.feed.epoch import Epoch
 from epochwise.loops.gather import Seen
-from epochwise.loops.watch import Watch
+from epochwise.loops.watch import Watch, out_of_step
 from epochwise.order.position import Position
-from epochwise.order.steps import Step
+from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import wait_until
 from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.step.running import Running
@@ -270,7 +270,14 @@ class Loop:
 
     def _agree(self) -> int:
         owes, self._owes_agreement = self._owes_agreement, False
-        return self.epoch.agree_after_step() if owes else 0
+        if not owes:
+            return 0
+        run, own = self.epoch.run, StopRequest.OUT_OF_STEP if self._watch.is_out_of_step else 0
+        run.request_stop(own)
+        stop = self.epoch.agree_after_step() | own
+        if stop & StopRequest.OUT_OF_STEP:
+            raise EpochwiseError(out_of_step(run.role.name))
+        return stop
 
     def _close_step(self, error: BaseException | None) -> None:
         running, self.running = self.running, None
@@ -297,6 +304,8 @@ class Loop:
         self._arrive()
         self._withdraw()
         self.was_left, self.is_whole = True, self.epoch.is_over
+        if self._watch.is_out_of_step:
+            self.epoch.run.once.warn(out_of_step(self.epoch.run.role.name))
         sent = self.epoch.leave()
         wait_until(sent.arrived, _SECONDS_FOR_AN_ANSWER if self.epoch.run.in_lockstep else 0)
         self._finish()

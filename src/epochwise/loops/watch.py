@@ -31,6 +31,8 @@ class Watch:
     """For one prepared loader. It goes on after an epoch, because that is when a late backward pass comes."""
 
     def __init__(self) -> None:
+        # A rank with a filler cannot see it, and would be left waiting in DDP. So ranks agree on it after the step.
+        self.is_out_of_step = False
         self._setting: Setting | None = None
         self._running: Running | None = None
         self._is_first_step = True
@@ -45,7 +47,7 @@ class Watch:
     def begin_epoch(self, setting: Setting, *, is_needed: bool) -> None:
         self.close()
         self._setting, self._is_first_step = setting, True
-        self._had_effects = self._began_untouched = False
+        self._had_effects = self._began_untouched = self.is_out_of_step = False
         if setting.uneven == "free" or not is_needed:
             return
         hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient))
@@ -104,18 +106,12 @@ class Watch:
         if not (running.has_effects and network.training and torch.is_grad_enabled()):
             return
         loader = running.setting.loader
-        if threading.get_ident() != running.thread and self._began_untouched:
-            raise EpochwiseError(
-                f"A batch must be trained inside its step, but another thread reads {loader}. {_REMEDY}"
-            )
         if not (self._began_untouched or self._may_lag) or len(open_steps()) > 1:
             return
         given = _storages(arguments) - _storages(running.step.data)
-        if any(given & earlier for earlier in self._earlier):
-            raise EpochwiseError(
-                f"A batch must be trained inside its step, but the network has got an earlier batch of {loader} than "
-                f"the one whose step is open. {_REMEDY}"
-            )
+        if threading.get_ident() != running.thread or any(given & earlier for earlier in self._earlier):
+            self.is_out_of_step = True
+            return
         first = arguments[0] if arguments else None
         is_other_size = isinstance(first, torch.Tensor) and first.ndim > 0 and len(first) != running.step.count
         if is_other_size and not running.step.filler and not running.step.is_even:
@@ -149,6 +145,10 @@ class Watch:
             "loader, as under itertools.cycle, the result depends on the number of ranks. Then loop over the loader "
             "again for each pass, or use loader.steps()."
         )
+
+
+def out_of_step(loader: str) -> str:
+    return f"A batch must be trained inside its step, but {loader} is read ahead of the training. {_REMEDY}"
 
 
 def _call_weakly(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:

@@ -23,6 +23,7 @@ class StopRequest(IntFlag):
     OF_ENGINE = 15
     SIGINT = 16  # these two travel the same way, and are for `ResumeHandler`
     SIGTERM = 32
+    OUT_OF_STEP = 64  # A plain loop has trained on a batch in another batch's step.
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,7 @@ class ControlGroup:
         """
         if self.ranks == 1:
             return
+        self._detector.note_failed()
         with contextlib.suppress(RuntimeError):
             self.blame(self.rank, reason)
             self.store.add("left", 1)

@@ -126,6 +126,10 @@ class Detector:
         wait = Wait(Kind.LEFT, "gone from the loop", users_line(sys._getframe()), {group: progress}, self._counts())
         self._left = [*(each for each in self._left if not each[1]()), (wait, is_answered)]
 
+    def note_failed(self) -> None:
+        """This rank has left because of an error, which is the better thing to tell the others."""
+        self._left = []
+
     def _counts(self) -> dict[str, int]:
         return self.begun | {name: each.begun for name, each in progress_of(users_groups()).items()}
 
