@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
 from ignite.engine import Engine
 
 from epochwise.engines.adapter import Adapter, adapter_of
-from epochwise.resume.parts import part_of
 from epochwise.resume.resumer import Resumer
-from epochwise.utils.messages import EpochwiseError, brief, require_count
+from epochwise.saving.checkpointer import checked_arguments
+from epochwise.utils.messages import EpochwiseError
 
 
 class ResumeHandler:
@@ -29,15 +27,8 @@ class ResumeHandler:
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
     ) -> None:
-        require_count("every", every, 1, optional=True)
-        if not isinstance(directory, str | os.PathLike) or os.path.isfile(directory):
-            raise ValueError(f"directory must be the path of a folder, got {brief(directory)}.")
-        if not isinstance(parts, Mapping | None):
-            raise TypeError(f"parts must be a dict from names to what is saved, got {brief(parts)}.")
-        for name, thing in (parts or {}).items():
-            if not isinstance(thing, torch.Tensor | None) and part_of(thing) is None:
-                raise TypeError(f"parts[{name!r}] must have state_dict and load_state_dict, got {brief(thing)}.")
-        self._folder, self._every, self._parts = Path(directory).expanduser().absolute(), every, dict(parts or {})
+        self._folder, self._parts = checked_arguments(directory, every, parts)
+        self._every = every
         self._built: Mapping[str, Any] = {}  # a bundle's items by id, which format 1 refers to
 
     def attach(self, engine: Engine) -> None:

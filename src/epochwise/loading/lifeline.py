@@ -12,12 +12,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from epochwise.utils.signals import STOP_SIGNALS, take_over
+
 _SHIELDED, _HEARD = range(2)
 _SET_PARENT_DEATH_SIGNAL = 1
 
 _lifelines: "weakref.WeakSet[Lifeline]" = weakref.WeakSet()
-_shields = 0
+_is_shielded = False
 
 
 class Lifeline:
@@ -25,7 +26,7 @@ class Lifeline:
 
     def __init__(self, context: Any) -> None:
         self._shared = context.RawArray("q", 2)
-        self._shared[_SHIELDED] = _shields
+        self._shared[_SHIELDED] = _is_shielded
         self._is_child = context.get_start_method() != "forkserver"
         # The kernel sends its signal when the thread that started the worker ends.
         self._by_kernel = self._is_child and threading.current_thread() is threading.main_thread()
@@ -35,8 +36,8 @@ class Lifeline:
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """New workers inherit the blocked signals, so none dies before it has its handlers."""
-        self._shared[_HEARD] *= bool(_shields)
-        if not (_shields and self._is_child and hasattr(signal, "pthread_sigmask")):
+        self._shared[_HEARD] *= _is_shielded
+        if not (_is_shielded and self._is_child and hasattr(signal, "pthread_sigmask")):
             yield
             return
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -47,13 +48,13 @@ class Lifeline:
 
     def pass_on_ctrl_c(self) -> None:
         """In the parent: a worker alone may have got it."""
-        if self._shared[_HEARD] and not _shields and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if self._shared[_HEARD] and not _is_shielded and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             raise KeyboardInterrupt
 
     def hold(self) -> None:
         """In the worker."""
         for number in STOP_SIGNALS:
-            signal.signal(number, self._on_signal)
+            take_over(number, self._on_signal)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         if sys.platform == "linux" and self._by_kernel:  # this works also while C code holds the GIL
@@ -77,14 +78,12 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-@contextlib.contextmanager
-def workers_shielded() -> Iterator[None]:
+def shield_workers(is_on: bool) -> None:
     """Let workers outlive SIGTERM, so that the running step can finish."""
-    _shield(1)
-    try:
-        yield
-    finally:
-        _shield(-1)
+    global _is_shielded
+    _is_shielded = is_on
+    for each in _lifelines:
+        each._shared[:] = [is_on, 0]
 
 
 def signal_to_workers() -> int:
@@ -92,8 +91,12 @@ def signal_to_workers() -> int:
     return max((each._shared[_HEARD] for each in _lifelines), default=0)
 
 
-def _shield(change: int) -> None:
-    global _shields
-    _shields += change
-    for each in _lifelines:
-        each._shared[:] = [_shields, 0]
+def _forget_workers() -> None:
+    """A child process that loads data of its own does not listen for its parent's signals."""
+    global _is_shielded
+    _is_shielded = False
+    _lifelines.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

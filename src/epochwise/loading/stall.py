@@ -16,6 +16,12 @@ _WAKE_SIGNAL = getattr(signal, "SIGURG", None)  # by default it is ignored, so a
 _LONGEST_TICK = 3.0
 _SILENT_TICKS = 8
 _watching: list["Watchdog"] = []
+_waits: dict[int, float] = {}  # by thread: since when it waits for a batch
+
+
+def waits_for_data_since(thread: int) -> float | None:
+    """On the clock of `time.monotonic`, or None if that thread does not wait for a batch."""
+    return _waits.get(thread)
 
 
 class Watchdog:
@@ -65,6 +71,7 @@ class Watchdog:
     def loading(self, reader: BatchReader) -> Iterator[None]:
         """Around a wait for data. Whatever an abort makes that wait raise, the caller gets the report."""
         self._reader, self._loading_since = reader, time.monotonic()
+        _waits[threading.get_ident()] = self._loading_since
         try:
             yield
         except Exception:
@@ -72,6 +79,7 @@ class Watchdog:
                 raise
         finally:
             self._reader = self._loading_since = None
+            _waits.pop(threading.get_ident(), None)
         if self._verdict is not None:
             raise self._verdict from None
 

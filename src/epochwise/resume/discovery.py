@@ -14,8 +14,8 @@ from monai.transforms import Randomizable
 from torch.utils.data import DataLoader, Dataset
 
 from epochwise.engines.internals import all_handlers, owner_of, step_values
-from epochwise.resume.parts import Network, Optimizer, Part, Scores, Tensor, part_of
-from epochwise.resume.plain import SCHEDULERS, why_unloadable
+from epochwise.resume.parts import SCHEDULERS, Scores, part_of
+from epochwise.saving.parts import Network, Part
 from epochwise.utils.code import mentions
 from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.messages import EpochwiseError
@@ -27,21 +27,19 @@ _TRAINING = (torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
 
 class Inventory:
     def __init__(self, trainer: Engine, given: Mapping[str, Any]) -> None:
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, Any] = {}
         self.generators: list[Any] = []  # that the step may draw from, besides the global ones
         self._seen = {id(trainer)}
         self._numbers: Counter[str] = Counter()
         for name, thing in given.items():
             if thing is not None and thing is not trainer:
-                self._add(thing, name, Tensor(thing) if isinstance(thing, torch.Tensor) else part_of(thing))
+                if (part := part_of(thing)) is None:
+                    self.parts[name] = thing
+                self._add(thing, name, part)
         self.parts.setdefault("scores", Scores(trainer))
         self._search(trainer, "")
         self._unnamed = [each for each in _within(step_values(trainer)) if id(each) not in self._seen]
-        self._left_out = [self.parts.pop(name) for name in given if given[name] is None and name in self.parts]
-
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return [part for part in self.parts.values() if isinstance(part, Optimizer)]
+        self.left_out = [self.parts.pop(name) for name in given if given[name] is None and name in self.parts]
 
     def check(self) -> None:
         """Now, and not when a checkpoint is needed."""
@@ -50,19 +48,6 @@ class Inventory:
                 f"The step uses a {missed[0]} that ResumeHandler would not save. A plain engine names its own state: "
                 "pass parts={'network': ..., 'optimizer': ...}, with each scheduler and scaler too."
             )
-        covered = {id(each) for part in (*self.parts.values(), *self._left_out) for each in part.tensors()}
-        for name, part in self.parts.items():
-            if isinstance(part, Optimizer) and (lost := [each for each in part.trained if id(each) not in covered]):
-                raise EpochwiseError(
-                    f"ResumeHandler must save all that is trained, but {len(lost)} of the parameters of {name!r} are "
-                    f"in no network that it has found, the first of shape {tuple(lost[0].shape)}. Add their module, or "
-                    "the parameter itself, to parts=."
-                )
-            if reason := why_unloadable(part.save()):
-                raise EpochwiseError(
-                    f"A checkpoint must load with weights_only=True, but the state of {name!r} does not: {reason}. "
-                    "Let its state_dict() return tensors, numbers, strings, lists and dicts only."
-                )
 
     def _search(self, engine: Engine, prefix: str) -> None:
         is_monai = isinstance(engine, Workflow)

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from epochwise.resume.parts import Network, Optimizer, Part
-from epochwise.resume.plain import SCHEDULERS, to_plain
+from epochwise.resume.parts import SCHEDULERS
+from epochwise.saving.optimizers import Optimizer
+from epochwise.saving.parts import Network, Part
+from epochwise.saving.plain import from_plain, to_plain
 from epochwise.utils.messages import warn
 from epochwise.utils.walk import reachable
 
@@ -19,19 +21,19 @@ def classes_in(parts: Mapping[str, Part]) -> list[Any]:
 
 def upgrade(checkpoint: dict[str, Any], parts: Mapping[str, Part], built: Mapping[str, Any]) -> dict[str, Any]:
     """`built` is what the config has built, by id. Without it, a state goes to the part that has the same keys."""
-    old, states = to_plain(checkpoint["parts"]), {}
+    old, states = {name: dict(state) for name, state in checkpoint["parts"].items()}, {}
     by_id = {name[1:]: state for name, state in old.items() if name.startswith("@")}
     for name, part in parts.items():
         if name in old:
             states[name] = old[name]
         elif not isinstance(part, Network | Optimizer):
-            keys = set(part.save()) - {"folder", "metrics"}
+            keys = set(from_plain(part.save())) - {"folder", "metrics"}
             named = [state for id, state in by_id.items() if _stands_for(built.get(id), part.thing)]
             alike = [state for state in by_id.values() if not built and name != "scores" and set(state) == keys]
             states[name] = next(iter(named or alike), None)
             if states[name] is None and not part.is_optional and name != "scores":
                 warn(f"This checkpoint is from epochwise 0.1, which did not save {name!r}. That starts afresh.")
-    return {"trainer": checkpoint["parts"]["trainer"], "parts": states}
+    return {"trainer": old["trainer"], "parts": to_plain(states, lambda value: value)}
 
 
 def _stands_for(built: Any, thing: Any) -> bool:

@@ -13,7 +13,7 @@ from epochwise.engines.adapter import control_of
 from epochwise.engines.internals import handlers_on, is_due, owner_of, rerouted, skip
 from epochwise.ranks.control import ControlGroup
 from epochwise.resume.discovery import evaluators_run_by
-from epochwise.resume.preemption import Preemption
+from epochwise.saving.preemption import Preemption
 
 
 class Validations:

@@ -41,9 +41,9 @@ else:
 
 
 class LockFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, mode: int = 0o600) -> None:
         self.path = path
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, mode)
         self._stripes = [threading.RLock() for _ in range(_STRIPES)]
 
     def acquire(self, start: int, length: int = 1, *, wait: bool = True) -> bool:
@@ -85,6 +85,16 @@ class LockFile:
             return os.path.samestat(os.fstat(self._descriptor), os.stat(self.path))
         except FileNotFoundError:
             return False
+
+    def text(self) -> str:
+        """What the holder has said of itself."""
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        return os.read(self._descriptor, 1024).decode(errors="replace")
+
+    def set_text(self, text: str) -> None:
+        os.ftruncate(self._descriptor, 0)
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        os.write(self._descriptor, text.encode())
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from epochwise.ranks.control import ControlGroup
-from epochwise.resume.parts import Part
+from epochwise.saving.parts import Part
 from epochwise.step.sharding import is_sharded
 from epochwise.utils.messages import EpochwiseError, summary
 
@@ -42,19 +42,15 @@ def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> 
 
 
 def load_shards(states: dict[str, Any], parts: Mapping[str, Part], folder: Path | None) -> dict[str, Any]:
-    """The states with each tensor spread as this job's are, whatever the job that saved them did."""
+    """The states with the tensors that `save_shards` took out, spread as this job's are where it has them."""
     wanted: dict[str, Any] = {}
 
     def put_in(path: tuple[Any, ...], leaf: Any) -> Any:
-        if not (torch.is_tensor(leaf) or isinstance(leaf, dict)):
+        if not isinstance(leaf, dict):
             return leaf
-        like: Any = parts[path[0]].like(path[1:]) if path[0] in parts else None
-        shape = leaf["shape"] if isinstance(leaf, dict) else tuple(leaf.shape)
-        spread = is_sharded(like) and tuple(like.shape) == shape
-        if isinstance(leaf, dict):
-            empty = torch.empty_like(like, dtype=leaf["dtype"]) if spread else torch.empty(shape, dtype=leaf["dtype"])
-            return wanted.setdefault(leaf[_TAG], empty)
-        return torch.distributed.tensor.distribute_tensor(leaf, like.device_mesh, like.placements) if spread else leaf
+        like, dtype = _spread_model(parts, path, leaf["shape"]), leaf["dtype"]
+        empty = torch.empty(leaf["shape"], dtype=dtype) if like is None else torch.empty_like(like, dtype=dtype)
+        return wanted.setdefault(leaf[_TAG], empty)
 
     states = _map(states, (), put_in)
     if wanted:
@@ -63,6 +59,24 @@ def load_shards(states: dict[str, Any], parts: Mapping[str, Part], folder: Path 
         except _checkpointing().CheckpointException as error:
             raise OSError(f"its shards in {folder} cannot be read") from error
     return states
+
+
+def spread_like(states: dict[str, Any], parts: Mapping[str, Part]) -> dict[str, Any]:
+    """The states with each whole tensor spread as this job's is, whatever the job that saved them did."""
+
+    def spread(path: tuple[Any, ...], leaf: Any) -> Any:
+        is_whole = torch.is_tensor(leaf) and not is_sharded(leaf)
+        if not is_whole or (like := _spread_model(parts, path, tuple(leaf.shape))) is None:
+            return leaf
+        return torch.distributed.tensor.distribute_tensor(leaf, like.device_mesh, like.placements)
+
+    return _map(states, (), spread)
+
+
+def _spread_model(parts: Mapping[str, Part], path: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+    """This job's tensor for that place in the states, if it is spread."""
+    like: Any = parts[path[0]].like(path[1:]) if path[0] in parts else None
+    return like if is_sharded(like) and tuple(like.shape) == shape else None
 
 
 def remove_shards(folder: Path, keep: list[str | None]) -> None:

@@ -1,0 +1,171 @@
+"""All that a checkpoint holds of one job, by name."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from epochwise.ranks.control import ControlGroup
+from epochwise.saving.generators import is_generator
+from epochwise.saving.optimizers import Optimizer
+from epochwise.saving.parts import (
+    TORCH_SCHEDULERS,
+    Container,
+    Network,
+    Part,
+    Schedule,
+    Tensor,
+    entries_of,
+    is_part_of_its_own,
+)
+from epochwise.saving.plain import Devices, Unloadable, has_state
+from epochwise.utils.messages import EpochwiseError, brief, summary, warn
+
+
+def part_of(thing: Any) -> Part | None:
+    """None for a thing that gives no state by itself, which a tensor or a container does not."""
+    if isinstance(thing, torch.nn.Module):
+        return Network(thing)
+    if isinstance(thing, torch.optim.Optimizer):
+        return Optimizer(thing)
+    if isinstance(thing, TORCH_SCHEDULERS):
+        return Schedule(thing)
+    return Part(thing) if has_state(thing) else None
+
+
+def require_savable(name: Any, thing: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"The names in parts must be strings, got {brief(name)}.")
+    if not (has_state(thing) or is_generator(thing) or isinstance(thing, torch.Tensor | dict | list | None)):
+        raise TypeError(
+            f"parts[{name!r}] must have state_dict and load_state_dict, or be a tensor, a random generator, a dict or "
+            f"a list, got {brief(thing)}. Keep a plain value in a dict, which is filled in place."
+        )
+
+
+class Holdings:
+    def __init__(self, things: Mapping[str, Any], generators: Iterable[Any] = (), left_out: Iterable[Part] = ()):
+        self.parts: dict[str, Part] = {}
+        self.generators = list(generators)
+        self._left_out = list(left_out)
+        for name, thing in things.items():
+            self._add(name, thing)
+        self._first_settings: dict[str, dict[str, Any]] = {}
+
+    def _add(self, name: str, thing: Any) -> None:
+        if (part := thing if isinstance(thing, Part) else part_of(thing)) is not None:
+            self.parts[name] = part
+        elif is_generator(thing):
+            self.generators.append(thing)
+        elif isinstance(thing, torch.Tensor):
+            self.parts[name] = Tensor(thing)
+        elif thing is not None:
+            self.parts[name] = Container(thing)
+            for key, entry in entries_of(thing).items():
+                if is_part_of_its_own(entry):
+                    self._add(f"{name}[{key!r}]", entry)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The parameters of all parts, under names that are the same in each start of the job."""
+        return {f"{name}/{key}": each for name, part in self.parts.items() for key, each in part.tensors().items()}
+
+    def check(self) -> None:
+        """Raise now for what could not be saved, and not when a checkpoint is needed."""
+        self._require_trained_are_saved()
+        for name in self.parts:
+            self._state_of(name)
+        self._first_settings = self._settings()
+
+    def save(self, control: ControlGroup, stepped: Collection[int]) -> dict[str, Any]:
+        """All ranks call it. `stepped` has the ids of the optimizers whose gradients have been applied."""
+        self._require_trained_are_saved()
+        names = {id(each): name for name, each in self.tensors().items()}
+        for part in self.parts.values():
+            if isinstance(part, Optimizer):
+                part.collect(names, control, has_stepped=id(part.thing) in stepped)
+        return {name: self._state_of(name) for name in self.parts}
+
+    def prepare(self, states: Mapping[str, Any], where: object) -> None:
+        tensors = self.tensors()
+        for name, part in self.parts.items():
+            if states.get(name) is not None:
+                with _fitting(name, where):
+                    part.prepare(states[name], tensors)
+
+    def load(self, states: Mapping[str, Any], devices: Devices, where: object) -> None:
+        for name, part in self.parts.items():
+            if states.get(name) is not None:
+                with _fitting(name, where):
+                    part.load(states[name], devices)
+
+    def require_all_in(self, states: Mapping[str, Any], where: object) -> None:
+        if lacking := [name for name, part in self.parts.items() if name not in states and not part.is_optional]:
+            raise EpochwiseError(
+                f"{where} holds no state for {', '.join(map(repr, lacking))}, which would start afresh in the "
+                f"middle of training. It holds {', '.join(map(repr, states))}. Build the job as it "
+                f"was, or go on without that state by passing parts={{{lacking[0]!r}: None}}."
+            )
+
+    def constant_settings(self) -> dict[str, dict[str, Any]]:
+        """What each scheduler was built with, which is the part of its state that has not moved since."""
+        first = self._first_settings
+        return {
+            name: {key: value for key, value in now.items() if first.get(name, {}).get(key) == value}
+            for name, now in self._settings().items()
+        }
+
+    def compare_settings(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        """Loading puts a scheduler's old length back, which is rarely what an edit of the script was meant to do."""
+        for name, now in self._first_settings.items():
+            before = saved.get(name, {})
+            if changed := [key for key in before if key in now and now[key] != before[key]]:
+                key = changed[0]
+                warn(
+                    f"The scheduler {name!r} is now built with {key}={now[key]!r}, but it goes on with the "
+                    f"checkpoint's {key}={before[key]!r}. To start it afresh with the new settings, pass "
+                    f"parts={{{name!r}: None}}."
+                )
+
+    def _settings(self) -> dict[str, dict[str, Any]]:
+        return {name: _numbers_in(part.save()) for name, part in self.parts.items() if isinstance(part, Schedule)}
+
+    def _state_of(self, name: str) -> Any:
+        try:
+            return self.parts[name].save()
+        except Unloadable as error:
+            raise EpochwiseError(
+                f"A checkpoint must load with weights_only=True, but the state of {name!r} does not: {error}. "
+                "Let it hold tensors, arrays, numbers, strings, lists and dicts only."
+            ) from None
+
+    def _require_trained_are_saved(self) -> None:
+        covered = {id(each) for part in (*self.parts.values(), *self._left_out) for each in part.tensors().values()}
+        for name, part in self.parts.items():
+            if isinstance(part, Optimizer) and (lost := [each for each in part.trained if id(each) not in covered]):
+                raise EpochwiseError(
+                    f"A checkpoint must hold all that is trained, but {len(lost)} of the parameters of {name!r} are "
+                    f"in no network that is saved, the first of shape {tuple(lost[0].shape)}. Add their module, or "
+                    "the parameter itself, to parts=."
+                )
+
+
+@contextlib.contextmanager
+def _fitting(name: str, where: object) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise EpochwiseError(
+            f"The state of {name!r} in {where} does not fit this job. Build the job as it was, or give another "
+            f"directory to start afresh. {summary(error)}"
+        ) from error
+
+
+def _numbers_in(state: Any, name: str = "") -> dict[str, Any]:
+    if isinstance(state, dict):
+        entries = {f"{name}.{key}".lstrip("."): each for key, each in state.items()}
+    elif isinstance(state, list | tuple):
+        entries = {f"{name}[{index}]": each for index, each in enumerate(state)}
+    else:
+        return {name: state} if isinstance(state, int | float) else {}
+    return {key: number for path, each in entries.items() for key, number in _numbers_in(each, path).items()}

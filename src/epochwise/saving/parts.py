@@ -1,0 +1,184 @@
+"""The kinds of thing that hold training state, and how each gives and takes it."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from epochwise.saving.plain import KEPT, Devices, from_plain, has_state, refuse, to_plain
+
+TORCH_SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
+_SWITCHES = "epochwise: switches"
+
+
+class Part:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    may_differ_by_rank = True
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it can hold no training state, so that a checkpoint may lack it."""
+        return not self.save()
+
+    def save(self) -> Any:
+        return to_plain(self.thing.state_dict())
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        if saved:  # A scaler that was disabled has no state.
+            self.thing.load_state_dict(from_plain(saved, self.thing.state_dict(), devices))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The parameters that it saves, by name."""
+        has_some = callable(getattr(self.thing, "parameters", None))
+        return {str(index): each for index, each in enumerate(self.thing.parameters())} if has_some else {}
+
+    def like(self, path: tuple[Any, ...]) -> Any:
+        """A tensor that is spread over the ranks as the one at `path` of the state should be."""
+
+    def prepare(self, saved: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Take the shape that the saved state needs. `tensors` are those of all parts."""
+
+
+class Schedule(Part):
+    """A scheduler. The functions that it was built with are code, so the new job's own are used."""
+
+    def save(self) -> Any:
+        return to_plain(self.thing.state_dict(), lambda value: KEPT if callable(value) else refuse(value))
+
+
+class Network(Part):
+    """Its keys are the same with and without DDP or `torch.compile` around it, or around a part of it.
+
+    Of its switches, which are `requires_grad` and `training`, only those are saved that the job has flipped. So a
+    script that is edited to freeze other layers gets its way.
+    """
+
+    may_differ_by_rank = False
+
+    def __init__(self, thing: torch.nn.Module) -> None:
+        super().__init__(thing)
+        self._at_start = self._switches()
+
+    @property
+    def is_optional(self) -> bool:
+        return not self.tensors()
+
+    def save(self) -> Any:
+        state = {self._bare(key): value for key, value in self.thing.state_dict().items()}
+        flipped = {name: value for name, value in self._switches().items() if value != self._at_start.get(name)}
+        # A module puts its tensors on their devices by itself, but not those of its extra state.
+        state = {key: to_plain(value, with_devices=not torch.is_tensor(value)) for key, value in state.items()}
+        return state | ({_SWITCHES: flipped} if flipped else {})
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        own, saved = self.thing.state_dict(), from_plain(saved, None, devices)
+        flipped = saved.pop(_SWITCHES, {})
+        keys = {self._bare(key): key for key in own}
+        state: Any = OrderedDict((keys.get(key, key), value) for key, value in saved.items())
+        state._metadata = getattr(own, "_metadata", None)
+        self.thing.load_state_dict(state)
+        for name, (owner, attribute) in self._switch_owners().items() if flipped else ():
+            if name in flipped:
+                for each in owner:
+                    setattr(each, attribute, flipped[name])
+                self._at_start[name] = not flipped[name]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {self._bare(name): each for name, each in self.thing.named_parameters()}
+
+    def like(self, path: tuple[Any, ...]) -> Any:
+        return self._state.get(path[0])
+
+    def _switch_owners(self) -> dict[str, tuple[list[Any], str]]:
+        """A wrapper and the module inside it share one name."""
+        found: dict[str, tuple[list[Any], str]] = {}
+        for name, module in self.thing.named_modules():
+            found.setdefault(self._bare(f"{name}.training".lstrip(".")), ([], "training"))[0].append(module)
+        return found | {f"{name}.requires_grad": ([each], "requires_grad") for name, each in self.tensors().items()}
+
+    def _switches(self) -> dict[str, bool]:
+        return {name: getattr(owners[-1], attribute) for name, (owners, attribute) in self._switch_owners().items()}
+
+    @functools.cached_property
+    def _state(self) -> dict[str, Any]:
+        return {self._bare(key): value for key, value in self.thing.state_dict().items()}
+
+    @functools.cached_property
+    def _wrappers(self) -> list[tuple[str, str]]:
+        """Pairs of prefixes, with and without a wrapper's own name, the innermost first."""
+        found = []
+        for name, module in self.thing.named_modules(remove_duplicate=False):
+            inner = "module" if isinstance(module, DistributedDataParallel | DataParallel) else "_orig_mod"
+            if inner in dict(module.named_children()):
+                found.append((f"{name}.{inner}.".lstrip("."), f"{name}.".lstrip(".")))
+        return found[::-1]
+
+    def _bare(self, key: str) -> str:
+        for wrapped, bare in self._wrappers:
+            key = bare + key.removeprefix(wrapped) if key.startswith(wrapped) else key
+        return key
+
+
+class Tensor(Part):
+    def save(self) -> Any:
+        return {"value": to_plain(self.thing, with_devices=False)}
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        self.thing.detach().copy_(saved["value"])
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {"value": self.thing}
+
+
+class Container(Part):
+    """A dict or a list, which is filled in place, and so are the dicts and lists inside it."""
+
+    @property
+    def is_optional(self) -> bool:
+        return False
+
+    def save(self) -> Any:
+        own = {key: KEPT if is_part_of_its_own(each) else each for key, each in entries_of(self.thing).items()}
+        return {"value": to_plain(own)}
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        entries = from_plain(saved["value"], entries_of(self.thing), devices)
+        if isinstance(self.thing, dict):  # A key that the script has gained since the checkpoint keeps its value.
+            self.thing.update({key: filled(self.thing.get(key), each) for key, each in entries.items()})
+        else:
+            filled(self.thing, list(entries.values()))
+
+
+def entries_of(container: dict[Any, Any] | list[Any]) -> dict[Any, Any]:
+    return dict(container if isinstance(container, dict) else enumerate(container))
+
+
+def is_part_of_its_own(entry: Any) -> bool:
+    """Of what a container holds. Other code refers to such an object, so it must not be replaced."""
+    return has_state(entry) or (isinstance(entry, torch.Tensor) and entry.requires_grad and entry.is_leaf)
+
+
+def filled(current: Any, saved: Any, seen: set[int] | None = None) -> Any:
+    """`saved`, inside the dicts and lists of `current` where those match, as other code may refer to them."""
+    seen = set() if seen is None else seen
+    if current is saved or type(current) is not type(saved) or id(current) in seen:
+        return saved
+    if isinstance(current, dict):
+        seen.add(id(current))
+        items = {key: filled(current.get(key), each, seen) for key, each in saved.items()}
+        current.clear()
+        current.update(items)
+        return current
+    if isinstance(current, list):
+        seen.add(id(current))
+        current[:] = [filled(old, new, seen) for old, new in zip(current, saved)] + saved[len(current) :]
+        return current
+    return saved

@@ -1,0 +1,137 @@
+"""Turns SIGTERM and Ctrl-C into a request to stop, and carries it out when the job is ready."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, NoReturn
+
+from epochwise.cache.store.connections import close_all
+from epochwise.loading.lifeline import shield_workers, signal_to_workers
+from epochwise.loading.pool import close_all_pools
+from epochwise.order.steps import StopRequest
+from epochwise.saving.deadline import Deadline
+from epochwise.utils.signals import STOP_SIGNALS, give_back, take_over
+
+_REQUESTS: dict[int, int] = {signal.SIGTERM: StopRequest.SIGTERM, signal.SIGINT: StopRequest.SIGINT}
+
+
+def signal_in(stop: int) -> int:
+    """The signal that the ranks' agreed `StopRequest` stands for, or 0."""
+    return next((number for number, request in _REQUESTS.items() if stop & request), 0)
+
+
+class _Handlers:
+    """A process has one handler for each signal, so all that listen at one time share these."""
+
+    def __init__(self) -> None:
+        self.users = 0
+        self.got: dict[int, FrameType | None] = {}  # by signal: the frame that it arrived in
+        self.before: dict[int, Any] = {}
+        self._closing = contextlib.ExitStack()
+        shield_workers(True)
+        self._closing.callback(shield_workers, False)
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self.before[number] = take_over(number, self._note)
+                self._closing.callback(give_back, number)
+        self.deadline = Deadline() if signal.SIGTERM in self.before else None
+        if self.deadline is not None:
+            self._closing.callback(self.deadline.close)
+
+    def close(self) -> None:
+        global _handlers
+        _handlers = None
+        self._closing.close()
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self.got:
+            _exit(number)
+        self.got[number] = frame
+
+
+_handlers: _Handlers | None = None
+
+
+class Preemption:
+    """One job's ear for signals. `deadline.py` ends a job that does not come to ask `heard` after SIGTERM."""
+
+    def __init__(self) -> None:
+        self._joined: _Handlers | None = None
+
+    def listen(self) -> None:
+        """Only the main thread can. Elsewhere, as under Ray, the last checkpoint stands."""
+        global _handlers
+        if _is_main_thread() and self._handlers is None:
+            self._joined = _handlers = _handlers or _Handlers()
+            self._joined.users += 1
+
+    def close(self) -> None:
+        """A signal that has not been obeyed is forgotten, so ask `heard` first."""
+        handlers, self._joined = self._handlers, None
+        if handlers is not None:
+            handlers.users -= 1
+            if handlers.users == 0 and _is_main_thread():
+                handlers.close()
+
+    def heard(self) -> int:
+        """The signal that this rank or one of its workers has got, or 0."""
+        if (handlers := self._handlers) is None:
+            return 0
+        if handlers.deadline is not None:
+            handlers.deadline.note_chance()
+        return max(*handlers.got, signal_to_workers() if handlers.before else 0, 0)
+
+    def request(self) -> int:
+        """What was heard, as a `StopRequest` for the other ranks."""
+        return _REQUESTS.get(self.heard(), 0)
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Around a save, which gets more time than a step."""
+        deadline = self._handlers and self._handlers.deadline
+        return deadline.saving() if deadline else contextlib.nullcontext()
+
+    def exit(self, number: int) -> NoReturn:
+        """As the signal demands, after the handler that the user had set."""
+        _exit(number)
+
+    @property
+    def _handlers(self) -> _Handlers | None:
+        return self._joined if self._joined is _handlers else None
+
+
+def _exit(number: int) -> NoReturn:
+    if _is_main_thread() and (handlers := _handlers) is not None:
+        handlers.close()
+        for each, frame in handlers.got.items():
+            if callable(before := handlers.before[each]) and before is not signal.default_int_handler:
+                before(each, frame)
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    if _is_main_thread():
+        close_all_pools()
+        close_all()
+        logging.shutdown()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    raise SystemExit(128 + number)  # The first process of a container outlives the signal.
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _forget_in_child() -> None:
+    global _handlers
+    _handlers = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

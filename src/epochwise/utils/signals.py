@@ -1,0 +1,70 @@
+"""Signal handlers that a forked child does not inherit. It gets the ones that it would have had without epochwise."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+Handler = Callable[[int, FrameType | None], None]
+
+_taken: dict[int, tuple[Handler, Any]] = {}  # by signal: our handler, and the one before it
+_sockets: list[int] = []  # the descriptor that Python reports signals to for us, and the one before it
+_forking = threading.local()
+
+
+def take_over(number: int, handler: Handler) -> Any:
+    """Returns the handler that was set before."""
+    before = signal.getsignal(number)
+    _taken[number] = handler, before
+    signal.signal(number, handler)
+    return before
+
+
+def give_back(number: int) -> None:
+    """A handler that the user has set in the meantime stays."""
+    if number in _taken:
+        ours, before = _taken[number]
+        if signal.getsignal(number) == ours:
+            signal.signal(number, signal.SIG_DFL if before is None else before)
+        del _taken[number]
+
+
+def report_signals_to(descriptor: int) -> int:
+    """Python writes each signal's number there at once. Returns the descriptor that was set before, or -1."""
+    _sockets[:] = descriptor, signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
+    return _sockets[1]
+
+
+def stop_reporting_signals() -> None:
+    if _sockets:
+        ours, before = _sockets
+        _sockets.clear()
+        latest = signal.set_wakeup_fd(-1)
+        with contextlib.suppress(OSError, ValueError):  # The one from before may have been closed.
+            signal.set_wakeup_fd(before if latest == ours else latest)
+
+
+def _before_fork() -> None:
+    """Python discards a signal that reaches a child before its first line, so signals wait for its handlers."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _taken else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    for number in list(_taken):
+        give_back(number)
+    stop_reporting_signals()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
