@@ -21,7 +21,8 @@ def classes_in(parts: Mapping[str, Part]) -> list[Any]:
 
 def upgrade(checkpoint: dict[str, Any], parts: Mapping[str, Part], built: Mapping[str, Any]) -> dict[str, Any]:
     """`built` is what the config has built, by id. Without it, a state goes to the part that has the same keys."""
-    old, states = {name: dict(state) for name, state in checkpoint["parts"].items()}, {}
+    old: dict[str, Any] = {name: dict(state) for name, state in checkpoint["parts"].items()}
+    states = {}
     by_id = {name[1:]: state for name, state in old.items() if name.startswith("@")}
     for name, part in parts.items():
         if name in old:

@@ -42,7 +42,7 @@ class Resumer(Companion):
         self._saved = self._checkpointer.open(
             classes=format_1.classes_in(parts), upgrade=lambda content: format_1.upgrade(content, parts, built)
         )
-        self._checkpoint = self._saved and self._saved.extra  # until the job has gone on from it
+        self._checkpoint = self._saved.extra if self._saved else None  # until the job has gone on from it
 
     def started(self, fire: Fire) -> None:
         self._preemption.listen()

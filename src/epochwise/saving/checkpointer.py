@@ -258,6 +258,6 @@ def _summary(state: Any) -> str:
     def checksum(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        return zlib.crc32(leaf.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        return zlib.crc32(leaf.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
     return repr(map_leaves(state, checksum))

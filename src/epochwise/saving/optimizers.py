@@ -1,6 +1,8 @@
 """An optimizer as a part: its state, its parameter groups, and the gradients that it has yet to apply."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -93,4 +95,5 @@ def _mean_over_ranks(own: dict[int, torch.Tensor], control: ControlGroup) -> dic
         return own
     everyone = control.exchange(whole)
     indices = sorted({index for each in everyone for index in each})
-    return own | {index: sum(each[index] for each in everyone if index in each) / len(everyone) for index in indices}
+    sums = {index: reduce(add, (each[index] for each in everyone if index in each)) for index in indices}
+    return own | {index: total / len(everyone) for index, total in sums.items()}
