@@ -124,6 +124,13 @@ def test_evaluation_says_how_many_cases_its_score_lacks():
     assert "epochwise: the scores lack 10 of 20 cases, which failed to load." in found[0][0][2]
 
 
+@pytest.mark.parametrize("length", [{}, {"epoch_length": 3}])
+def test_a_pass_whose_records_all_fail_is_an_error(length):
+    loader = DataLoader(Dataset(records(12)[6:10], Fragile()), batch_size=2)
+    with pytest.raises(EpochwiseError, match="is empty: all 4 records have failed"):
+        batches_of(loader, PipelineHandler(max_skipped=10, **length))
+
+
 def raising(error):
     def transform(record):
         raise error

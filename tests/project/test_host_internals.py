@@ -28,11 +28,12 @@ from epochwise.engines import internals as host
 from epochwise.engines import metric_state
 from epochwise.engines.idist import alone, pretending
 from epochwise.loading.processes import _disown, _forget_pass, _shut_down
+from epochwise.loops.seeds import _latest_seeding
 from epochwise.step.running import uncompiled
 from epochwise.step.sharding import _parameter_groups
 from epochwise.step.weights import batch_norms
 from epochwise.utils.batches import outside_worker
-from epochwise.utils.distributed import has_exited, job_store
+from epochwise.utils.distributed import has_exited, job_store, progress_of, users_groups
 from epochwise.utils.tensors import times_written
 from support.ranks import rank, run_alone, run_ranks, wait_for
 from support.toys import echo, model
@@ -230,6 +231,30 @@ def pretend_to_be_rank_2_of_3():
 def test_the_default_group_and_the_fake_backend():
     run_ranks(2, watch_rank_1_exit)
     assert run_alone(pretend_to_be_rank_2_of_3) == (2, 3)
+
+
+def test_torch_notes_each_call_of_manual_seed():
+    before = _latest_seeding()
+    torch.rand(1)
+    assert all(new is old for new, old in zip(_latest_seeding(), before))
+    torch.manual_seed(torch.initial_seed())
+    assert any(new is not old for new, old in zip(_latest_seeding(), before))
+
+
+def count_collectives():
+    def begun():
+        return [each.begun for each in progress_of(users_groups()).values()]
+
+    (before,) = begun()
+    dist.barrier()
+    assert not has_exited(1 - rank())
+    after = begun()
+    dist.barrier()
+    return after == [before + 1]
+
+
+def test_a_process_group_counts_its_collectives():
+    assert run_ranks(2, count_collectives) == [True, True]
 
 
 SIDE_EFFECTS = """

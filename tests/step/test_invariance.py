@@ -247,6 +247,11 @@ def test_per_sample_draws_do_not_depend_on_the_layout():
     ("network", "run", "message"),
     [
         (nn.Identity(), lambda net: torch.rand(1), "global random generator has moved"),
+        (
+            nn.Sequential(nn.FractionalMaxPool2d(1, 2)),
+            lambda net: net(torch.ones(2, 1, 4, 4)),
+            "FractionalMaxPool2d '0'",
+        ),
         (nn.Sequential(nn.Dropout()), lambda net: net(torch.ones(3, 2)), "Dropout '0' gets a tensor"),
         (nn.Sequential(nn.Dropout()), lambda net: net(torch.ones(4, 2)), "Dropout '0' gets a tensor"),
         (

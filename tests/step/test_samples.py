@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 import torch.distributed as dist
+from ignite.engine import Engine
 from monai.data import DataLoader, Dataset, list_data_collate
 from monai.handlers import LrScheduleHandler
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +28,7 @@ from support.toys import (
     samples_for,
     trainer_for,
     weights,
+    wrapped,
 )
 
 BAD = (1, 3, 6, 8, 9, 10, 11)  # rank 1's whole batch, a part of one, and a whole last step
@@ -204,6 +206,41 @@ def test_a_samplers_drop_last_is_honoured_and_a_wrong_length_or_a_sum_is_named()
     assert [report for (report, _), _ in found] == [[12, 2, 1]] + [[13, 3, 0]] * 3
     assert [["len(loader) is 5" in text for text in said] for _, said in found] == [[], [], [True], []]
     assert ["reduction='sum'" in text for text in flat(logged for (_, logged), _ in found)] == [True]
+
+
+def train_with_class_weights():
+    loss = torch.nn.CrossEntropyLoss(weight=torch.ones(1, dtype=torch.float64))
+    trainer = trainer_for(DataLoader(Dataset(records(4), Sample())), PipelineHandler(), loss_function=loss, epochs=1)
+    logged, trainer.logger = [], logging.Logger("listening")
+    trainer.logger.addFilter(lambda entry: logged.append(entry.getMessage()) if "depend on" in entry.msg else False)
+    trainer.run()
+    return logged
+
+
+def test_a_cross_entropy_with_weights_gets_the_notice():
+    assert ["weight= or ignore_index=" in text for text in run_ranks(2, train_with_class_weights)[0]] == [True]
+
+
+def thaw_in_the_step():
+    bare = model()
+    network, optimizer = wrapped(bare), adam(bare)
+
+    def step(engine, batch):
+        bare.requires_grad_(True)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(network(batch["image"]), batch["label"]).backward()
+        optimizer.step()
+        bare.requires_grad_(False)
+
+    engine = Engine(step)
+    PipelineHandler(network=network).attach(engine)
+    engine.run(DataLoader(Dataset(records(7), Sample()), batch_size=2), max_epochs=2)
+    return weights(bare)
+
+
+def test_a_parameter_that_is_frozen_when_the_step_begins_is_weighed_too():
+    expected = plain_loop(samples_for([chunks(range(7), 4)] * 2))
+    assert all(gap(found, expected) < 1e-9 for found in run_ranks(2, thaw_in_the_step))
 
 
 class TwoHeads(torch.nn.Module):
