@@ -6,15 +6,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
+from epochwise.loading.rank_watch import RankWatch
 from epochwise.loading.reader import BatchReader
 from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError
 
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)  # by default it is ignored, so a late one does no harm
 _LONGEST_TICK = 3.0
-_SILENT_TICKS = 8
 _watching: list["Watchdog"] = []
 _waits: dict[int, float] = {}  # by thread: since when it waits for a batch
 
@@ -24,6 +24,49 @@ def waits_for_data_since(thread: int) -> float | None:
     return _waits.get(thread)
 
 
+class _Limits:
+    """Says when a wait has gone on for too long."""
+
+    def __init__(self, warn_after: float | None, abort_after: float | None) -> None:
+        self.abort_after = abort_after
+        self.shortest = min((limit for limit in (warn_after, abort_after) if limit is not None), default=None)
+        self._warn_after = warn_after
+        self._reported: tuple[float, int] = (0.0, 0)  # which wait, and how many times
+
+    def must_abort(self, waited: float) -> bool:
+        return self.abort_after is not None and waited >= self.abort_after
+
+    def is_warning_due(self, since: float, waited: float) -> bool:
+        """One wait is reported after `warn_after`, then after twice that, four times that, and so on."""
+        times = self._reported[1] if self._reported[0] == since else 0
+        if self._warn_after is None or waited < self._warn_after * 2**times:
+            return False
+        self._reported = since, times + 1
+        return True
+
+
+class _Waker:
+    """Interrupts the main thread with a signal, as it may be stuck in the user's own code."""
+
+    def __init__(self) -> None:
+        self._old_handler: Callable[[int, FrameType | None], object] | int | None = None
+        self._is_installed = False
+
+    def install(self, handler: Callable[[int, FrameType | None], None]) -> None:
+        if _WAKE_SIGNAL is not None and _in_main_thread():
+            self._old_handler = signal.signal(_WAKE_SIGNAL, handler)
+            self._is_installed = True
+
+    def remove(self) -> None:
+        if self._is_installed and _WAKE_SIGNAL is not None and _in_main_thread():
+            signal.signal(_WAKE_SIGNAL, self._old_handler or signal.SIG_DFL)
+            self._is_installed = False
+
+    def wake(self) -> None:
+        if self._is_installed and _WAKE_SIGNAL is not None:
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
+
+
 class Watchdog:
     """Watches one run. Only waiting counts, never the time that steps and handlers take."""
 
@@ -31,29 +74,24 @@ class Watchdog:
         self, warn_after: float | None, abort_after: float | None, control: ControlGroup, logger: logging.Logger
     ) -> None:
         self.nesting: Callable[[int], int] = lambda thread: len(_watching)  # how many runs are open, one in another
-        self._reader: BatchReader | None = None
         self.step_began: float | None = None
-        self._limits = [limit for limit in (warn_after, abort_after) if limit is not None]
-        self._warn_after, self._abort_after = warn_after, abort_after
         self._control = control
         self._logger = logger
-        self._loading_since: float | None = None
+        self._limits = _Limits(warn_after, abort_after)
+        self._ranks = RankWatch(control)
+        self._waker = _Waker()
+        self._loading: tuple[BatchReader, float] | None = None  # Whose batch is awaited, and since when.
         self._verdict: EpochwiseError | None = None
-        self._reported: tuple[float, int] = (0.0, 0)  # which wait, and how many times
-        self._heard: dict[int, tuple[bytes, int]] = {}  # rank -> its last status, and for how many ticks
-        self._ticks = 0
-        self._watched = threading.get_ident()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="epochwise-watchdog", daemon=True)
-        self._old_handler: Any = None
-        self._can_wake = False
+        self._thread = threading.Thread(
+            target=self._watch, args=(threading.get_ident(),), name="epochwise-watchdog", daemon=True
+        )
 
     def start(self) -> None:
-        if not self._limits:
+        if self._limits.shortest is None:
             return
-        in_main = threading.current_thread() is threading.main_thread()
-        if self._abort_after is not None and _WAKE_SIGNAL is not None and in_main:
-            self._old_handler, self._can_wake = signal.signal(_WAKE_SIGNAL, self._on_wake), True
+        if self._limits.abort_after is not None:
+            self._waker.install(self._on_wake)
         self._thread.start()
         _watching.append(self)
 
@@ -63,115 +101,90 @@ class Watchdog:
             _watching.remove(self)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
-        if self._can_wake and _WAKE_SIGNAL is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(_WAKE_SIGNAL, self._old_handler or signal.SIG_DFL)
-            self._can_wake = False
+        self._waker.remove()
 
     @contextlib.contextmanager
     def loading(self, reader: BatchReader) -> Iterator[None]:
         """Around a wait for data. Whatever an abort makes that wait raise, the caller gets the report."""
-        self._reader, self._loading_since = reader, time.monotonic()
-        _waits[threading.get_ident()] = self._loading_since
+        began = time.monotonic()
+        self._loading = reader, began
+        _waits[threading.get_ident()] = began
         try:
             yield
         except Exception:
             if self._verdict is None:
                 raise
         finally:
-            self._reader = self._loading_since = None
+            self._loading = None
             _waits.pop(threading.get_ident(), None)
         if self._verdict is not None:
             raise self._verdict from None
 
     def _on_wake(self, *_: object) -> None:
-        if self._verdict is not None and self._loading_since is not None:
+        if self._verdict is not None and self._loading is not None:
             raise self._verdict
 
-    def _watch(self) -> None:
-        tick = min([limit / 4 for limit in self._limits] + [_LONGEST_TICK])
-        while not self._stopping.wait(tick):
+    def _watch(self, watched_thread: int) -> None:
+        limit = self._limits.shortest
+        assert limit is not None
+        while not self._stopping.wait(min(limit / 4, _LONGEST_TICK)):
             # The training process moves on meanwhile, and the store goes when its rank does.
             with contextlib.suppress(RuntimeError, LookupError):
-                self._look()
+                self._look(limit, watched_thread)
 
-    def _look(self) -> None:
-        loading, waiting, stepping = self._loading_since, self._control.waiting_since, self.step_began
-        if (
-            loading is not None and (reader := self._reader) is not None
-        ):  # a resume may discard many batches in one wait
-            loading = max(loading, reader.last_result_at)
+    def _look(self, limit: float, watched_thread: int) -> None:
+        loading, waiting, stepping = self._loading, self._control.waiting_since, self.step_began
         now = time.monotonic()
-        self._ticks += 1
-        if self._control.ranks > 1:
-            late = loading is not None and now - loading > min(self._limits) / 2
-            self._control.store.set(
-                f"status {self._control.rank}",
-                f"{self._control.rounds} {int(late)} {self.nesting(self._watched)} {self._ticks}",
-            )
         if loading is not None:
-            self._look_at_loading(loading, now - loading)
-        elif self._control.ranks > 1 and (since := waiting or stepping) and now - since >= min(self._limits):
-            self._look_at_ranks(since, now - since, waiting=waiting is not None)
+            reader, began = loading
+            began = max(began, reader.last_result_at)  # A resume may discard many batches in one wait.
+            if self._control.ranks > 1:
+                self._ranks.publish(is_late=now - began > limit / 2, nesting=self.nesting(watched_thread))
+            self._look_at_loading(reader, began, now - began)
+        elif self._control.ranks > 1:
+            nesting = self.nesting(watched_thread)
+            self._ranks.publish(is_late=False, nesting=nesting)
+            if (since := waiting or stepping) and now - since >= limit:
+                self._look_at_ranks(since, now - since, waiting=waiting is not None, nesting=nesting)
 
-    def _look_at_loading(self, since: float, waited: float) -> None:
-        abort = self._abort_after is not None and waited >= self._abort_after
-        if not (abort or self._is_due(since, waited)):
+    def _look_at_loading(self, reader: BatchReader, since: float, waited: float) -> None:
+        abort = self._limits.must_abort(waited)
+        if not (abort or self._limits.is_warning_due(since, waited)):
             return
-        reader = self._reader
         if self._verdict is None:
-            detail = reader.stall_report() if reader else "it is opening the source."
-            report = f"{self._me} has waited {waited:.1f} s for a batch: {detail}"
-            if self._loading_since is None or self._loading_since > since:
+            if not self._still_loads(since):
+                return
+            report = f"{self._me} has waited {waited:.1f} s for a batch: {reader.stall_report()}"
+            if not self._still_loads(since):  # The report takes time, in which the batch may have come.
                 return
             if not abort:
                 self._logger.warning(f"epochwise: {report}")
                 return
             self._verdict = EpochwiseError(
-                f"Loading stalled for longer than abort_after={self._abort_after:g}. {report}"
+                f"Loading stalled for longer than abort_after={self._limits.abort_after:g}. {report}"
             )
-        if reader is not None:
-            reader.workers.abort()
-        if self._can_wake and _WAKE_SIGNAL is not None:
-            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
+        reader.workers.abort()
+        self._waker.wake()
 
-    def _look_at_ranks(self, since: float, waited: float, *, waiting: bool) -> None:
-        """In a step, this rank may be waiting inside DDP. Only a rank that is late for data shows that it is."""
-        stalled: list[int] = []
-        behind: list[int] = []
-        silent: list[int] = []
-        for rank in range(self._control.ranks):
-            if rank == self._control.rank:
-                continue
-            entry = f"status {rank}"
-            status = self._control.store.get(entry) if self._control.store.check([entry]) else b"0 0 0 0"
-            last, ticks = self._heard.get(rank, (None, 0))
-            self._heard[rank] = status, ticks + 1 if status == last else 0
-            rounds, late, depth, _ = map(int, status.split())
-            if late:
-                stalled.append(rank)
-            elif waiting and rounds < self._control.rounds:
-                if self._heard[rank][1] >= _SILENT_TICKS:
-                    silent.append(rank)
-                elif depth <= self.nesting(self._watched):  # else it runs a validation of its own
-                    behind.append(rank)
-        groups = ((stalled, "waiting for data"), (silent, "not responding"), (behind, "busy, but not with loading"))
-        names = "; ".join(f"{self._control.name(ranks)} ({why})" for ranks, why in groups if ranks)
+    def _still_loads(self, since: float) -> bool:
+        loading = self._loading
+        return loading is not None and loading[1] <= since
+
+    def _look_at_ranks(self, since: float, waited: float, *, waiting: bool, nesting: int) -> None:
+        awaited = self._ranks.awaited(waiting=waiting, nesting=nesting)
+        names = self._ranks.names(awaited)
         report = f"{self._me} has waited {waited:.1f} s for {names}."
-        if names and self._is_due(since, waited):
+        if names and self._limits.is_warning_due(since, waited):
             self._logger.warning(f"epochwise: {report}")
-        if waiting and silent and self._abort_after is not None and waited >= self._abort_after:
+        if waiting and awaited.silent and self._limits.must_abort(waited):
             self._control.interruption = EpochwiseError(
-                f"Stalled for longer than abort_after={self._abort_after:g}. {report}"
+                f"Stalled for longer than abort_after={self._limits.abort_after:g}. {report}"
             )
-
-    def _is_due(self, since: float, waited: float) -> bool:
-        """One wait is reported after `warn_after`, then after twice that, four times that, and so on."""
-        times = self._reported[1] if self._reported[0] == since else 0
-        if self._warn_after is None or waited < self._warn_after * 2**times:
-            return False
-        self._reported = since, times + 1
-        return True
 
     @property
     def _me(self) -> str:
         return self._control.name([self._control.rank])
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
