@@ -89,6 +89,19 @@ def test_an_upgrade_of_a_package_without_a_version_attribute_is_seen(tmp_path):
     assert found == [(10, 0), (10, 1), (15, 0)]
 
 
+@pytest.mark.parametrize(("name", "after_an_edit"), [("site-packages", (10, 1)), ("site-packages/project", (15, 0))])
+def test_a_package_of_another_environment_counts_by_its_version(tmp_path, name, after_an_edit):
+    folder = tmp_path / name
+    (folder / "steps.dist-info").mkdir(parents=True)
+    (folder / "steps.dist-info/top_level.txt").write_text("steps")
+    found = []
+    for factor, version in ((2, 1), (3, 1), (4, 2)):
+        (folder / "steps.py").write_text(STEP.format("", f"value * {factor}"))
+        (folder / "steps.dist-info/METADATA").write_text(f"Metadata-Version: 2.1\nName: steps\nVersion: {version}")
+        found.append(run_alone(read_in_a_job, folder))
+    assert found == [(10, 0), after_an_edit, (20, 0)]
+
+
 @dataclasses.dataclass(slots=True)
 class Slotted:
     path: Path

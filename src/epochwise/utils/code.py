@@ -37,7 +37,14 @@ def is_library(module_name: str | None) -> bool:
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith(_library_folders())
+    return path.startswith(_library_folders() + _site_folders_among(*sys.path))
+
+
+@functools.lru_cache(maxsize=8)
+def _site_folders_among(*search_path: object) -> tuple[str, ...]:
+    """A `.pth` file or PYTHONPATH may lead to the packages of another environment, which `site` does not list."""
+    folders = (os.path.abspath(each) for each in search_path if isinstance(each, str) and "-packages" in each)
+    return tuple(each + os.sep for each in folders if os.path.basename(each) in ("site-packages", "dist-packages"))
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
