@@ -102,6 +102,7 @@ def check(
 
     notes: list[str] = []
     with globals_kept(), collecting(notes):
+        dry.settle_seeds(as_rank)
         seen = [epochs_of(rank, epochs) for rank in range(world_size)]
         again = epochs_of(0, 1)[0]
         whole = [

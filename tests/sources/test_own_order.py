@@ -7,7 +7,7 @@ import torch.distributed as dist
 from monai.data import Dataset
 from torch.utils import data as U
 
-from epochwise import PipelineHandler, Stream
+from epochwise import PipelineHandler, Stream, check
 from support.ranks import rank, run_ranks
 from support.toys import echo, flat, resume, watch
 
@@ -96,6 +96,23 @@ def test_a_name_changes_nothing_and_no_record_comes_twice():
         for one, other in zip(first[name], second[name]):
             assert len(set(one + other)) == len(one + other) == N, name
     assert [each // 2 for each in first["own list"][0]] != [each // 2 for each in second["own list"][0]]
+
+
+def test_a_dry_run_gives_a_common_seed_to_data_that_takes_its_part():
+    report = check(lambda: U.DataLoader(Parts(Unnamed()), 4), world_size=2, presharded=True)
+    assert (report.records, report.lost, report.repeated) == (N, 0, 0)
+
+
+def test_a_dry_run_gives_ranks_that_draw_alike_their_own_seeds_whatever_the_names():
+    drawn = [[], []]
+
+    def key(number):
+        drawn[rank()].append(number)
+        return number
+
+    check(lambda: U.DataLoader(Items(draws, Named()), 4), world_size=2, presharded=True, key=key)
+    first, second = (list(dict.fromkeys(each))[:8] for each in drawn)  # `key` sees a record more than once.
+    assert len(set(first + second)) == 16
 
 
 def resume_with_and_without_the_field():

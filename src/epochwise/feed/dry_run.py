@@ -1,5 +1,6 @@
 """Goes through a loader as one rank would, and notes which records come, without loading them where it can."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -11,6 +12,7 @@ from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.feed.opener import Opener
 from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
+from epochwise.sources.own_order import Evidence, conclude, evidence_at_rest, needs_trials, with_trials
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.samplers import chain_of
 from epochwise.sources.spec import LoaderSpec, spec_of
@@ -48,7 +50,21 @@ class DryRun:
     ) -> None:
         self._ranks, self._handlers, self._presharded, self._key = ranks, handlers, presharded, key
         self._max_steps = max_steps
+        self._rank_seeds = True
         self._bare: tuple[Any, Any] = None, None  # a loader, and its copy without the transform
+
+    def settle_seeds(self, as_rank: Callable[[int, Callable[[Any], Evidence]], Evidence]) -> None:
+        """Find out, as a job would, whether presharded ranks each get a seed of their own for the order.
+
+        `as_rank(rank, look)` gives `look` that rank's loader.
+        """
+        if not (self._handlers and self._presharded) or self._ranks == 1:
+            return
+        ranks = range(self._ranks)
+        everyone = [as_rank(rank, functools.partial(self._evidence, rank, tries=False)) for rank in ranks]
+        if needs_trials(everyone):
+            everyone = [as_rank(rank, functools.partial(self._evidence, rank, tries=True)) for rank in ranks]
+        self._rank_seeds = conclude(everyone)
 
     def read(self, loader: Any, rank: int, epoch: int) -> Epoch:
         deal = self._handlers and not self._presharded
@@ -72,8 +88,18 @@ class DryRun:
             bad.append(f"{error} What follows it was not loaded.")
         return bad
 
-    def _epoch(self, loader: Any, config: PassConfig, *, whole: bool) -> Epoch:
+    def _evidence(self, rank: int, loader: Any, *, tries: bool) -> Evidence:
+        config = self._completed(PassConfig(0, PassPosition(1), rank, self._ranks))
+        source = spec_of(loader, config, lambda load: load).source
+        evidence = evidence_at_rest(loader, source, config)
+        return with_trials(evidence, loader, source, config) if tries else evidence
+
+    def _completed(self, config: PassConfig) -> PassConfig:
         config = replace(config, seeded=self._handlers, set_epochs=self._handlers, key=self._key)
+        return replace(config, rank_seeds=self._rank_seeds, seeds_by_names=False)
+
+    def _epoch(self, loader: Any, config: PassConfig, *, whole: bool) -> Epoch:
+        config = self._completed(config)
         spec = spec_of(loader, config, lambda load: load)
         if whole:
             spec.workers, spec.drop_last = 0, False
