@@ -24,7 +24,7 @@ from epochwise.utils.messages import (
 )
 
 
-def own_copy(record: Any) -> Any:
+def own_copy(record: object) -> Any:
     """Many transforms assign to the dict that they are given, which would change the user's datalist."""
     return copy.copy(record) if isinstance(record, dict) else record
 

@@ -1,5 +1,6 @@
 """Cutting a MONAI pipeline in two, also inside a nested `Compose`, without changing what it computes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ class Leaf:
 
     transform: Any
     lazy: bool  # it leaves its resampling pending
-    context: tuple[Any, ...]  # the options of the `Compose` objects around it that bear on its result
+    context: tuple[object, ...]  # the options of the `Compose` objects around it that bear on its result
 
     @property
     def name(self) -> str:
@@ -24,17 +25,17 @@ class Leaf:
         return f"{name}({inner!r})" if isinstance(inner, str) else name
 
 
-def is_sequence(transform: Any) -> bool:
+def is_sequence(transform: object) -> bool:
     """Whether it just runs its transforms in order, unlike `OneOf` or `SomeOf`."""
     return isinstance(transform, Compose) and type(transform).__call__ is Compose.__call__
 
 
-def chain(*transforms: Any, map_items: bool = False) -> Compose:
+def chain(*transforms: Callable[[Any], object], map_items: bool = False) -> Compose:
     """Transforms in a row. `Compose`'s constructor would reseed them."""
     return replaced(Compose(map_items=map_items, lazy=None), transforms=transforms)
 
 
-def leaves(transform: Any, lazy: bool | None = None, context: tuple[Any, ...] = ()) -> list[Leaf]:
+def leaves(transform: Any, lazy: bool | None = None, context: tuple[object, ...] = ()) -> list[Leaf]:
     if not is_sequence(transform):
         pending = isinstance(transform, LazyTrait) and bool(transform.lazy if lazy is None else lazy)
         return [Leaf(transform, pending, context)]
@@ -47,7 +48,7 @@ def leaves(transform: Any, lazy: bool | None = None, context: tuple[Any, ...] = 
     return found
 
 
-def part(transform: Any, start: int, stop: int | None = None) -> Any:
+def part(transform: Any, start: int, stop: int | None = None) -> Callable[[Any], Any]:
     """The pipeline with only its leaves from `start` up to `stop`. The leaves are shared, not copied."""
     stop = len(leaves(transform)) if stop is None else stop
     if not is_sequence(transform):
@@ -73,7 +74,7 @@ def _applies_pending_first(leaf: Leaf) -> bool:
     return not lazy or (not isinstance(leaf.transform, Compose) and leaf.transform.requires_current_data)
 
 
-def targets_accelerator(root: Any) -> bool:
+def targets_accelerator(root: object) -> bool:
     """Whether a transform or dataset holds a transform that moves data off the CPU."""
     movers = (each for each in reachable(root) if isinstance(each, ToDevice | EnsureType | ToTensor))
     return any(isinstance(each.device, int) or torch.device(each.device or "cpu").type != "cpu" for each in movers)

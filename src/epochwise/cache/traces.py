@@ -1,12 +1,10 @@
 """MONAI inverts a transform only if a trace holds its `id()`, which means nothing in another process."""
 
-from typing import Any
-
 from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
 
-def _is_trace(value: Any) -> bool:
+def _is_trace(value: object) -> bool:
     return (
         isinstance(value, dict)
         and TraceKeys.ID in value
@@ -15,7 +13,7 @@ def _is_trace(value: Any) -> bool:
     )
 
 
-def release_traces(value: Any) -> None:
+def release_traces(value: object) -> None:
     """Make the traces in a record match any copy of their transforms. A user's own "id" key is left alone."""
     if isinstance(value, MetaTensor):
         release_traces(value.applied_operations)

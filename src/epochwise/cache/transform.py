@@ -4,11 +4,12 @@ import copy
 import functools
 import itertools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from monai.data import get_track_meta
-from monai.transforms import RandomizableTrait, Transform
+from monai.transforms import Compose, RandomizableTrait, Transform
 
 from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
@@ -37,7 +38,7 @@ class _Stretch:
 
     start: int
     stop: int
-    run: Any
+    run: Callable[[Any], Any]
     watched: str | None  # the names of the leaves to watch
     trusted: bool = False  # it has run here without a draw
 
@@ -75,7 +76,7 @@ class CachedTransform:
         self._handle = handle_of(cache)
         self._plan()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self._refresh()
         return {"transform": self.transform, "cache": self.cache, "_texts": self._texts, "track_meta": self.track_meta}
 
@@ -92,18 +93,18 @@ class CachedTransform:
         self._refresh()
         return self._prefix(len(self._texts))
 
-    def walked_parts(self) -> list[Any]:
+    def walked_parts(self) -> list[object]:
         return [self.transform]
 
-    def __call__(self, record: Any) -> Any:
+    def __call__(self, record: object) -> Any:
         return self.finish(self.start(record))
 
-    def start(self, record: Any, *, wait: bool = True) -> Started:
+    def start(self, record: object, *, wait: bool = True) -> Started:
         """The record after the cached part."""
         with tracking(self.track_meta):
             return self._start(record, wait=wait)
 
-    def _start(self, record: Any, *, wait: bool) -> Started:
+    def _start(self, record: object, *, wait: bool) -> Started:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
@@ -211,7 +212,7 @@ class CachedTransform:
             "would freeze that augmentation."
         )
 
-    def _compute(self, record: Any, stretches: list[_Stretch]) -> tuple[Any, int]:
+    def _compute(self, record: object, stretches: list[_Stretch]) -> tuple[Any, int]:
         """The record after as many leaves as the second value says."""
         global _running
         with _running_lock:
@@ -224,7 +225,7 @@ class CachedTransform:
                 self._watch.pin_changes()
                 _running -= 1
 
-    def _run_stretches(self, value: Any, stretches: list[_Stretch]) -> tuple[Any, int]:
+    def _run_stretches(self, value: object, stretches: list[_Stretch]) -> tuple[Any, int]:
         for stretch in stretches:
             if stretch.watched is None:
                 value = stretch.run(value)
@@ -244,11 +245,11 @@ class CachedTransform:
         return value, stretches[-1].stop
 
 
-def _contents(sequence: Any) -> dict[str, Any]:
+def _contents(sequence: Compose) -> dict[str, object]:
     return {"transforms": sequence.transforms, "lazy": sequence.lazy}
 
 
-def _copy_of(value: Any) -> Any:
+def _copy_of(value: object) -> Any:
     try:
         return copy.deepcopy(value)
     except (TypeError, RuntimeError, copy.Error):  # such as an open file on its way to the next transform

@@ -80,7 +80,8 @@ class DryRun:
         spec = opener.spec(loader, config)
         most = None if spec.source.length else self._max_steps * (spec.batch_size or 1)  # it may be endless
         spec = replace(spec, source=spec.source.every_record(), batch_size=spec.batch_size and 1, collate=_nothing)
-        spec.drop_last, spec.repeats, bad = False, 1, []
+        spec.drop_last, spec.repeats = False, 1
+        bad: list[str] = []
         try:
             for batch in with_progress(islice(opener.read(spec, config), most), "Loading", spec.steps(config)[0]):
                 bad += batch.failures.values()

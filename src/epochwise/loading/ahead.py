@@ -16,7 +16,9 @@ from epochwise.utils.messages import brief, warn
 from epochwise.utils.walk import replaced
 
 
-def map_ahead(spec: LoaderSpec, config: PassConfig, load: Loadable, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def map_ahead(
+    spec: LoaderSpec, config: PassConfig, load: Loadable, keys: Iterable[object]
+) -> Iterator[tuple[Any, Any]]:
     """As many as the loader has, with its options. They end with the scan."""
     if targets_accelerator(load):
         yield from map_here(load, keys)

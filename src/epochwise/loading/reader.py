@@ -133,5 +133,5 @@ def _own_records(fetched: Fetched, rows: Sequence[int], failures: int) -> int:
     return present if fetched.own_items is None else min(present, fetched.own_items - failures)
 
 
-def _pinned(leaf: Any) -> Any:
+def _pinned(leaf: object) -> Any:
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf

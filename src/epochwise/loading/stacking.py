@@ -3,7 +3,7 @@
 The function itself gets a stand-in of one voxel for each, so all else that it does stays its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _LARGE = 2**18  # bytes of a batch's tensor
 Path = tuple[Any, ...]
 
 
-def collate_into(buffers: Buffers | None, collate: Any, items: list[Any]) -> tuple[Any, Sequence[int]]:
+def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: list[Any]) -> tuple[Any, Sequence[int]]:
     """The batch, and the item that each of its samples comes from. Without `buffers`, it only widens labels."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
     stacker = _Stacker(buffers)
@@ -46,7 +46,7 @@ class _Stacker:
 
     def with_stand_ins(self, column: list[Any], path: Path, dtype: torch.dtype | None = None) -> list[Any]:
         """`column` holds what each sample has at `path`. Its tensors should have `dtype`, if one is given."""
-        kind, dtypes = type(column[0]) if column else None, dict[Any, torch.dtype]()
+        kind, dtypes = type(column[0]) if column else None, dict[Hashable, torch.dtype]()
         if any(type(each) is NarrowSample for each in column):
             views = [(getattr(each, "dtypes", None), type(each) is NarrowSample and each.keys()) for each in column]
             alike = views == views[:1] * len(views)
@@ -87,12 +87,12 @@ class _Stacker:
         return stack
 
 
-def _has_large(sample: Any, count: int) -> bool:
+def _has_large(sample: object, count: int) -> bool:
     tensors = (each for each in leaves_of(sample) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
     return any(plain(each).nbytes * count >= _LARGE for each in tensors)
 
 
-def _wide(value: Any) -> Any:
+def _wide(value: object) -> Any:
     if type(value) is list:
         return list(map(_wide, value))
     return widened(dict(value), value.dtypes) if type(value) is NarrowSample else value

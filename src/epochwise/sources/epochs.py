@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from epochwise.utils.walk import defines, reachable
 
 
-def datasets_with_epochs(root: Any) -> list[Any]:
+def datasets_with_epochs(root: object) -> list[Any]:
     """The outermost only, as a wrapper that has `set_epoch` passes it on."""
     found: list[Any] = []
     inner: set[int] = set()
@@ -34,7 +34,7 @@ class SetEpoch:
         ] = {}  # By a dataset's id: the numbers that its `set_epoch` sets.
         self._users_own = False
 
-    def notice_users_calls(self, data: Any) -> list[Any]:
+    def notice_users_calls(self, data: object) -> list[Any]:
         """Returns the datasets that have a `set_epoch`."""
         datasets = datasets_with_epochs(getattr(data, "dataset", data if isinstance(data, IterableDataset) else None))
         left_at = {}
@@ -46,7 +46,7 @@ class SetEpoch:
         self._left_at = left_at
         return datasets
 
-    def call(self, data: Any, number: int) -> int | None:
+    def call(self, data: object, number: int) -> int | None:
         """`number` if the datasets have been told it."""
         datasets = self.notice_users_calls(data)
         if self._users_own or not datasets:
@@ -62,7 +62,7 @@ class SetEpoch:
         return number
 
 
-def _numbers(dataset: Any) -> dict[tuple[int, str], int]:
+def _numbers(dataset: object) -> dict[tuple[int, str], int]:
     """Each whole number that the dataset or something inside it holds, by its holder's id and its name."""
     numbers = {}
     for thing in reachable(dataset):

@@ -20,14 +20,14 @@ _DEEPEST = 100
 _rewritten: dict[int, dict[tuple[str, str], str]] = {}
 
 
-def inherits(thing: Any, base: type, *methods: str) -> bool:
+def inherits(thing: object, base: type, *methods: str) -> bool:
     """Whether `thing` is a `base` that has not overridden these methods."""
     return isinstance(thing, base) and all(
         getattr(type(thing), name, None) is getattr(base, name, None) and name not in vars(thing) for name in methods
     )
 
 
-def is_plain(dataset: Any) -> bool:
+def is_plain(dataset: object) -> bool:
     """Whether `dataset[i]` is `dataset.transform(dataset.data[i])` and nothing else."""
     return inherits(dataset, Dataset, "__getitem__", "_transform")
 
@@ -45,13 +45,13 @@ def load_of(data: Any) -> Load:
     return load_of(data.data).then(data.transform) if is_plain(data) else Load(data)
 
 
-def record_finder(dataset: Any) -> Callable[[Any], Any] | None:
+def record_finder(dataset: object) -> Callable[[Any], object] | None:
     """A function from an index to something cheap and stable that stands for the record, if there is one."""
     find = _finder(dataset)
     return find and (lambda index: find(index) if type(index) is int or isinstance(index, numbers.Integral) else index)
 
 
-def _finder(dataset: Any) -> Callable[[Any], Any] | None:
+def _finder(dataset: Any) -> Callable[[Any], object] | None:
     if isinstance(dataset, _IN_MEMORY):
         return dataset.__getitem__
     if isinstance(dataset, Subset):
@@ -73,7 +73,7 @@ def _finder(dataset: Any) -> Callable[[Any], Any] | None:
     return _finder(data) if isinstance(dataset, SmartCacheDataset) or len(data) == len(dataset) else None
 
 
-def _leads_back(dataset: Any) -> bool:
+def _leads_back(dataset: object) -> bool:
     """Whether following `data` never comes to an end."""
     for _ in range(_DEEPEST):
         if not isinstance(dataset, TorchDataset):
@@ -82,11 +82,11 @@ def _leads_back(dataset: Any) -> bool:
     return True
 
 
-def _concatenated(dataset: ConcatDataset) -> Callable[[Any], Any]:
+def _concatenated(dataset: ConcatDataset) -> Callable[[Any], object]:
     finders = [_finder(part) or int for part in dataset.datasets]
     starts = [0, *dataset.cumulative_sizes]
 
-    def find(index: int) -> Any:
+    def find(index: int) -> object:
         part = bisect.bisect_right(starts, index % starts[-1]) - 1
         return finders[part](index % starts[-1] - starts[part])
 
@@ -103,13 +103,13 @@ def parts_of(dataset: Any) -> list[Any]:
     return parts_of(dataset.data) if is_plain(dataset) else [dataset]
 
 
-def hides_records(dataset: Any) -> bool:
+def hides_records(dataset: object) -> bool:
     """Whether two such datasets may differ although `record_finder` shows the same."""
     finders = (_finder(dataset), *map(_finder, parts_of(dataset)))
     return None in finders or any(_is_users_own(part) for part in parts_of(dataset))
 
 
-def rewritten_records(dataset: Any) -> dict[tuple[str, str], str] | None:
+def rewritten_records(dataset: object) -> dict[tuple[str, str], str] | None:
     """For a dataset whose own code may write into the records that it shows. The notes last as long as it does."""
     if not any(_is_users_own(part) and _finder(part) for part in parts_of(dataset)):
         return None
@@ -118,7 +118,7 @@ def rewritten_records(dataset: Any) -> dict[tuple[str, str], str] | None:
     return _rewritten.setdefault(id(dataset), {})
 
 
-def _is_users_own(dataset: Any) -> bool:
+def _is_users_own(dataset: object) -> bool:
     return not isinstance(dataset, _IN_MEMORY) and not type(dataset).__module__.startswith(
         ("monai.", "torch.", "epochwise.")
     )

@@ -21,7 +21,7 @@ from epochwise.sources.stream import Stream, source_of_stream
 from epochwise.utils.walk import replaced
 
 
-def source_of_iterable(dataset: Any, serve: Callable[[Any], Loadable]) -> Source:
+def source_of_iterable(dataset: object, serve: Callable[[Any], Loadable]) -> Source:
     """`serve` gives the cache to loads that a scan runs itself."""
     source = _adapt(dataset, serve)
     if source is None:
@@ -32,7 +32,7 @@ def source_of_iterable(dataset: Any, serve: Callable[[Any], Loadable]) -> Source
 
 
 def _adapt(dataset: Any, serve: Callable[[Any], Loadable]) -> Source | None:
-    def inner(data: Any) -> Scanned:
+    def inner(data: object) -> Scanned:
         source = _adapt(data, serve)
         return source if isinstance(source, Scanned) else scan_of(data)
 
@@ -52,7 +52,7 @@ def _adapt(dataset: Any, serve: Callable[[Any], Loadable]) -> Source | None:
     return None
 
 
-def _transformed(source: Scanned, transform: Any) -> Scanned:
+def _transformed(source: Scanned, transform: Callable[[Any], object] | None) -> Scanned:
     if transform is not None and not isinstance(transform, Compose):
         transform = chain(transform, map_items=True)  # as MONAI's iterables call it
     return replace(source, load=as_load(source.load).then(transform))
@@ -62,7 +62,7 @@ def _repeated(source: Scanned, times: int) -> Scanned:
     if times == 1:
         return source
 
-    def scan(config: PassConfig, seed: int) -> Iterator[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterator[object]:
         for turn in range(times) if times >= 0 else itertools.count():
             empty = True
             for key in source.scan(config, derive(seed, turn)):
@@ -81,7 +81,7 @@ def _csv(dataset: CSVIterableDataset) -> Scanned:
     reopenable = all(isinstance(each, str) for each in given)
     files = paths if reopenable and all(isinstance(path, str) for path in paths) else given
 
-    def scan(config: PassConfig, seed: int) -> Iterator[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterator[object]:
         reader = replaced(dataset)
         reader.reset(files)
         try:
@@ -97,18 +97,18 @@ def _csv(dataset: CSVIterableDataset) -> Scanned:
 class Patch:
     """A patch on its way to a worker."""
 
-    origin: tuple[Any, int]  # the image's record and the patch's number
-    patch: Any
-    coordinates: tuple[Any, ...]
+    origin: tuple[object, int]  # the image's record and the patch's number
+    patch: object
+    coordinates: tuple[object, ...]
 
 
 @dataclass
 class _FinishPatch(RandomizableTrait):
     """Marked as random so that the cache holds the images, and not each patch again."""
 
-    transform: Any
+    transform: Callable[[Any], object] | None
 
-    def __call__(self, patch: Patch) -> Any:
+    def __call__(self, patch: Patch) -> object:
         result = patch.patch if self.transform is None else self.transform(patch.patch)
         return (result, *patch.coordinates) if patch.coordinates else result
 
@@ -118,9 +118,9 @@ class _Cutter:
     """`cutter[key, seed]` is that image's patches."""
 
     load: Loadable
-    cut: Callable[[Any], Iterable[Any]]
+    cut: Callable[[Any], Iterable[object]]
 
-    def __getitem__(self, task: tuple[Any, int]) -> list[Any]:
+    def __getitem__(self, task: tuple[object, int]) -> list[object]:
         seeder = RecordSeeder((self.load, self.cut))
         with seeder.active():
             seeder.seed(task[1])

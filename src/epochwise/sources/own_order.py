@@ -39,7 +39,7 @@ _USED_UP_BY_READING = (Iterator, queue.Queue, queue.SimpleQueue, Connection, soc
 _CHEAP_KEYS, _LOADED_ITEMS = 1024, 4
 _SAMPLED = 64
 
-Exchange = Callable[[Any], list[Any]]  # It takes this rank's value, and gives those of all ranks.
+Exchange = Callable[["Evidence"], list["Evidence"]]  # It takes this rank's value, and gives those of all ranks.
 
 
 @dataclass
@@ -68,12 +68,12 @@ class Evidence:
     trials: list[Trial] = field(default_factory=list)  # Two under one seed, and one under another.
 
 
-def names_the_world(data: Any) -> bool:
+def names_the_world(data: object) -> bool:
     """A guess from names whether data splits itself by rank. Positions of format 2 have their seeds from it."""
     return any(mentions(thing, _WORLD) for thing in reachable(_roots(data)))
 
 
-def may_have_own_order(data: Any, source: Source, config: PassConfig, exchange: Exchange) -> bool:
+def may_have_own_order(data: object, source: Source, config: PassConfig, exchange: Exchange) -> bool:
     """All ranks call this together."""
     everyone = exchange(evidence_at_rest(data, source, config))
     if needs_trials(everyone):
@@ -81,7 +81,7 @@ def may_have_own_order(data: Any, source: Source, config: PassConfig, exchange: 
     return conclude(everyone)
 
 
-def evidence_at_rest(data: Any, source: Source, config: PassConfig) -> Evidence:
+def evidence_at_rest(data: object, source: Source, config: PassConfig) -> Evidence:
     samplers = [each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(data, name, None))]
     distributed = any(isinstance(each, DistributedSampler) for each in samplers)
     return Evidence(source.order_is_users, distributed, names_the_world(data), _contents(data, config))
@@ -93,7 +93,7 @@ def needs_trials(everyone: list[Evidence]) -> bool:
     return _hold_their_rank(everyone) or not _hold_other_records(everyone)
 
 
-def with_trials(evidence: Evidence, data: Any, source: Source, config: PassConfig) -> Evidence:
+def with_trials(evidence: Evidence, data: object, source: Source, config: PassConfig) -> Evidence:
     """Each trial runs in a copy of the process, as data may shuffle a list in place or count its passes."""
     if any(map(_is_used_up_by_reading, reachable(_roots(data)))):
         return evidence
@@ -181,7 +181,7 @@ def _try(source: Source, config: PassConfig) -> Trial:
     collective = getattr(dist.all_reduce, "__code__", None)  # All collectives have this one wrapper.
     environment = type(os.environ).__getitem__.__code__
 
-    def notice(frame: FrameType, event: str, result: Any) -> None:
+    def notice(frame: FrameType, event: str, result: object) -> None:
         nonlocal asked
         if event != "call":
             return
@@ -198,18 +198,18 @@ def _try(source: Source, config: PassConfig) -> Trial:
     return Trial(replace(survey, complete=survey.count < most), asked)
 
 
-def _roots(data: Any) -> list[Any]:
+def _roots(data: object) -> list[object]:
     return [data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
 
 
-def _is_used_up_by_reading(thing: Any) -> bool:
+def _is_used_up_by_reading(thing: object) -> bool:
     """Whether a copy of the process might take records away from the real one."""
     if isinstance(thing, DataLoader):
         return vars(thing).get("_iterator") is not None  # Its persistent workers are running.
     return isinstance(thing, _USED_UP_BY_READING) and thing not in (sys.stdout, sys.stderr)
 
 
-def _contents(data: Any, config: PassConfig) -> Contents:
+def _contents(data: object, config: PassConfig) -> Contents:
     things = list(reachable(_roots(data)))
     methods = [function for thing in things for function in functions_of(thing)]
     values = [value for thing in things if not isinstance(thing, list | tuple) for value in parts_in(thing)]
@@ -221,7 +221,7 @@ def _contents(data: Any, config: PassConfig) -> Contents:
     return Contents(places, config.ranks in numbers, _sample(max(lists, key=len, default=())))
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
 
 
@@ -233,7 +233,7 @@ def _sample(records: Any) -> set[str]:
     return set(sorted(texts, key=derive)[:_SAMPLED])
 
 
-def _without_folders(record: Any) -> Any:
+def _without_folders(record: object) -> object:
     if isinstance(record, dict):
         return [os.path.basename(each) if isinstance(each, str | os.PathLike) else each for each in record.values()]
     return os.path.basename(record) if isinstance(record, str | os.PathLike) else record

@@ -16,7 +16,7 @@ from epochwise.sources.survey import Survey
 from epochwise.sources.tasks import Delivery, Reader, RunTasks, Whereabouts
 
 
-def map_here(load: Loadable, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def map_here(load: Loadable, keys: Iterable[object]) -> Iterator[tuple[Any, Any]]:
     return ((key, load[key]) for key in keys)
 
 

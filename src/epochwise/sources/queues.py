@@ -12,7 +12,7 @@ _TRIED = 4
 _REMEDY = "Give each rank its own part, and pass presharded=True."
 
 
-def require_index_matters(dataset: Any) -> None:
+def require_index_matters(dataset: object) -> None:
     """The code of `__getitem__` only raises the suspicion. The error needs a trial that shows it."""
     if not _looks_like_a_queue(dataset):
         return
@@ -43,7 +43,7 @@ def _first_item_again_and_again(dataset: Any) -> Survey:
     return survey
 
 
-def _looks_like_a_queue(dataset: Any) -> bool:
+def _looks_like_a_queue(dataset: object) -> bool:
     code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
     if code is None or code.co_argcount < 2 or {"pop", "popleft", "next", "get_nowait"}.isdisjoint(code.co_names):
         return False

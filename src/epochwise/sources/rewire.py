@@ -20,7 +20,7 @@ from epochwise.utils.walk import replaced
 def rewire(dataset: Any, change: Callable[[Any], Any], *, last_only: bool = False) -> Any:
     """Apply `change` to each dataset at the bottom. With `last_only`, only where no transform follows it."""
 
-    def visit(inner: Any) -> Any:
+    def visit(inner: object) -> Any:
         return rewire(inner, change, last_only=last_only)
 
     def copy_with(name: str, old: Any, new: Any) -> Any:
@@ -46,7 +46,7 @@ class Caching:
         self._everything = everything  # False: only datasets that ask for a runtime cache
         self.spares_devices = False  # leave alone a runtime cache that holds its results on a device
 
-    def __call__(self, dataset: Any) -> Any:
+    def __call__(self, dataset: object) -> Any:
         return rewire(dataset, self._serve)
 
     def _serve(self, dataset: Any) -> Any:
@@ -77,13 +77,13 @@ class Caching:
         return Load(load.data, load.transform, CachedTransform(load.transform, cache, track_meta), limit)
 
 
-def _has_own_loading(data: Any) -> bool:
+def _has_own_loading(data: object) -> bool:
     if isinstance(data, Subset | ConcatDataset):  # which may also be over plain lists, as from `random_split`
         return any(map(_has_own_loading, [data.dataset] if isinstance(data, Subset) else data.datasets))
     return isinstance(data, Dataset)
 
 
-def _advice(dataset: Any) -> str:
+def _advice(dataset: object) -> str:
     name = type(dataset).__name__
     if isinstance(dataset, SmartCacheDataset):
         remedy = "it rotates a cache of its own. To share one, use SharedCacheDataset with cache_rate="

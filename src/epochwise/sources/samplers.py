@@ -32,7 +32,7 @@ def undistributed(sampler: Any) -> Any:
     return sampler
 
 
-def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[Any]:
+def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[object]:
     if inherits(sampler, SequentialSampler, "__iter__"):
         return range(len(sampler))
     whole = inherits(sampler, RandomSampler, "__iter__") and len(sampler) == len(sampler.data_source)
@@ -45,27 +45,27 @@ def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[Any]:
     return isolated(sampler, seed)
 
 
-def chain_of(sampler: Any) -> list[Any]:
+def chain_of(sampler: object) -> list[object]:
     """A sampler, the one that it wraps, and so on."""
-    chain: list[Any] = []
+    chain: list[object] = []
     while sampler is not None and not any(sampler is each for each in chain):
         chain.append(sampler)
         sampler = _held_sampler(sampler)
     return chain
 
 
-def is_torchs_own(sampler: Any) -> bool:
+def is_torchs_own(sampler: object) -> bool:
     """Whether nothing but torch's code, or a plain list, makes the order."""
     kinds = map(type, chain_of(sampler))
     return all(kind in (list, tuple, range) or kind.__module__.startswith("torch.") for kind in kinds)
 
 
-def announce_epoch(sampler: Any, number: int) -> None:
+def announce_epoch(sampler: object, number: int) -> None:
     for each in chain_of(sampler):
         set_epoch(each, number)
 
 
-def generator_of(sampler: Any) -> torch.Generator | None:
+def generator_of(sampler: object) -> torch.Generator | None:
     """The generator that one of torch's random samplers draws from."""
     generators = (getattr(each, "generator", False) for each in chain_of(sampler))
     return next(
@@ -73,14 +73,14 @@ def generator_of(sampler: Any) -> torch.Generator | None:
     )
 
 
-def _inner(sampler: Any) -> Any:
+def _inner(sampler: object) -> object:
     """The sampler that this one wraps. One that leads back to it does not count, or the way down would never end."""
     chain = chain_of(sampler)
     is_ring = bool(chain) and _held_sampler(chain[-1]) is sampler
     return None if is_ring else _held_sampler(sampler)
 
 
-def _held_sampler(sampler: Any) -> Any:
+def _held_sampler(sampler: object) -> object:
     return getattr(sampler, "__dict__", {}).get("sampler")
 
 
@@ -98,6 +98,6 @@ def kept_by(sampler: Any) -> int | None:
     return len(undistributed(sampler)) // sampler.num_replicas * sampler.num_replicas if drops else None
 
 
-def is_distributed(loader: Any) -> bool:
+def is_distributed(loader: object) -> bool:
     samplers = (each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(loader, name, None)))
     return any(isinstance(each, DistributedSampler) for each in samplers)

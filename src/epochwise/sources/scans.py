@@ -15,7 +15,7 @@ from epochwise.sources.scanned import Scanned
 from epochwise.utils.generators import isolated
 
 
-def is_indexable(data: Any) -> bool:
+def is_indexable(data: object) -> bool:
     if isinstance(data, IterableDataset | Iterator | Mapping) or hasattr(data, "iloc"):  # pandas indexes by label
         return False
     return hasattr(data, "__len__") and hasattr(data, "__getitem__")
@@ -33,7 +33,7 @@ def set_epoch(thing: Any, number: int) -> None:
         thing.set_epoch(number)
 
 
-def with_dataset_checks(source: Scanned, dataset: Any) -> Scanned:
+def with_dataset_checks(source: Scanned, dataset: object) -> Scanned:
     """For a source that takes its records from a map-style dataset."""
     unknown = dataset if hasattr(dataset, "__len__") and hides_records(dataset) else None
     return replace(source, unknown=unknown, rewritten=rewritten_records(dataset))
@@ -47,7 +47,7 @@ def scan_of(data: Any) -> Scanned:
         source = Scanned(load_of(data), None, 0, length, lambda config, seed: range(length), record, indexed=True)
         return with_dataset_checks(source, data)
 
-    def scan(config: PassConfig, seed: int) -> Iterable[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterable[object]:
         set_epoch(data, config.start.number)
         return isolated(data, seed) if isinstance(data, IterableDataset) or config.has_own_order else data
 
@@ -60,13 +60,13 @@ def shuffled(source: Scanned, size: int) -> Scanned:
         return source
     depth = source.shuffle  # two buffers in a row must not draw the same numbers
 
-    def scan(config: PassConfig, seed: int) -> Iterable[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterable[object]:
         return buffered(source.scan(config, seed), size, derive(seed, "shuffle", depth))
 
     return replace(source, scan=scan, shuffle=depth + size)
 
 
-def continues(iterator: Any) -> bool:
+def continues(iterator: object) -> bool:
     """Whether `iter` on this iterator goes on where it stopped, rather than rewinding it."""
     code = getattr(getattr(type(iterator), "__iter__", None), "__code__", None)
     return isinstance(iterator, Iterator) and (code is None or not code.co_names)

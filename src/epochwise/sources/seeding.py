@@ -30,7 +30,7 @@ class RecordSeeder:
     `Compose.set_random_state` costs a hundred times as much, and misses transforms that are not in a `Compose`.
     """
 
-    def __init__(self, pipeline: Any, *, use_globals: bool = True) -> None:
+    def __init__(self, pipeline: object, *, use_globals: bool = True) -> None:
         things = list(reachable(pipeline))
         self._use_globals = use_globals  # threads share the global generators with the training step
         self._randomizables = [thing for thing in things if _draws(thing)]
@@ -89,7 +89,7 @@ class RecordSeeder:
             set_state(generator, state)
 
 
-def seed_transforms(dataset: Any, seed: int) -> None:
+def seed_transforms(dataset: object, seed: int) -> None:
     """For a dataset that loads as it yields. Its own generator is left alone: its workers may rely on it."""
     transforms = (thing for thing in reachable(dataset) if isinstance(thing, Transform) and _draws(thing))
     for index, transform in enumerate(transforms):
@@ -112,6 +112,6 @@ def _numbers(things: list[Any], randomizables: list[Any]) -> list[int]:
     return [numbers[id(thing)] for thing in randomizables]
 
 
-def _draws(thing: Any) -> bool:
+def _draws(thing: object) -> bool:
     # SmartCacheDataset's generator shuffles its list, and must stay the same on all ranks.
     return isinstance(thing, Randomizable) and not is_sequence(thing) and not isinstance(thing, SmartCacheDataset)

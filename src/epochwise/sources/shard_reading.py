@@ -36,7 +36,9 @@ class Expected:
     saved: int = 0  # From the position, which may be that of other shards.
 
 
-def records_of(read: Callable[[Any], Iterable[Any]], shard: Any, retries: int, expected: Expected) -> Iterator[Any]:
+def records_of(
+    read: Callable[[Any], Iterable[object]], shard: object, retries: int, expected: Expected
+) -> Iterator[object]:
     """After a failure it opens the shard again, and passes over the records that it has given."""
     given = failures = 0
     doubted_at = None

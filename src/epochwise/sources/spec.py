@@ -34,12 +34,12 @@ class ThreadedLoader(DataLoader):
 class LoaderSpec:
     """A source, and how its records become batches."""
 
-    data: Any  # what this was read from
+    data: object  # what this was read from
     source: Source
     batch_size: int | None = None  # None: each key is a whole batch
     batched: bool = False  # `collate` takes a list of items
     drop_last: bool = False
-    collate: Callable[[Any], Any] | None = None
+    collate: Callable[[Any], object] | None = None
     workers: int = 0
     threads: bool = False
     repeats: int = 1
@@ -84,8 +84,8 @@ def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Loadable]) -> 
     return spec
 
 
-def _sampled(dataset: Any, sampler: Any, config: PassConfig) -> Scanned:
-    def scan(config: PassConfig, seed: int) -> Iterable[Any]:
+def _sampled(dataset: Any, sampler: Iterable[object], config: PassConfig) -> Scanned:
+    def scan(config: PassConfig, seed: int) -> Iterable[object]:
         if config.seeded:
             return seeded_order(sampler, config.start.number, seed)
         if config.set_epochs:
@@ -100,7 +100,7 @@ def _sampled(dataset: Any, sampler: Any, config: PassConfig) -> Scanned:
 
 
 def _ready_made(data: Any, serve: Callable[[Any], Loadable]) -> Scanned:
-    def scan(config: PassConfig, seed: int) -> Iterable[Any]:
+    def scan(config: PassConfig, seed: int) -> Iterable[object]:
         if data is None:  # an engine may run without data
             return itertools.repeat(None)
         set_epoch(data, config.start.number)
@@ -121,13 +121,13 @@ def _indices_in(key: Any) -> int:
     return len(key) if isinstance(key, list) or getattr(key, "ndim", 0) > 0 else 1
 
 
-def uses_processes(loader: Any) -> bool:
+def uses_processes(loader: object) -> bool:
     context = getattr(loader, "multiprocessing_context", None)
     threads = isinstance(loader, ThreadedLoader) or (context and context.get_start_method() == "processthread")
     return bool(getattr(loader, "num_workers", 0)) and not threads
 
 
-def _read_thread_options(loader: Any, spec: LoaderSpec) -> None:
+def _read_thread_options(loader: DataLoader[object], spec: LoaderSpec) -> None:
     spec.threads = isinstance(loader, ThreadedLoader)
     if not isinstance(loader, ThreadDataLoader):
         return

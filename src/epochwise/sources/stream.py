@@ -68,7 +68,7 @@ class Stream(IterableDataset):
         self.shuffle = int(shuffle or 0)
         self._read: Callable[[Any], Iterable[Any]] | None = None
         self._sizes: dict[int, int] = {}
-        self._counted: dict[int, tuple[Any, int]] = {}
+        self._counted: dict[int, tuple[object, int]] = {}
         self._lanes: int | None = None
         self._retries = 0
         self._told = torch.tensor([-1, 0], device="cpu")  # the epoch, and whether it has warned
@@ -146,7 +146,7 @@ class Stream(IterableDataset):
         source = source_of_stream(self, scan_of)
         if isinstance(source, Sharded):
             share = source.expected(shares(source, {}, ShardProgress(), seed, 1, workers)[0][index], {})
-            keys: Iterable[Any] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
+            keys: Iterable[object] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
         else:
             keys = islice(_unsplit(source.scan(PassConfig(start=PassPosition(number)), seed)), index, None, workers)
         empty = True
@@ -160,11 +160,11 @@ class Stream(IterableDataset):
             )
 
 
-def epoch_set_on(dataset: Any) -> int | None:
+def epoch_set_on(dataset: object) -> int | None:
     return int(dataset._told[0]) if isinstance(dataset, Stream) and dataset._told[0] >= 0 else None
 
 
-def warn_if_undealt(dataset: Any) -> None:
+def warn_if_undealt(dataset: object) -> None:
     ranks = dist.get_world_size() if has_group() else 1
     if isinstance(dataset, Stream) and ranks > 1 and not dataset._told[1] and not names_the_world(dataset.source):
         dataset._told[1] = 1
@@ -174,7 +174,7 @@ def warn_if_undealt(dataset: Any) -> None:
         )
 
 
-def _unsplit(keys: Iterable[Any]) -> Iterator[Any]:
+def _unsplit(keys: Iterable[object]) -> Iterator[object]:
     """Hide the worker from a source that would split itself, as the stream does that."""
     iterator = itertools.chain.from_iterable([keys])
     while True:
@@ -204,7 +204,7 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
     return shuffled(source, stream.shuffle)
 
 
-def _call(function: Callable[..., Any], config: PassConfig, seed: int) -> Iterable[Any]:
+def _call(function: Callable[..., Iterable[object]], config: PassConfig, seed: int) -> Iterable[object]:
     if config.has_own_order:  # it may draw from global generators that are alike on all ranks
         return isolated(_lazily(function, config), seed)
     records = function(config.start.number) if _takes_epoch(function) else function()
@@ -213,11 +213,11 @@ def _call(function: Callable[..., Any], config: PassConfig, seed: int) -> Iterab
     return records
 
 
-def _lazily(function: Callable[..., Any], config: PassConfig) -> Iterator[Any]:
+def _lazily(function: Callable[..., Iterable[object]], config: PassConfig) -> Iterator[object]:
     yield from _call(function, replace(config, rank_seeds=False), 0)
 
 
-def _takes_epoch(function: Callable[..., Any]) -> bool:
+def _takes_epoch(function: Callable[..., Iterable[object]]) -> bool:
     """A parameter with a default is not for the epoch, as in `lambda files=files: ...`, unless it is named so."""
     try:
         first = next(iter(inspect.signature(function).parameters.values()), None)

@@ -53,13 +53,13 @@ class Survey:
     complete: bool = False  # it covers the whole pass
 
     @classmethod
-    def of(cls, items: Iterable[Any], count: int = FIRST) -> "Survey":
+    def of(cls, items: Iterable[object], count: int = FIRST) -> "Survey":
         survey = cls()
         for item in islice(items, count):
             survey.add(item)
         return survey
 
-    def add(self, item: Any) -> None:
+    def add(self, item: object) -> None:
         for path, kind, text in _fields(item, "", on_device=self.count < FIRST):
             entry, value = self.fields.setdefault(path, _Field(kind)), derive(text)
             entry.first += [value] if self.count < FIRST else []
@@ -84,7 +84,7 @@ def differing(surveys: list[Survey]) -> list[str]:
     """The fields in which ranks differ."""
     count, complete = min(each.count for each in surveys), all(each.complete for each in surveys)
 
-    def view(survey: Survey, path: str) -> Any:
+    def view(survey: Survey, path: str) -> object:
         entry = survey.fields.get(path, _Field(""))
         return entry.ordered if complete else entry.first[:count]
 
@@ -116,10 +116,12 @@ def judge(surveys: list[Survey], repeats: list[Survey] | None = None, *, strict:
     return Verdict.LIKELY_SAME if agreeing and not firm else Verdict.UNKNOWN
 
 
-def _fields(value: Any, path: str, *, on_device: bool, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, str, str]]:
+def _fields(
+    value: object, path: str, *, on_device: bool, outer: tuple[int, ...] = ()
+) -> Iterator[tuple[str, str, str]]:
     if id(value) in outer or len(outer) > _DEEPEST:
         return
-    parts: Iterable[tuple[Any, Any]] = ()
+    parts: Iterable[tuple[object, object]] = ()
     if isinstance(value, Mapping):
         parts = value.items()
     elif isinstance(value, list | tuple) and not all(isinstance(each, str) for each in value):

@@ -33,7 +33,7 @@ class TarEnd:
         finally:
             sys.setprofile(None)
 
-    def _notice(self, frame: FrameType, event: str, result: Any) -> None:
+    def _notice(self, frame: FrameType, event: str, result: object) -> None:
         self._events += 1
         found = event == "return" and frame.f_code is tarfile.TarFile.next.__code__ and result is not None
         if found:

@@ -35,7 +35,7 @@ def leading_size(batch: Any) -> int:
     return len(batch) if isinstance(batch, list) and batch else 1
 
 
-def sample_rows(items: list[Any], batch: Any) -> Sequence[int]:
+def sample_rows(items: list[Any], batch: object) -> Sequence[int]:
     """For each sample of `batch`, the item that it comes from.
 
     A collate function may leave items out, and may splice or concatenate the crops that an item holds.
@@ -61,16 +61,16 @@ def sample_rows(items: list[Any], batch: Any) -> Sequence[int]:
     return [row * min(len(items), sizes[0]) // sizes[0] for row in range(sizes[0])]
 
 
-def is_count_unclear(batch: Any, samples: int, items: int) -> bool:
+def is_count_unclear(batch: object, samples: int, items: int) -> bool:
     """Whether a batch is taken to hold other than one sample for each item, while its arrays disagree."""
     return samples != items and len({shape[0] for shape in shapes_in(batch)}) > 1
 
 
-def shapes_in(batch: Any) -> list[tuple[int, ...]]:
+def shapes_in(batch: object) -> list[tuple[int, ...]]:
     return list(_shapes(batch, set()))
 
 
-def _batch_shapes(items: list[Any], batch: Any) -> list[tuple[int, ...]]:
+def _batch_shapes(items: list[Any], batch: object) -> list[tuple[int, ...]]:
     item_ids = {id(part) for item in items if item is not None for part in (item, *_parts(item))}
     return list(_shapes(batch, item_ids))
 
@@ -82,13 +82,13 @@ def _stacked_sizes(items: list[Any], shapes: list[tuple[int, ...]]) -> list[int]
     return stacked if len(set(stacked)) == 1 and stacked[0] < len(items) else []
 
 
-def _parts(value: Any) -> Sequence[Any]:
+def _parts(value: object) -> Sequence[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
     return value if isinstance(value, list | tuple) else list(vars(value).values()) if is_dataclass(value) else ()
 
 
-def _shapes(value: Any, item_ids: set[int]) -> Iterator[tuple[int, ...]]:
+def _shapes(value: object, item_ids: set[int]) -> Iterator[tuple[int, ...]]:
     """Of its arrays, and of its lists that have an entry for each sample."""
     if hasattr(value, "ndim") and hasattr(value, "shape"):
         yield from [tuple(value.shape)] if value.ndim else []

@@ -130,14 +130,14 @@ def qualified(thing: Any) -> str:
     return f"{'__main__' if module == '__mp_main__' else module}.{name}"  # a spawned process renames the script
 
 
-def functions_of(thing: Any) -> list[FunctionType]:
+def functions_of(thing: object) -> list[FunctionType]:
     """A function of the user's, or the methods that the user has written for an object."""
     own = (base for base in type(thing).__mro__ if not is_library(base.__module__))
     members = [thing, *(member for base in own for member in vars(base).values())]
     return [each for each in members if isinstance(each, FunctionType) and not is_library(each.__module__)]
 
 
-def mentions(thing: Any, pattern: "re.Pattern[str]") -> bool:
+def mentions(thing: object, pattern: "re.Pattern[str]") -> bool:
     """Whether an attribute of `thing`, or a name or string in the user's code for it, matches."""
     codes = [code for function in functions_of(thing) for code in nested_code(function.__code__)]
     names = [name for code in codes for name in (*code.co_names, *code.co_freevars, *code.co_consts)]

@@ -14,7 +14,7 @@ import pickle
 import re
 import struct
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -45,8 +45,8 @@ _PRIMITIVES = frozenset({str, int, float, bool, type(None), bytes, bytearray, di
 class Narrowed:
     """A record in which some tensors have a smaller dtype than they should have. It takes format 2."""
 
-    value: dict[Any, Any]
-    dtypes: dict[Any, torch.dtype]
+    value: dict[Hashable, Any]
+    dtypes: dict[Hashable, torch.dtype]
 
 
 class Unstorable(Exception):
@@ -62,24 +62,24 @@ class _Encoder(pickle.Pickler):
         super().__init__(file, protocol=5)
         self._types = types
         self._outside = outside
-        self._tags: dict[int, tuple[Any, Any]] = {}  # so that one tensor under two keys stays one tensor
+        self._tags: dict[int, tuple[object, object]] = {}  # so that one tensor under two keys stays one tensor
         self.arrays: list[np.ndarray] = []
         self._size = 0
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> object:
         if type(value) in _PRIMITIVES:
             return None
         if id(value) not in self._tags:
             self._tags[id(value)] = value, self._tag(value)
         return self._tags[id(value)][1]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         kind = value if isinstance(value, type) else type(value)
         if self._types is not None and kind not in _BUILT_IN and kind not in self._types:
             raise Unstorable(f"a cache on disk reads back no {qualified(kind)} unless it is listed in types=")
         return NotImplemented
 
-    def _tag(self, value: Any) -> tuple[Any, ...] | None:
+    def _tag(self, value: Any) -> tuple[object, ...] | None:
         kind = type(value)
         if kind is Narrowed:
             return "narrowed", value.value, value.dtypes
@@ -121,12 +121,14 @@ class _Encoder(pickle.Pickler):
 
 
 class _Decoder(pickle.Unpickler):
-    def __init__(self, tree: bytes, arrays: np.ndarray, types: Collection[type] | None, outside: Sequence[Any]) -> None:
+    def __init__(
+        self, tree: bytes, arrays: np.ndarray, types: Collection[type] | None, outside: Sequence[object]
+    ) -> None:
         super().__init__(io.BytesIO(tree))
         self._outside = outside
         self._arrays = arrays
         self._types = types
-        self._built: dict[int, tuple[Any, Any]] = {}
+        self._built: dict[int, tuple[object, object]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if self._types is None:
@@ -137,7 +139,7 @@ class _Decoder(pickle.Unpickler):
                 return kind
         raise Damaged(f"it names {wanted}, which is not listed in types=")
 
-    def persistent_load(self, tag: tuple[Any, ...]) -> Any:
+    def persistent_load(self, tag: tuple[Any, ...]) -> object:
         if id(tag) not in self._built:
             self._built[id(tag)] = tag, self._build(*tag)
         return self._built[id(tag)][1]
@@ -182,11 +184,11 @@ def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _array_bytes(array: Any) -> np.ndarray:
+def _array_bytes(array: object) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _dtype_text(dtype: np.dtype) -> Any:
+def _dtype_text(dtype: np.dtype) -> object:
     return np.lib.format.dtype_to_descr(dtype)
 
 
@@ -201,7 +203,7 @@ def _padded(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
 
-def encode(value: Any, types: Collection[type] | None, outside: list[Any] | None = None) -> list[Any]:
+def encode(value: object, types: Collection[type] | None, outside: list[Any] | None = None) -> list[Any]:
     """The pieces of an entry. With `types`, only those and the built-in ones pass, and there is a checksum.
 
     With `outside`, large tensors are appended to that list, and the entry only refers to them.
@@ -227,7 +229,7 @@ def encode(value: Any, types: Collection[type] | None, outside: list[Any] | None
 
 
 def decode(
-    entry: np.ndarray | bytes, types: Collection[type] | None, *, verify: bool = False, outside: Sequence[Any] = ()
+    entry: np.ndarray | bytes, types: Collection[type] | None, *, verify: bool = False, outside: Sequence[object] = ()
 ) -> Any:
     """The value in `entry`. Its large arrays are views on `entry`."""
     if isinstance(entry, bytes):

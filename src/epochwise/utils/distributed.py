@@ -36,7 +36,7 @@ def job_store(*, own_connection: bool = False) -> Any:
     return dist.PrefixStore("epochwise", _connected_again(default_store()) if own_connection else default_store())
 
 
-def _connected_again(store: Any) -> Any:
+def _connected_again(store: Any) -> "dist.Store":
     """A new connection would keep trying a server that has gone, while the old one raises at once."""
     made = in_background(store.clone)
     while not wait([made], timeout=1.0).done:
@@ -44,7 +44,7 @@ def _connected_again(store: Any) -> Any:
     return made.result()
 
 
-def device_group(group: Any) -> Any:
+def device_group(group: object) -> "dist.ProcessGroup | None":
     """The user's process group, if it runs over NCCL. `group` is as the handlers take it."""
     chosen = dist.group.WORLD if group is None else group
     return chosen if isinstance(chosen, dist.ProcessGroup) and "nccl" in dist.get_backend(chosen) else None
@@ -110,7 +110,7 @@ def disconnect(group: dist.ProcessGroup) -> None:
         group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG).wait(timedelta(milliseconds=1))
 
 
-def in_background(work: Callable[[], Any]) -> "Future[Any]":
+def in_background(work: Callable[[], object]) -> "Future[Any]":
     """Unlike an executor's thread, this one does not keep the process alive."""
     future: Future[Any] = Future()
 

@@ -15,13 +15,14 @@ T = TypeVar("T")
 
 _SEED_BYTES = 8  # torch's state begins with the number that it was seeded with.
 
+RandomGenerator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 class GlobalState(NamedTuple):
-    python: Any
+    python: tuple[object, ...]
     numpy: Any
-    torch: Any
+    torch: np.ndarray
 
     @classmethod
     def capture(cls) -> "GlobalState":
@@ -55,7 +56,7 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed >> 31)
 
 
-def seed_generator(generator: Any, seed: int) -> None:
+def seed_generator(generator: RandomGenerator, seed: int) -> None:
     """Seed one object of `GENERATOR_TYPES` in place."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -65,7 +66,7 @@ def seed_generator(generator: Any, seed: int) -> None:
         generator.seed(seed % 2**32)
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: RandomGenerator) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
@@ -73,7 +74,7 @@ def get_state(generator: Any) -> Any:
     return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.getstate()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: RandomGenerator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):

@@ -9,10 +9,12 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from monai.utils import optional_import
+
+T = TypeVar("T")
 
 _NO_MEMORY = re.compile(r"out ?of ?memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
 _collecting = threading.local()
@@ -75,7 +77,7 @@ class Once:
                 self.warn(text)
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A repr that is short enough for a message but keeps file names whole."""
     shortener = reprlib.Repr()
     shortener.maxstring, shortener.maxother, shortener.maxdict = 300, 160, 8
@@ -111,7 +113,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return bool(_NO_MEMORY.search(f"{type(error).__name__}: {text}"))
 
 
-def with_progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+def with_progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """With a bar, if tqdm is installed."""
     tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
     return tqdm(items, desc=label, total=total) if has_tqdm else items
@@ -123,11 +125,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return shown if len(listed) <= 8 else f"{shown} and {len(listed) - 8} more"
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and isinstance(os.fspath(value), str)
 
 
-def require_switch(name: str, value: Any) -> None:
+def require_switch(name: str, value: object) -> None:
     """Check an option that is on or off. None, 0 and 1 are clear too, but the text "False" would count as on."""
     is_number = isinstance(value, numbers.Integral | np.bool_)
     if value is not None and not (is_number and value in (0, 1)):

@@ -3,11 +3,11 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from epochwise.utils.code import closure_values, global_values
 from epochwise.utils.messages import warn
 
+T = TypeVar("T")
+
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, PurePath)
 _NOT_LOADING = (type, ModuleType, DataLoader, torch.optim.Optimizer, torch.nn.Module, logging.Logger)
 _SHORT = 64
@@ -24,9 +26,9 @@ _LONGEST_SEARCHED = 10_000
 _MOST_THINGS = 1_000_000
 
 
-def reachable(root: Any, stop: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+def reachable(root: object, stop: Callable[[object], bool] | None = None) -> Iterator[Any]:
     """Every object that `root` holds, `root` first, in an order that is the same in every process."""
-    seen: dict[int, Any] = {}  # holds each object, so that its id is not used again
+    seen: dict[int, object] = {}  # holds each object, so that its id is not used again
     stack = [root]
     long_lists: list[Any] = []
     while stack or long_lists:
@@ -51,12 +53,12 @@ def reachable(root: Any, stop: Callable[[Any], bool] | None = None) -> Iterator[
                 long_lists.append(thing)
 
 
-def defines(thing: Any, name: str) -> bool:
+def defines(thing: object, name: str) -> bool:
     """Whether the class of `thing` has this attribute. Unlike `hasattr`, it runs no code that could invent one."""
     return any(name in vars(base) for base in type(thing).__mro__)
 
 
-def _actors_in(records: Any) -> list[Any]:
+def _actors_in(records: Any) -> list[object]:
     """The callables and datasets in a long list that begins with something else."""
     if len(records) > _LONGEST_SEARCHED:
         return []
@@ -87,7 +89,7 @@ def parts_in(thing: Any) -> list[Any]:
     return list(getattr(thing, "__dict__", {}).values())
 
 
-def leaves_of(value: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+def leaves_of(value: object, outer: tuple[int, ...] = ()) -> Iterator[Any]:
     """All that nested dicts, lists and tuples hold. `outer` has the ids of those around it, as one may hold itself."""
     if not isinstance(value, dict | list | tuple):
         yield value
@@ -97,7 +99,7 @@ def leaves_of(value: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
             yield from leaves_of(item, outer)
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any], outer: tuple[int, ...] = ()) -> Any:
+def map_leaves(value: object, change: Callable[[Any], Any], outer: tuple[int, ...] = ()) -> Any:
     """Apply `change` to all but dicts, lists and tuples. A container in which nothing changes is not copied."""
     if not isinstance(value, dict | list | tuple):
         return change(value)
@@ -116,7 +118,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any], outer: tuple[int, ...] 
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
-def replaced(thing: Any, **attributes: Any) -> Any:
+def replaced(thing: T, **attributes: object) -> T:
     """A shallow copy with other attributes. The user's own objects are never changed."""
     twin = object.__new__(type(thing))
     vars(twin).update(vars(thing), **attributes)
@@ -124,7 +126,7 @@ def replaced(thing: Any, **attributes: Any) -> Any:
 
 
 @contextmanager
-def overridden(thing: Any, values: dict[str, Any]) -> Iterator[None]:
+def overridden(thing: object, values: Mapping[str, object]) -> Iterator[None]:
     before = {name: vars(thing)[name] for name in values if name in vars(thing)}
     vars(thing).update(values)
     try:

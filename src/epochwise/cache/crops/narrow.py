@@ -1,6 +1,6 @@
 """Labels are small whole numbers that MONAI keeps as float32. They are stored narrow, and only a crop is widened."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -14,19 +14,19 @@ _SMALLEST = 2**14  # voxels
 _CHUNK = 2**18
 
 
-class NarrowSample(dict[Any, Any]):
+class NarrowSample(dict[Hashable, Any]):
     """A finished sample whose labels are widened as they are copied into their batch."""
 
-    dtypes: dict[Any, torch.dtype]
+    dtypes: dict[Hashable, torch.dtype]
 
 
-def narrowed(record: Any, keys: Iterable[Any]) -> Any:
+def narrowed(record: Any, keys: Iterable[Hashable]) -> Any:
     """The record itself if nothing can be saved."""
     found = {key: each for key in keys if type(record) is dict and (each := _narrow(record.get(key))) is not None}
     return Narrowed(record | found, {key: record[key].dtype for key in found}) if found else record
 
 
-def widened(record: dict[Any, Any], dtypes: dict[Any, torch.dtype]) -> dict[Any, Any]:
+def widened(record: dict[Hashable, Any], dtypes: dict[Hashable, torch.dtype]) -> dict[Hashable, Any]:
     return record | {key: with_meta(plain(record[key]).to(dtype), record[key]) for key, dtype in dtypes.items()}
 
 

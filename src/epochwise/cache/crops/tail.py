@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +33,9 @@ _COUNTABLE = (torch.float32, torch.float64, torch.uint8, torch.int16, torch.int3
 class _Served(NamedTuple):
     """The cached record that is on its way to the crop."""
 
-    volumes: dict[Any, tuple[Any, ...]]  # what `_identity` gave for each
-    dtypes: dict[Any, torch.dtype]  # of those that are still narrow
-    kept: dict[Any, torch.dtype]  # those of them that may stay so
+    volumes: dict[Hashable, tuple[Any, ...]]  # what `_identity` gave for each
+    dtypes: dict[Hashable, torch.dtype]  # of those that are still narrow
+    kept: dict[Hashable, torch.dtype]  # those of them that may stay so
     remember: Remember | None
 
 
@@ -55,7 +55,7 @@ class Tail:
         self._untouched = [key for key in self._narrow_keys if all(_leaves_alone(each, key) for each in later)]
         self._run = _with(transform, self._crop, _Crop(self._crop)) if self._crop else transform
 
-    def compact(self, record: Any) -> Any:
+    def compact(self, record: object) -> Any:
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
     def __call__(self, record: Any, remember: Remember | None, *, keep_narrow: bool) -> Any:
@@ -123,17 +123,17 @@ class _Crop(T.LazyTrait):
         return index.lists(served.remember(f"{keys} {index.settings}", index.count))
 
 
-def _each(result: Any, change: Callable[[Any], Any]) -> Any:
+def _each(result: object, change: Callable[[Any], Any]) -> Any:
     return list(map(change, result)) if isinstance(result, list) else change(result)
 
 
-def _marked(dtypes: dict[Any, torch.dtype], sample: dict[Any, Any]) -> NarrowSample:
+def _marked(dtypes: dict[Hashable, torch.dtype], sample: dict[Hashable, Any]) -> NarrowSample:
     marked = NarrowSample(sample)
     marked.dtypes = dtypes
     return marked
 
 
-def _leaves_alone(transform: Any, key: Any) -> bool:
+def _leaves_alone(transform: Any, key: Hashable) -> bool:
     """MONAI's intensity transforms touch only the keys that their settings hold."""
     if type(transform).__module__ != "monai.transforms.intensity.dictionary":
         return False
@@ -146,7 +146,7 @@ def _voxels(volume: torch.Tensor, dtype: torch.dtype | None) -> Voxels:
     return lambda start, stop: flat[:, start:stop].to(dtype or flat.dtype)
 
 
-def _identity(volume: Any) -> tuple[Any, ...]:
+def _identity(volume: Any) -> tuple[object, ...]:
     """Equal for the same voxels, if nothing but torch may have written to them. Empty for what cannot be indexed."""
     if type(volume) not in (torch.Tensor, MetaTensor) or getattr(volume, "pending_operations", None):
         return ()
@@ -169,12 +169,12 @@ def _is_monais_own(leaf: Leaf) -> bool:
     return is_stock and all(home.partition(".")[0] in ("monai", "torch", "numpy", "builtins") for home in homes)
 
 
-def _is_known(crop: Any) -> bool:
+def _is_known(crop: object) -> bool:
     stock = type(crop) in _PLAIN or _GUIDED.get(type(crop)) is type(getattr(crop, "cropper", None))
     return stock and not any(callable(each) and name != "cropper" for name, each in vars(crop).items())
 
 
-def _with(transform: Any, old: Any, new: Any) -> Any:
+def _with(transform: Any, old: object, new: object) -> Any:
     if is_sequence(transform):
         return replaced(transform, transforms=tuple(_with(each, old, new) for each in transform.transforms))
     return new if transform is old else transform

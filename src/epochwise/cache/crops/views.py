@@ -61,7 +61,7 @@ def _trace(info: dict[Any, Any], shape: tuple[int, ...], extra: dict[Any, Any]) 
     return info | {TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: False, TraceKeys.EXTRA_INFO: extra}
 
 
-def _is_usual(volume: Any) -> bool:
+def _is_usual(volume: object) -> bool:
     if type(volume) is not MetaTensor or not get_track_meta() or volume.pending_operations or volume.is_batch:
         return False
     affine, values = volume.meta.get("affine"), plain(volume)

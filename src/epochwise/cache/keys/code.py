@@ -50,7 +50,7 @@ class _CodeDescriber(Describer):
         self._recipes = 0  # How many of pickle's recipes are being described.
         self.met_other_code = False  # That is, code that is not MONAI's own.
 
-    def other(self, value: Any) -> str:
+    def other(self, value: object) -> str:
         if isinstance(value, GENERATOR_TYPES) or (isinstance(value, RandomizableTrait) and not is_sequence(value)):
             raise HoldsRandomness(f"a {type(value).__name__}")
         if isinstance(value, _INERT):
@@ -99,13 +99,13 @@ class _CodeDescriber(Describer):
         finally:
             self._recipes -= 1
 
-    def _compiled(self, function: Any) -> str:
+    def _compiled(self, function: object) -> str:
         """A library's Cython function. Where it only rebuilds a pickled object, stored keys have it without a name."""
         if self._recipes:
             return self.text(type(function)) + "{}"
         return self._versioned(function.__module__, qualified(function))
 
-    def _slots(self, holder: Any, read: Callable[[], Mapping[str, Any]]) -> str:
+    def _slots(self, holder: object, read: Callable[[], Mapping[str, object]]) -> str:
         return self._watch.describe(holder, read, self.text)
 
     def _versioned(self, module: str | None, name: str) -> str:
@@ -139,22 +139,22 @@ class _CodeDescriber(Describer):
         return text if attributes == "{}" else text + attributes
 
 
-def _unseen_code(value: Any) -> Undescribable:
+def _unseen_code(value: object) -> Undescribable:
     return Undescribable(f"a {qualified(type(value))}, whose code cannot be seen")
 
 
-def _is_proxy(value: Any) -> bool:
+def _is_proxy(value: object) -> bool:
     """A wrapper that passes for the function inside it, so that its own code would go unseen."""
     passes_for_function = value.__class__ in (FunctionType, MethodType) and type(value) is not value.__class__
     return passes_for_function and type(value) not in weakref.ProxyTypes
 
 
-def _goes_by_name(value: Any) -> bool:
+def _goes_by_name(value: object) -> bool:
     """Whether pickle would save nothing of it but its name."""
     return hasattr(value, "__qualname__") or isinstance(value, np.ufunc)
 
 
-def _is_installed(value: Any) -> bool:
+def _is_installed(value: object) -> bool:
     """Whether it is a part of a library, and not something that a library has made of the user's code."""
     if hasattr(value, "__objclass__"):
         return is_library(value.__objclass__.__module__)
@@ -165,16 +165,16 @@ def _is_installed(value: Any) -> bool:
     return any(map(is_library, homes))
 
 
-def _namespace(module: Any) -> Mapping[str, Any]:
+def _namespace(module: object) -> Mapping[str, object]:
     """Empty for a subclass of modules, as looking into a lazy one would import it."""
     return vars(module) if type(module) is ModuleType else {}
 
 
-def _function_attributes(function: FunctionType) -> dict[str, Any]:
+def _function_attributes(function: FunctionType) -> dict[str, object]:
     return {name: value for name, value in vars(function).items() if not name.startswith("_")}
 
 
-def _globals(function: FunctionType) -> dict[str, Any]:
+def _globals(function: FunctionType) -> dict[str, object]:
     values = global_values(function)
     for name, module in list(values.items()):
         if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `settings.SCALE`
@@ -195,12 +195,12 @@ class _Followed(str):
 _followed = functools.cache(_Followed)
 
 
-def _settings(module: ModuleType) -> dict[str, Any]:
+def _settings(module: ModuleType) -> dict[str, object]:
     plain = (str, int, float, bool)
     return {name: value for name, value in vars(module).items() if type(value) in plain and not name.startswith("_")}
 
 
-def _members(kind: type) -> dict[str, Any]:
+def _members(kind: type) -> dict[str, object]:
     return {
         name: member
         for name, member in vars(kind).items()
@@ -214,7 +214,7 @@ class _Plain:
     """As large as any class is whose objects hold nothing but a `__dict__`."""
 
 
-def _is_plain_object(value: Any) -> bool:
+def _is_plain_object(value: object) -> bool:
     """Whether `vars(value)` is all of its state: no base class is written in C or has slots."""
     bases = type(value).__mro__[:-1]
     in_python = all(hasattr(base, "__module__") and "__module__" in vars(base) for base in bases)
@@ -224,12 +224,12 @@ def _is_plain_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and in_python and simple and not has_state_in_c
 
 
-def _has_own_state(value: Any) -> bool:
+def _has_own_state(value: object) -> bool:
     own = getattr(type(value), "__getstate__", None) is not getattr(object, "__getstate__", None)
     return own and not callable(value)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, object]:
     ignored = {"_tracing"}  # made on a transform's first call
     if isinstance(value, ImageReader):
         ignored |= {"filenames", "has_series", "_setup_done"}  # about the file that it read last
@@ -249,6 +249,6 @@ def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:
         raise Undescribable("objects that are nested too deeply") from error
 
 
-def describe_record(record: Any, *, files: bool) -> str:
+def describe_record(record: object, *, files: bool) -> str:
     """With `files`, the size and time of each file that the record names count too."""
     return _CodeDescriber(Watch()).text(record) + (repr(file_stamps(record)) if files else "")

@@ -32,7 +32,7 @@ class Describer:
     def __init__(self) -> None:
         self._open: list[int] = []
 
-    def text(self, value: Any) -> str:
+    def text(self, value: object) -> str:
         if type(value) in _LITERALS:
             return repr(value)
         if id(value) in self._open:
@@ -83,7 +83,7 @@ class Describer:
     def elements(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
-    def other(self, value: Any) -> str:
+    def other(self, value: object) -> str:
         """Any other object is described by what pickle would save of it."""
         if isinstance(value, type) or hasattr(value, "__qualname__"):
             name = qualified(value)
@@ -109,7 +109,7 @@ class Fingerprinter(Describer):
     def texts(self, values: list[Any]) -> list[str]:
         return list(map(repr if _LITERALS.issuperset(map(type, values)) else self.text, values))
 
-    def text(self, value: Any) -> str:
+    def text(self, value: object) -> str:
         # The usual record, a flat dict of names, is on the path of every step. This gives the same text sooner.
         if type(value) is dict and _LITERALS.issuperset(map(type, (*value, *value.values()))):
             return ",".join(sorted([f"{key!r}:{item!r}" for key, item in value.items()]))
@@ -134,7 +134,7 @@ class Fingerprinter(Describer):
             return tensor
         return tensor.take(torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLE))
 
-    def other(self, value: Any) -> str:
+    def other(self, value: object) -> str:
         try:
             return super().other(value)
         except (Undescribable, RecursionError):

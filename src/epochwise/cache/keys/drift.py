@@ -7,7 +7,6 @@ by the value that it had before.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -17,18 +16,18 @@ _LONG, _LONGEST, _DEEPEST = 64, 4096, 4  # These bound the time of a check, whic
 _VALUES = frozenset({str, int, bool, type(None)})
 
 # id of a holder -> (the holder, to keep its id in use; variable -> its first description, None if it was absent)
-_pinned: dict[int, tuple[Any, dict[str, str | None]]] = {}
+_pinned: dict[int, tuple[object, dict[str, str | None]]] = {}
 
 
 @dataclass
 class _Holder:
     """An object, a class, a closure or a module: anything that has named variables."""
 
-    thing: Any
-    read: Callable[[], Mapping[str, Any]]
+    thing: object
+    read: Callable[[], Mapping[str, object]]
     texts: dict[str, str]
-    snapshots: dict[str, Any]
-    kept: list[Any]  # what the snapshots name by id
+    snapshots: dict[str, object]
+    kept: list[object]  # what the snapshots name by id
 
     def changed(self) -> list[str]:
         snapshots = _snapshots(self.read(), [])
@@ -49,12 +48,12 @@ class Watch:
     def __init__(self) -> None:
         self._holders: list[_Holder] = []
 
-    def describe(self, thing: Any, read: Callable[[], Mapping[str, Any]], text: Callable[[Any], str]) -> str:
+    def describe(self, thing: object, read: Callable[[], Mapping[str, object]], text: Callable[[object], str]) -> str:
         variables = read()
         pinned = _pinned.get(id(thing), (None, {}))[1]
         texts = {name: pinned[name] if name in pinned else text(value) for name, value in variables.items()}
         present = {name: each for name, each in texts.items() if each is not None}
-        kept: list[Any] = []
+        kept: list[object] = []
         self._holders.append(_Holder(thing, read, present, _snapshots(variables, kept), kept))
         return "{" + ",".join(f"{name}={each}" for name, each in sorted(present.items())) + "}"
 
@@ -68,11 +67,11 @@ class Watch:
                 _pinned.setdefault(id(holder.thing), (holder.thing, {}))[1][name] = holder.texts.get(name)
 
 
-def _snapshots(variables: Mapping[str, Any], kept: list[Any]) -> dict[str, Any]:
+def _snapshots(variables: Mapping[str, object], kept: list[object]) -> dict[str, object]:
     return {name: value if type(value) in _VALUES else _snapshot(value, kept) for name, value in variables.items()}
 
 
-def _snapshot(value: Any, kept: list[Any], depth: int = 0) -> Any:
+def _snapshot(value: object, kept: list[object], depth: int = 0) -> object:
     if type(value) in _VALUES:
         return value
     kept.append(value)

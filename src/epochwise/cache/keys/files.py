@@ -17,11 +17,11 @@ _MOST_FILES = 10_000
 _too_large: set[str] = set()
 
 
-def file_stamps(record: Any) -> list[tuple[str, int, int]]:
+def file_stamps(record: object) -> list[tuple[str, int, int]]:
     return [stamp for path in _paths(record, set()) for stamp in _stamps(os.path.expanduser(path))]
 
 
-def _paths(value: Any, seen: set[int]) -> Iterator[Any]:
+def _paths(value: object, seen: set[int]) -> Iterator[Any]:
     if isinstance(value, str | os.PathLike):
         yield value
     elif (
@@ -31,7 +31,7 @@ def _paths(value: Any, seen: set[int]) -> Iterator[Any]:
             yield from _paths(part, seen | {id(value)})
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, list | tuple | set | frozenset):

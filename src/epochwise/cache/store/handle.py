@@ -19,7 +19,7 @@ from epochwise.utils.distributed import has_group
 from epochwise.utils.messages import Once, is_collecting, warn
 
 FORMAT = 1  # a directory keeps each format in a folder of its own
-ABSENT: Any = object()
+ABSENT = object()
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
@@ -41,7 +41,7 @@ class Handle:
 
     _full_at: int | None  # The bytes that the store held when it refused an entry.
 
-    def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...], version: Any) -> None:
+    def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...], version: object) -> None:
         self.version = "" if version is None else f" version {version!r}"
         self.max_bytes, self.directory, self.types = max_bytes, directory, types
         self._name = secrets.token_hex(8)  # the same in this handle's copies in workers
@@ -51,7 +51,7 @@ class Handle:
         if directory is not None:
             self._check_directory()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.join_job()
         shared = ("max_bytes", "directory", "types", "version", "_name", "_token", "_provisional_in")
         return {name: getattr(self, name) for name in shared}
@@ -60,7 +60,7 @@ class Handle:
         vars(self).update(state)
         self._set_up()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Handle":
         return self
 
     @property
@@ -217,7 +217,7 @@ class Handle:
         counts.served = True
         return value
 
-    def _write(self, store: Store, key: bytes, value: Any, compact: Callable[[Any], Any]) -> Any:
+    def _write(self, store: Store, key: bytes, value: object, compact: Callable[[Any], Any]) -> Any:
         self._budget = self._budget or Budget(store.folder, self.max_bytes, in_memory=self.directory is None)
         try:
             store.write(key, encode(compact(value), self._allowed_types), self._budget.admit)
