@@ -119,7 +119,8 @@ def resume_with_and_without_the_field():
     engine = echo(handler())
     engine.run(loaders(Named())["own list"])
     new = engine.state_dict() | {"max_epochs": 2}
-    old = new | {"epochwise": {name: each for name, each in new["epochwise"].items() if name != "seeds_by_names"}}
+    fields = {name: each for name, each in new["epochwise"].items() if name != "seeds_by_names"}
+    old = new | {"epochwise": fields | {"format": 2}}
     found = (resume(state, loaders(Named())["own list"], handler()) for state in (old, new))
     return [[each // 2 for each in flat(seen[0])] for seen in found]
 
