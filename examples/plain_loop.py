@@ -7,7 +7,6 @@ Stop it and start it again, on any number of ranks: it goes on from the checkpoi
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -45,10 +44,7 @@ def main(args):
     train_loader = epochwise.prepare(train_loader, network=model, cache=True)
     val_loader = epochwise.prepare(DataLoader(val_ds), uneven="free", cache=True)
 
-    parts, checkpoint = {"loader": train_loader, "model": unet, "optimizer": optimizer}, args.out / "last.pt"
-    if checkpoint.exists():
-        for name, state in torch.load(checkpoint, map_location="cpu").items():
-            parts[name].load_state_dict(state)
+    train_loader.resume(args.out, parts={"optimizer": optimizer})
 
     with train_loader, val_loader:
         for epoch in train_loader.epochs(args.epochs):
@@ -69,9 +65,6 @@ def main(args):
 
             if rank == 0:
                 print(f"epoch {epoch:2}  Dice {dice:.4f}  {train_loader.report}", flush=True)
-                args.out.mkdir(parents=True, exist_ok=True)
-                torch.save({name: part.state_dict() for name, part in parts.items()}, args.out / "last.part")
-                os.replace(args.out / "last.part", checkpoint)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -92,6 +92,8 @@ class DataFeed:
         is_restored = self.progress.is_restored and after is self.position
         if is_restored and self.resumes(epoch):
             start = self._for_this_rank(start)
+            if self.run.role.uneven == "free" and not self.epoch_length:
+                start.current.done = False  # Ranks open a pass together, also one that has nothing left in it.
         else:
             start.begin_epoch(epoch, iteration)
             if self.fetcher.state is not PassState.OPEN and not self.epoch_length:

@@ -70,6 +70,7 @@ class Journal:
 
     def __init__(self, progress: Progress, start: Position) -> None:
         self.ahead = copy.deepcopy(start)
+        self.goes_on = start.records > 0  # with an epoch of which some steps ran before a checkpoint
         self._progress = progress
         self._start: Position | None = start
         self._waiting: deque[Change] = deque()

@@ -90,6 +90,8 @@ class Pass:
             sameness.before_loading()
         if config.start.begun:
             self._require_position(is_own=is_own)
+            if is_own:  # Each rank begins at another item, so what they see cannot be compared.
+                self.summary.sameness = None
             self._check_resume(fingerprint if config.shared else sum(each[1] for each in everyone))
         elif config.start.source:
             self._check_new_pass()

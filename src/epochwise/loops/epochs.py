@@ -12,10 +12,12 @@ from epochwise.feed.journal import Progress
 from epochwise.feed.report import Report
 from epochwise.feed.run import Role
 from epochwise.loops.networks import evaluated_networks, unnamed_wrappers
+from epochwise.loops.resume import Resumer
 from epochwise.loops.seeds import next_seed
 from epochwise.loops.steps import Loop
 from epochwise.loops.watch import Watch
 from epochwise.order.position import Position
+from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup, blame_everywhere
 from epochwise.ranks.roll_call import side_group
 from epochwise.utils.messages import summary
@@ -27,6 +29,7 @@ class Epochs:
     def __init__(self, feed: DataFeed) -> None:
         self.feed = feed
         self.watch = Watch()
+        self.resumer: Resumer | None = None
         self.open: list[Loop] = []  # the oldest first
         self.latest: Loop | None = None  # that has run, or runs now
         self.counted: Loop | None = None  # the latest that was no mere look, unless a checkpoint has been loaded since
@@ -76,8 +79,22 @@ class Epochs:
             earlier.close()
         self._reported = self.latest if self.latest and self.latest.epoch.has_report else self._reported
         self.latest, self._before = loop, replace(self.feed.progress)
+        loop.lacks_steps = loop.epoch.journal.goes_on
         loop.epoch.journal.begin(iteration=self.feed.position.iteration)
+        if self.resumer is not None:
+            self.resumer.before_first_step(loop)
         self.watch.begin_epoch(loop.epoch.run.effects.setting, is_needed=not loop.epoch.fetches_ahead)
+
+    def request(self) -> int:
+        return 0 if self.resumer is None else self.resumer.request()
+
+    def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
+        if self.resumer is not None:
+            self.resumer.before_step(loop, step, is_last=is_last)
+
+    def before_end(self, loop: Loop) -> None:
+        if self.resumer is not None:
+            self.resumer.before_end(loop)
 
     def after_epoch(self, loop: Loop) -> None:
         self.open.remove(loop)
@@ -86,8 +103,16 @@ class Epochs:
             self._take_back_look(loop)
         else:
             self._before_looks, self.counted = None, loop
+        if self.resumer is not None:
+            self.resumer.after_epoch(loop, counts=self.counted is loop)
+
+    def stop_saving(self, *, failed: bool = False) -> None:
+        resumer, self.resumer = self.resumer, None
+        if resumer is not None:
+            resumer.close(failed=failed)
 
     def fail(self, error: BaseException) -> None:
+        self.stop_saving(failed=True)
         for loop in self.open:
             loop.abort(error)
         self.open, self.latest = [], None

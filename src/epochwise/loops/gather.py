@@ -31,7 +31,7 @@ def _in_order(values: list[Any], seen: Seen, control: ControlGroup) -> list[Any]
             raise EpochwiseError(
                 f"gather takes one value for each record of this epoch, but {control.name([rank])} has had "
                 f"{len(places)} records and gives {len(theirs)} values. Leave out steps in which loader.filler is "
-                "true, and reset a metric before each epoch."
+                "true, and reset a metric before each epoch. With resume, name the list or the metric in parts=."
             )
     order = in_record_order([places for places, _ in everyone])
     return [everyone[rank][1][index] for rank, index in order]

@@ -1,6 +1,7 @@
 """`prepare`, and the loader that it returns."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from monai.metrics import Cumulative
 from monai.optimizers.lr_finder import DataLoaderIter
 from torch.utils.data import DataLoader
 
@@ -17,9 +19,11 @@ from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.loops.epochs import Epochs
 from epochwise.loops.gather import gather
 from epochwise.loops.networks import remember
+from epochwise.loops.resume import FreeResumer, MetricRows, Resumer, with_networks
 from epochwise.loops.steps import FetchedStep, Loop
 from epochwise.order.position import KEY, Position
 from epochwise.ranks.deadlock import watch_this_thread
+from epochwise.saving.checkpointer import checked_arguments
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
 from epochwise.utils.messages import EpochwiseError, brief, collecting, require_count
@@ -165,7 +169,37 @@ class PreparedLoader:
                 f"already. If those were no training, as in a search for the learning rate, loop over range({count})."
             )
         self._has_numbered = True
-        return iter(range(start + done, start + count))
+        numbers, resumer = range(start + done, start + count), self._epochs.resumer
+        return iter(numbers) if resumer is None else resumer.epochs(numbers)
+
+    def resume(
+        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
+    ) -> None:
+        """Go on from the checkpoint in `directory`, if there is one, and save there from now on. Call it on every rank.
+
+        It saves after each epoch of `epochs`, before each epoch's last step, and on SIGTERM or Ctrl-C.
+
+        Args:
+            directory: Where the checkpoints are kept. Every rank must be able to read it.
+            every: Also save every so many steps. With `uneven="free"`, every so many cases of each rank.
+            parts: All other state, by name: optimizers, schedulers, scalers and anything else with a `state_dict`,
+                tensors, MONAI's metrics, and dicts and lists, which are filled in place. The networks that a training
+                loader was prepared with are saved in any case. None leaves out the part of that name.
+        """
+        if isinstance(parts, Mapping):
+            parts = {name: MetricRows(each) if isinstance(each, Cumulative) else each for name, each in parts.items()}
+        folder, parts = checked_arguments(directory, every, parts)
+        if self._epochs.resumer is not None or self._running_loop() is not None:
+            raise ValueError(f"Call resume once, before the loop, but {self._name} has had it or is inside a step.")
+        parts = {name: each for name, each in parts.items() if each is not self}
+        role = self._role()
+        if role.trains:
+            resumer = Resumer(self._feed, folder, every, with_networks(parts, role.networks))
+        else:
+            resumer = FreeResumer(self._feed, folder, every, parts)
+        if (position := resumer.open()) is not None:
+            self._epochs.restore(position)
+        self._epochs.resumer = resumer
 
     def gather(self, values: Any) -> Any:
         """Give every rank the values of all ranks, in the order of the records. Call it on every rank, after the loop.
@@ -175,8 +209,16 @@ class PreparedLoader:
                 list. A MONAI cumulative metric is pooled in place and returned, ready for `aggregate()`.
         """
         self._epochs.close("loader.gather()")
-        latest = self._epochs.latest
-        return gather(values, latest.seen if latest else [], self._feed.meet())
+        latest, control = self._epochs.latest, self._feed.meet()
+        if any(control.numbers(latest is not None and latest.lacks_steps, "in gather")):
+            text = (
+                "This epoch was resumed in its middle, so gather cannot cover the records before that. To keep them, "
+                "use loader.resume with uneven='free', and name the list or the metric in parts=."
+            )
+            if self._feed.options.uneven == "free":
+                raise EpochwiseError(text)
+            self._feed.opener.once.warn(text)
+        return gather(values, latest.seen if latest else [], control)
 
     def state_dict(self) -> dict[str, Any]:
         """The position, the same on every rank. It counts the steps that have been begun, the running one included."""
@@ -199,9 +241,10 @@ class PreparedLoader:
         self._epochs.restore(Position.from_plain(state_dict[KEY]))
 
     def close(self) -> None:
-        """End the workers. Another `for` starts them again."""
+        """End the workers and the saving of checkpoints. Another `for` starts the workers again."""
         self._epochs.close()
         self._feed.close()
+        self._epochs.stop_saving()
 
     def _batches(self) -> Generator[Any, None, None]:
         with contextlib.closing(self._steps(fetches_ahead=False, cause="iter(loader)")) as steps:

@@ -50,6 +50,12 @@ class Owner(Protocol):
 
     def before_first_step(self, loop: "Loop") -> None: ...
 
+    def request(self) -> int: ...
+
+    def before_step(self, loop: "Loop", step: Step, *, is_last: bool) -> None: ...
+
+    def before_end(self, loop: "Loop") -> None: ...
+
     def after_epoch(self, loop: "Loop") -> None: ...
 
     def fail(self, error: BaseException) -> None: ...
@@ -62,6 +68,7 @@ class Loop:
         self.epoch = epoch
         self.running: Running | None = None
         self.seen: Seen = []
+        self.lacks_steps = False  # It goes on from a checkpoint, and `seen` lacks the steps before that.
         self.begun = 0
         self.has_trained = False
         self.is_closed = False
@@ -76,6 +83,7 @@ class Loop:
         self._ended_by: tuple[str, int] | None = None  # a call, and its thread
         self._is_in_last_step = False
         self._owes_agreement = epoch.fetches_ahead  # Ranks agree to go on before each step, and after the last.
+        self.signals = 0  # that the ranks have agreed on, as a `StopRequest`
         self._running_thread: int | None = None
         self._fetching_thread: int | None = None
         self._fetching, self._changing = threading.RLock(), threading.RLock()
@@ -116,6 +124,13 @@ class Loop:
         is_done = ahead.current.done or not self.epoch.fetching.is_over
         return replace(ahead, epoch_done=True, current=replace(ahead.current, done=is_done))
 
+    def seen_so_far(self) -> Seen | None:
+        """For a checkpoint."""
+        return None if self.lacks_steps else [(number, list(rows)) for number, rows in self.seen]
+
+    def take_over(self, seen: Seen) -> None:
+        self.seen, self.lacks_steps = list(seen), False
+
     def steps(self) -> Generator[FetchedStep, None, None]:
         try:
             while (step := self._next_step()) is not None:
@@ -136,6 +151,7 @@ class Loop:
                     "Another rank has left the loop, but this rank had fetched its next step already and cannot take "
                     "it back. With a prefetcher, break on all ranks at the same step."
                 )
+            self.owner.before_step(self, step, is_last=is_last)
             self._unbegun.popleft()
             self.begun, self._is_in_last_step, self._owes_agreement = number, is_last, True
             if is_last:
@@ -272,12 +288,14 @@ class Loop:
         owes, self._owes_agreement = self._owes_agreement, False
         if not owes:
             return 0
-        run, own = self.epoch.run, StopRequest.OUT_OF_STEP if self._watch.is_out_of_step else 0
+        run = self.epoch.run
+        own = self.owner.request() | (StopRequest.OUT_OF_STEP if self._watch.is_out_of_step else 0)
         run.request_stop(own)
         stop = self.epoch.agree_after_step() | own
         if stop & StopRequest.OUT_OF_STEP:
             raise EpochwiseError(out_of_step(run.role.name))
-        return stop
+        self.signals = stop & ~StopRequest.OF_ENGINE
+        return stop & StopRequest.OF_ENGINE
 
     def _close_step(self, error: BaseException | None) -> None:
         running, self.running = self.running, None
@@ -294,7 +312,9 @@ class Loop:
         stop = stop or self._agree()
         self._withdraw()
         self.is_whole = self.epoch.is_over
-        if not self.is_whole:
+        if self.is_whole:
+            self.owner.before_end(self)
+        else:
             self.epoch.cut_short()
         self.epoch.end(stop)
         self._finish()

@@ -1,0 +1,255 @@
+"""`loader.resume`: when a plain loop saves, and when it takes its state back.
+
+It saves just before a step, and when `epochs` moves on. It never saves after an epoch's last step and before the code
+that follows the inner loop. So a resumed epoch always has a step left, and that code runs once for each epoch.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.metrics import Cumulative
+
+from epochwise.feed.feed import DataFeed
+from epochwise.loops.steps import Loop
+from epochwise.order.position import Position
+from epochwise.order.steps import Step
+from epochwise.saving.checkpointer import Checkpoint, Checkpointer
+from epochwise.saving.own_progress import OwnProgress
+from epochwise.saving.preemption import signal_in
+from epochwise.utils.generators import own_turn
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.walk import leaves_of
+
+
+class MetricRows:
+    """The state of one of MONAI's cumulative metrics, which have no `state_dict`."""
+
+    def __init__(self, metric: Cumulative) -> None:
+        self._metric = metric
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._metric._buffers}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._metric.reset()
+        self._metric._buffers = state["rows"]
+
+
+def with_networks(parts: Mapping[str, Any], networks: Sequence[torch.nn.Module]) -> dict[str, Any]:
+    """A network that `parts` has already, with or without its wrapper, is not saved twice."""
+    named = {id(each) for part in parts.values() if isinstance(part, torch.nn.Module) for each in part.parameters()}
+    own = {}
+    for number, network in enumerate(networks, 1):
+        parameters = {id(each) for each in network.parameters()}
+        if not parameters or not parameters <= named:
+            name = "network" if number == 1 else f"network {number}"
+            own[name if parts.get(name) is None else f"prepared {name}"] = network
+    return {**own, **parts}
+
+
+class Resumer:
+    """For a loop whose ranks are in lockstep, and for one process."""
+
+    _is_free = False
+
+    def __init__(self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any]) -> None:
+        self._feed, self._every, self._parts = feed, every, parts
+        self._checkpointer = Checkpointer(folder, parts, feed.meet())
+        self._signals = self._checkpointer.signals
+        self._loaded: Checkpoint | None = None  # until the job has gone on from it
+        self._is_saved = True  # No epoch has ended since the last checkpoint.
+        self._in_epochs = False
+
+    def open(self) -> Position | None:
+        """Take back the state of the last checkpoint, and return its position."""
+        self._loaded = self._open_folder()
+        self._signals.listen()
+        if self._loaded is None:
+            return None
+        if "position" not in self._loaded.extra:
+            self.close()
+            raise EpochwiseError(
+                f"A plain loop can go on only from its own checkpoints, but {self._loaded.path} is an engine's. Give "
+                "another directory."
+            )
+        self._restore()
+        return Position.from_plain(self._extra["position"])
+
+    def epochs(self, numbers: range) -> Iterator[int]:
+        self._in_epochs = True
+        self._signals.listen()
+        try:
+            if self._loaded is not None and self._feed.position.epoch_done:
+                self._restore_generators()
+                self._loaded = None
+            for number in numbers:
+                before = self._feed.position.epoch - (not self._feed.position.epoch_done)
+                yield number
+                self._after_epochs_code(passes=self._feed.position.epoch - before)
+        finally:
+            self._in_epochs = False
+            self._stop_listening()
+
+    def before_first_step(self, loop: Loop) -> None:
+        self._checkpointer.control = loop.epoch.run.control
+        self._signals.listen()
+        if self._loaded is None:
+            return
+        if not self._in_epochs:
+            self._check_epoch_count()
+        if not Position.from_plain(self._extra["position"]).epoch_done:
+            self._restore()  # The code at the top of the epoch has run a second time, and may have reset a sum.
+            if (seen := self._extra.get("seen")) is not None and (self._is_free or loop.epoch.run.control.ranks == 1):
+                loop.take_over(seen)
+
+    def request(self) -> int:
+        """For the other ranks, after a step."""
+        return self._signals.request()
+
+    def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
+        if loop.begun > 0:
+            self._loaded = None
+            iteration = self._feed.position.iteration
+            is_due = is_last or (self._every is not None and iteration % self._every == 0)
+            if is_due or signal_in(loop.signals):
+                self._save(loop, signal_in(loop.signals))
+        elif not self._is_saved:
+            self._save(loop, self._agreed_signal())
+
+    def before_end(self, loop: Loop) -> None:
+        """This rank has run all its steps."""
+
+    def after_epoch(self, loop: Loop, *, counts: bool) -> None:
+        if counts:
+            self._loaded, self._is_saved = None, False
+        if self._in_epochs:
+            return
+        if not loop.was_left and (number := signal_in(loop.signals) or self._signals.heard()):
+            self._signals.exit(number)  # The checkpoint from before the last step stands.
+        self._stop_listening()
+
+    def close(self, *, failed: bool = False) -> None:
+        number = self._signals.heard()
+        self._checkpointer.close()
+        if number and not failed:
+            self._signals.exit(number)
+
+    @property
+    def _extra(self) -> Mapping[str, Any]:
+        assert self._loaded is not None
+        return self._loaded.extra
+
+    def _open_folder(self) -> Checkpoint | None:
+        return self._checkpointer.open()
+
+    def _restore(self) -> None:
+        assert self._loaded is not None
+        self._checkpointer.restore_parts(self._loaded)
+        self._restore_generators()
+
+    def _restore_generators(self) -> None:
+        assert self._loaded is not None
+        with own_turn():
+            self._checkpointer.restore_generators(self._loaded)
+
+    def _state(self, loop: Loop | None) -> dict[str, Any]:
+        """`gather` needs to know the steps that a loop has had, if that is inference in one process."""
+        keeps_seen = self._checkpointer.control.ranks == 1 and not self._feed.options.networks
+        return {"position": self._feed.state_dict(), "seen": loop.seen_so_far() if loop and keeps_seen else None}
+
+    def _save(self, loop: Loop | None, signal: int) -> None:
+        with own_turn():
+            self._checkpointer.save(self._state(loop))
+        self._is_saved = True
+        if signal:
+            self._signals.exit(signal)
+
+    def _agreed_signal(self) -> int:
+        return max(self._checkpointer.control.numbers(self._signals.heard(), "to save a checkpoint"))
+
+    def _after_epochs_code(self, *, passes: int) -> None:
+        if passes != 1:
+            self._feed.opener.once.warn(
+                f"With resume, each epoch of loader.epochs() must go through the loader once, but one has done so "
+                f"{passes} times. A resumed job would miscount its epochs. Prepare another loader for other passes."
+            )
+        self._save(None, self._agreed_signal())
+
+    def _stop_listening(self) -> None:
+        """Outside the loop a signal does what it always does. One that has come is obeyed at the next chance."""
+        if not self._signals.heard():
+            self._signals.close()
+
+    def _check_epoch_count(self) -> None:
+        position = self._feed.position
+        done = position.epoch - 1
+        containers = [part for part in self._parts.values() if isinstance(part, dict | list)]
+        counters = {each for each in leaves_of(containers) if type(each) is int}
+        if done > 0 and counters.isdisjoint({done - 1, done, done + 1, position.iteration, position.iteration + 1}):
+            self._feed.opener.once.warn(
+                f"The job goes on after {done} whole epochs, but a loop over range(n) would run n more. Loop over "
+                "loader.epochs(n), or count epochs or steps in a dict that is among the parts."
+            )
+
+
+class FreeResumer(Resumer):
+    """For `uneven="free"`: each rank saves its own progress, and none waits for another."""
+
+    _is_free = True
+
+    def __init__(self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any]) -> None:
+        super().__init__(feed, folder, every, parts)
+        self._progress = OwnProgress(self._checkpointer, every)
+        self._own: dict[str, Any] | None = None
+
+    def before_first_step(self, loop: Loop) -> None:
+        goes_on = self._loaded is not None and not Position.from_plain(self._extra["position"]).epoch_done
+        super().before_first_step(loop)
+        if not goes_on:
+            self._progress.begin_epoch({"position": self._feed.state_dict()})
+
+    def request(self) -> int:
+        return 0
+
+    def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
+        if loop.begun > 0:
+            self._loaded = None
+        self._save_own(loop, is_due=self._progress.is_due(step.records))
+        self._progress.count(step.records)
+
+    def before_end(self, loop: Loop) -> None:
+        self._save_own(loop, is_due=True)
+        self._signals.close()  # While this rank waits for the others, a signal may end it at once.
+
+    def after_epoch(self, loop: Loop, *, counts: bool) -> None:
+        if self._in_epochs:
+            self._signals.listen()
+        super().after_epoch(loop, counts=counts)
+
+    @property
+    def _extra(self) -> Mapping[str, Any]:
+        return super()._extra if self._own is None else self._own["extra"]
+
+    def _open_folder(self) -> Checkpoint | None:
+        checkpoint = self._checkpointer.open(each_rank_writes=True)
+        self._own = None if checkpoint is None else self._progress.find(checkpoint)
+        return checkpoint
+
+    def _restore(self) -> None:
+        super()._restore() if self._own is None else self._progress.restore(self._own)
+
+    def _save_own(self, loop: Loop, *, is_due: bool) -> None:
+        try:
+            signal = self._progress.signal()
+        except EpochwiseError:
+            self._progress.save(self._state(loop))
+            raise
+        if is_due or signal:
+            self._progress.save(self._state(loop))
+        if signal:
+            self._signals.exit(signal)
+
+    def _state(self, loop: Loop | None) -> dict[str, Any]:
+        return {"position": self._feed.state_dict(), "seen": loop and loop.seen_so_far()}

@@ -1,0 +1,78 @@
+"""The progress of ranks that do not wait for each other, as in inference. Each rank keeps it in a file of its own.
+
+The ranks save one checkpoint together when an epoch begins. A rank's file says how far that rank has come since. On
+another number of ranks the cases fall differently, so the files do not count, and the epoch starts again.
+"""
+
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from epochwise.saving.checkpointer import Checkpoint, Checkpointer
+from epochwise.saving.generators import load_generators, save_generators
+from epochwise.utils.messages import EpochwiseError
+
+_START = "start of the epoch"
+_SIGNAL = "stopped by a signal"
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class OwnProgress:
+    def __init__(self, checkpointer: Checkpointer, every: int | None) -> None:
+        self._checkpointer, self._every = checkpointer, every
+        self._start: str | None = None  # It names the checkpoint that the files go on from.
+        self._unsaved = 0  # cases
+        self._next_look = 0.0
+
+    def find(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
+        """What this rank has saved since the checkpoint, with its `extra` under that key."""
+        control, self._start = self._checkpointer.control, checkpoint.extra.get(_START)
+        own = self._checkpointer.read_own().get(str(control.rank))
+        return own if own is not None and (own["start"], own["ranks"]) == (self._start, control.ranks) else None
+
+    def restore(self, own: Mapping[str, Any]) -> None:
+        holdings, devices = self._checkpointer.holdings, self._checkpointer.devices
+        holdings.load(own["parts"], devices, self._checkpointer.folder)
+        load_generators(own["generators"], holdings.generators, devices)
+
+    def begin_epoch(self, extra: Mapping[str, Any]) -> None:
+        """All ranks call it together, unless they go on with an epoch that has begun before."""
+        checkpointer = self._checkpointer
+        self._start, self._unsaved = checkpointer.control.exchange(secrets.token_hex(8))[0], 0
+        checkpointer.save({**extra, _START: self._start})
+
+    def is_due(self, coming: int) -> bool:
+        """Whether to save now, so that no more than `every` cases run twice if the `coming` ones are interrupted."""
+        return self._every is not None and self._unsaved > 0 and self._unsaved + coming > self._every
+
+    def count(self, cases: int) -> None:
+        self._unsaved += cases
+
+    def save(self, extra: Mapping[str, Any]) -> None:
+        checkpointer, holdings = self._checkpointer, self._checkpointer.holdings
+        checkpointer.write_own(
+            {
+                "start": self._start,
+                "ranks": checkpointer.control.ranks,
+                "parts": {name: part.save() for name, part in holdings.parts.items()},
+                "generators": save_generators(holdings.generators, checkpointer.devices),
+                "extra": dict(extra),
+            }
+        )
+        self._unsaved = 0
+
+    def signal(self) -> int:
+        """The signal that this rank or another has got, or 0. It waits for nobody."""
+        control, number = self._checkpointer.control, self._checkpointer.signals.heard()
+        if control.ranks == 1 or (not number and time.monotonic() < self._next_look):
+            return number
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        try:
+            if number:
+                control.store.set(_SIGNAL, str(number))
+            return number or (int(control.store.get(_SIGNAL)) if control.store.check([_SIGNAL]) else 0)
+        except RuntimeError as error:
+            if number:
+                return number
+            raise EpochwiseError("Lost contact with rank 0, which has exited. Start the job again to go on.") from error

@@ -1,0 +1,210 @@
+"""`loader.resume`: a loop that is stopped anywhere ends as one that was not."""
+
+import os
+import signal
+
+import pytest
+import torch
+from monai.data import DataLoader, Dataset
+from monai.metrics import MAEMetric
+from monai.utils import first
+from torch import nn
+
+from epochwise import EpochwiseError, Stream, prepare
+from support.ranks import rank, run_alone, run_ranks, world
+from support.shapes import ahead
+from support.toys import Sample, adam, augmented, flat, gap, model, outcome, plain, records, weights, wrapped
+
+
+class Crash(Exception):
+    pass
+
+
+def train(folder, stop_at=None, how=None, *, shape="epochs", every=2, invariant=False):
+    """Three epochs of three steps. Each step and each epoch's end is a moment at which it may be stopped."""
+    torch.manual_seed(0)
+    network = wrapped(nn.Sequential(nn.Dropout(0.3), model()))
+    optimizer, scaler = adam(network), torch.amp.GradScaler("cpu", growth_interval=2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+    progress = {"moment": 0, "step": 0, "sum": 0.0, "best": 9.0, "epochs": []}
+    data = DataLoader(
+        Dataset(records(13), augmented()), batch_size=6 // world(), shuffle=True, num_workers=int(bool(how))
+    )
+    validation = prepare(DataLoader(Dataset(records(3), Sample())), uneven="free")
+
+    def moment():
+        progress["moment"] += 1
+        if progress["moment"] == stop_at and how is None:
+            raise Crash
+        if progress["moment"] == stop_at and rank() == world() - 1:
+            os.killpg(0, how)
+
+    def take_step(batch):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(network.train()(batch["image"]), batch["label"])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        progress["step"] += 1
+        progress["sum"] += float(loader.step_loss(loss))
+        moment()
+
+    @torch.no_grad()
+    def validate(name):
+        scores = [network.eval()(batch["image"]).abs().item() for batch in validation]
+        scheduler.step()
+        moment()
+        progress["best"] = min(progress["best"], sum(validation.gather(scores)))
+        progress["epochs"].append((name, round(progress["sum"], 9)))
+
+    if how is not None:
+        os.setpgrp()
+    with prepare(data, network=network, invariant=invariant) as loader:
+        parts = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "progress": progress}
+        loader.resume(folder, every=every, parts=parts)
+        first(loader)
+        while shape == "counted" and progress["step"] < 8:
+            for batch in loader:
+                take_step(batch)
+                if progress["step"] % 2 == 0:
+                    validate(progress["step"])
+                if progress["step"] == 8:
+                    break
+        for epoch in loader.epochs(3, start=0) if shape != "counted" else ():
+            progress["sum"], steps = 0.0, progress["step"]
+            for step in ahead(loader.steps(), 2) if shape == "prefetched" else ():
+                with step:
+                    take_step(step.batch)
+            for batch in loader if shape == "epochs" else ():
+                take_step(batch)
+            assert progress["step"] > steps, "the epoch came back empty"
+            validate(epoch)
+    return weights(network), progress["epochs"], round(progress["best"], 9), scaler.get_scale()
+
+
+def assert_same(found, expected):
+    assert (gap(found[0], expected[0]) < 1e-9, found[1:]) == (True, expected[1:])
+
+
+@pytest.mark.filterwarnings("error:epochwise")
+@pytest.mark.parametrize(("shape", "every"), [("epochs", None), ("epochs", 2), ("prefetched", 1), ("counted", 1)])
+def test_a_crash_at_any_moment(tmp_path, shape, every):
+    expected = train(tmp_path / "whole", shape=shape, every=every)
+    for stop_at in range(1, 13):
+        with pytest.raises(Crash):
+            train(tmp_path / str(stop_at), stop_at, shape=shape, every=every)
+        assert_same(train(tmp_path / str(stop_at), shape=shape, every=every), expected)
+    assert_same(train(tmp_path / "whole", shape=shape, every=every), expected)
+
+
+@pytest.mark.parametrize(
+    ("how", "stop_at", "ranks"),
+    [(signal.SIGTERM, 5, 2), (signal.SIGINT, 4, 2), (signal.SIGKILL, 7, 2), (signal.SIGTERM, 3, 1)],
+)
+def test_a_signal_to_a_rank_and_its_workers_and_a_resume_on_other_ranks(tmp_path, how, stop_at, ranks):
+    options = {"every": None, "invariant": True}
+    stopped = run_ranks(ranks, train, tmp_path / "stopped", stop_at, how, may_fail=True, **options)
+    assert not any(isinstance(each, tuple) for each in stopped)
+    position = torch.load(tmp_path / "stopped/resume.pt")["extra"]["position"]
+    assert position["iteration"] == {5: 4, 4: 3, 7: 5, 3: 3}[stop_at]
+    for found in run_ranks(3, train, tmp_path / "stopped", **options):
+        assert_same(found, train(tmp_path / "whole", **options))
+
+
+def loop_over_range(folder, crash):
+    loader = prepare(range(3))
+    loader.resume(folder, every=1)
+    for epoch in range(3):
+        for step in loader:
+            if (epoch, step) == crash:
+                return
+
+
+def test_a_loop_over_range_is_told_that_it_would_run_too_many_epochs(tmp_path):
+    assert outcome(loop_over_range, tmp_path, (1, 1))[1] == []
+    assert ["range(n) would run n more" in text for text in outcome(loop_over_range, tmp_path, None)[1]] == [True]
+
+
+def test_signals_are_given_back_when_the_epochs_are_over(tmp_path):
+    before, loader = signal.getsignal(signal.SIGINT), prepare(range(2))
+    loader.resume(tmp_path)
+    inside = [signal.getsignal(signal.SIGINT) for _ in loader.epochs(1) for _ in loader]
+    assert before not in inside
+    assert signal.getsignal(signal.SIGINT) is before
+
+
+SOURCES = {
+    "map": lambda: Dataset(records(11), Sample()),
+    "shards": lambda: Stream.from_shards([(0, 1), (1, 6), (6, 8), (8, 11)], lambda x: records(11)[slice(*x)], Sample()),
+}
+
+
+def infer(folder, source="map", stop=None, *, keeps_results=True):
+    """`stop` is a signal, and after how many cases each rank sends it to itself."""
+    loader, ids, metric = prepare(DataLoader(SOURCES[source]()), uneven="free"), [], MAEMetric(reduction="none")
+    loader.resume(folder / "saves", every=2, parts={"ids": ids, "metric": metric} if keeps_results else {})
+    metric.reset()
+    for count, batch in enumerate(loader, 1):
+        with open(folder / "log", "a") as file:
+            file.write(f"{batch['id'].item()} ")
+        metric(batch["label"], batch["label"] * 0)
+        ids += plain(batch)
+        if stop and count == stop[1][rank()]:
+            os.kill(os.getpid(), stop[0])
+    return loader.gather(ids), loader.gather(metric).aggregate().flatten(), loader.report["records"]
+
+
+def cases_run(folder):
+    return sorted(map(int, (folder / "log").read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("source", "number", "ranks", "most_twice"),
+    [
+        ("map", signal.SIGKILL, 2, 4),
+        ("shards", signal.SIGKILL, 2, 4),
+        ("map", signal.SIGTERM, 2, 0),
+        ("map", signal.SIGKILL, 3, 11),
+        ("shards", signal.SIGTERM, 1, 11),
+    ],
+)
+def test_inference_loses_no_case(tmp_path, source, number, ranks, most_twice):
+    run_ranks(2, infer, tmp_path, source, (number, (4, 1)), may_fail=True)
+    assert 0 < len(cases_run(tmp_path)) <= 5
+    for ids, scores, count in run_ranks(ranks, infer, tmp_path, source):
+        assert (sorted(ids), count) == (list(range(11)), 11)
+        assert scores.tolist() == pytest.approx([Sample()({"id": each})["label"].abs().item() for each in ids])
+    ran = cases_run(tmp_path)
+    assert (sorted(set(ran)), len(ran) - 11 <= most_twice) == (list(range(11)), True)
+    assert sorted(run_ranks(ranks, infer, tmp_path, source)[0][0]) == list(range(11))
+    assert cases_run(tmp_path) == ran, "a finished job runs no case again"
+
+
+def test_results_that_were_not_saved_are_an_error(tmp_path):
+    run_alone(infer, tmp_path, "map", (signal.SIGTERM, [3]), keeps_results=False, may_fail=True)
+    with pytest.raises(EpochwiseError, match="name the list or the metric in parts="):
+        infer(tmp_path, keeps_results=False)
+
+
+def go_on_from_rank_0(source):
+    def loader():
+        return prepare(DataLoader(SOURCES[source]()), uneven="free", seed=0)
+
+    first_start, done, states = loader(), [], [None]
+    for count, batch in enumerate(first_start, 1):
+        done += plain(batch)
+        states = [first_start.state_dict()]
+        if count == 4 - 3 * rank():
+            break
+    torch.distributed.broadcast_object_list(states)
+    again = loader()
+    again.load_state_dict(states[0])
+    rest = flat(map(plain, again))
+    return (done if rank() == 0 else []) + rest, outcome(again.gather, rest)[0]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_bare_state_of_one_free_rank_loses_no_case_of_another(source):
+    results = run_ranks(2, go_on_from_rank_0, source)
+    assert sorted(flat(ids for ids, _ in results)) == list(range(11))
+    assert all("gather cannot cover" in error for _, error in results)
