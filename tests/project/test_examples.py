@@ -4,11 +4,13 @@ import json
 import re
 import sys
 
+import nibabel
+import numpy as np
 import pytest
 from monai.bundle import ConfigWorkflow, verify_net_in_out
 
-from support.launching import ROOT, TORCHRUN, python
-from support.ranks import free_port
+from support.launching import ROOT, TORCHRUN, finish, python, start
+from support.ranks import free_port, kill_tree, wait_for
 
 sys.path.insert(0, str(ROOT / "examples"))
 from mri_data import read_datalist, write_slabs
@@ -59,6 +61,28 @@ def test_the_plain_loop_on_two_ranks_resumes_on_one(tmp_path, datalist):
         r"epoch +(\d).*'records': 13, 'steps': 7, 'fillers': (\d)", on_two_ranks(*job, 1) + python(*job, 2)
     )
     assert found == [("1", "1"), ("2", "0")]
+
+
+@pytest.mark.slow
+def test_inference_survives_a_kill_and_saves_each_scan_in_its_own_space(tmp_path):
+    scans, affine = tmp_path / "scans", np.diag([-1.0, 2.0, 1.5, 1.0])
+    scans.mkdir()
+    for number in range(30):
+        nibabel.save(
+            nibabel.Nifti1Image(np.random.RandomState(number).rand(9, 8, 7), affine), scans / f"{number}.nii.gz"
+        )
+    job = ("examples/inference.py", scans, "--out", tmp_path)
+    killed = start(*job)
+    try:
+        wait_for(lambda: len(list(tmp_path.glob("labels/[0-9]*"))) >= 3, seconds=100)
+    finally:
+        kill_tree(killed.pid)
+    first, later = finish(killed, code=-9), python(*job)
+    assert "30 scans are done" in later
+    assert len(re.findall("has saved", first + later)) in (29, 30, 31)
+    assert len(re.findall("has saved", later)) <= 28
+    saved = [nibabel.load(tmp_path / f"labels/{number}.nii.gz") for number in range(30)]
+    assert all(each.shape == (9, 8, 7) and np.allclose(each.affine, affine) for each in saved)
 
 
 @pytest.mark.slow
