@@ -121,11 +121,14 @@ def _evaluator(job, trainer):
 def _run_loop(job):
     plan = job.plan
     loss = GlobalLoss(model.loss_for(plan)) if plan.invariant else model.loss_for(plan)
-    progress = {"step": 0, "open": 0}  # with the optimizer and the scheduler, all that a resume would have to restore
+    progress = {"step": 0, "open": 0}
     with (
         prepare(job.loader, network=job.network, **job.options) as loader,
         prepare(job.validation_loader, uneven="free", cache=job.cache) as validation,
     ):
+        if plan.is_stopped:
+            parts = {"optimizer": job.optimizer, "scheduler": job.scheduler, "progress": progress}
+            loader.resume(job.checkpoints, every=plan.save_every, parts=parts)
         for epoch in loader.epochs(plan.epochs):
             for batch in loader:
                 progress["step"] += 1

@@ -48,6 +48,11 @@ class Plan:
     layouts: tuple[Layout, ...]  # the job is stopped by a signal on each but the last
 
     @property
+    def is_inference(self):
+        """One seed in ten uses its data for inference, and does not train."""
+        return self.seed % 10 == 9
+
+    @property
     def is_stopped(self):
         return len(self.layouts) > 1
 
@@ -75,8 +80,7 @@ def draw_plan(seed):
     later = _draw_layout(draw, batch)
     if source == "opaque" and max(layouts[0].workers, later.workers) > 1:  # it can resume only as it was
         later = replace(later, ranks=layouts[0].ranks, workers=layouts[0].workers)
-    # Only an engine can resume by itself, so only an engine gets signals.
-    if draw.random() < 0.6 and driver == "engine":
+    if draw.random() < 0.6:
         layouts.append(later)
 
     return Plan(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from support.chaos.inference import run_inference_trial
 from support.chaos.journal import History
 from support.chaos.model import flattened
 from support.chaos.replay import replay
@@ -19,6 +20,8 @@ _MOST_DRAWS = 10
 
 def run_trial(plan):
     """Raises an `AssertionError` whose text begins with the kind of fault. Returns the signal that stopped the job."""
+    if plan.is_inference:
+        return run_inference_trial(plan)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         checkpoints = folder / "reference-checkpoints"
