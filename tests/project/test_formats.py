@@ -9,7 +9,7 @@ import torch
 from monai import transforms as T
 from monai.data import DataLoader, Dataset
 
-from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream
+from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream, prepare
 from epochwise.cache.shared import handle_of
 from support.bundles import flat_config, run_bundle
 from support.ranks import rank, run_alone, run_ranks
@@ -36,13 +36,27 @@ NESTED = {
 same_monai = pytest.mark.skipif(monai.__version__ != "1.6.2", reason="a key holds MONAI's version")
 
 
-@pytest.mark.parametrize(("version", "name"), [(1, "stream"), (1, "shards"), (2, "stream"), (2, "lanes")])
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "stream"), (1, "shards"), (2, "stream"), (2, "lanes"), (3, "stream")]
+)
 def test_a_position(version, name):
     saved = torch.load(FIXTURES / f"position-{version}-{name}.pt", weights_only=True)
     rest, second = resume(saved["engine"], STREAMS[name](), PipelineHandler())
     assert saved["engine"]["epochwise"]["format"] == version
     assert sorted(saved["seen"] + rest) == sorted(second) == sorted(STREAMS[name]())
     assert second == saved["second epoch"]
+
+
+def resume_free_ranks(saved):
+    loader = prepare(DataLoader(STREAMS["shards"]()), uneven="free")
+    loader.load_state_dict(saved["state"])
+    return [batch[0] for batch in loader]
+
+
+def test_the_position_of_one_free_rank():
+    saved = torch.load(FIXTURES / "position-3-free.pt", weights_only=True)
+    first, second = run_ranks(2, resume_free_ranks, saved)
+    assert sorted(saved["seen"] + first + second) == list("abcdefghi")
 
 
 def own_part():
