@@ -8,6 +8,7 @@ nav:
   - Ranks: ranks.md
   - Cache: cache.md
   - Resume: resume.md
+  - Inference: inference.md
   - Loaders: loaders.md
   - Bundles: bundles.md
   - Clusters: clusters.md
