@@ -88,7 +88,7 @@ class BundleWorkflow(ConfigWorkflow):
             options = self.parser.get_parsed_content(_OPTIONS)
             PipelineHandler(**{"network": _networks_of(engine), **options}).attach(engine)
             self._log(f"attached a PipelineHandler to '{name}'")
-        if self._resume is not None and isinstance(engine, Trainer) and not adapter_of(engine).make_companion:
+        if self._resume is not None and isinstance(engine, Trainer) and not adapter_of(engine).make_hooks:
             if sum(isinstance(each, Trainer) for each in self._engines) > 1:
                 raise ValueError(f"resume_dir serves one trainer, but '{name}' is this config's second.")
             self._resume._built = self.parser.ref_resolver.resolved_content

@@ -13,8 +13,8 @@ from monai.engines import IterationEvents
 
 from epochwise.engines import internals
 from epochwise.engines.checkpoints import Checkpoints, is_scheduler
-from epochwise.engines.companion import Companion
 from epochwise.engines.counters import Counters
+from epochwise.engines.hooks import EngineHooks
 from epochwise.engines.idist import Introduction
 from epochwise.engines.internals import Fire
 from epochwise.engines.metrics import EpochMetrics, without_metrics
@@ -83,6 +83,9 @@ class _Adapted(Engine):
     def state_dict(self) -> Any:
         return self._epochwise.checkpoints.save(super().state_dict())
 
+    def _stock_state_dict(self) -> Any:
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: Any) -> None:
         self._epochwise.checkpoints.load(state_dict, super().load_state_dict)
         self._epochwise.forget_fetched()
@@ -111,10 +114,10 @@ class Adapter:
         self.counters = Counters(self._engine, self.feed)
         self.checkpoints = Checkpoints(self._engine, self.feed, self.counters)
         self.metrics: EpochMetrics | None = None
-        self.make_companion: Callable[[Engine, Adapter], Companion] | None = None
+        self.make_hooks: Callable[[Engine, Adapter], EngineHooks] | None = None
         self.stepped: set[int] = set()  # the ids of the optimizers that the latest step has used
         self.syncs_each_step = False  # A request to stop is heard before another step runs.
-        self._companion = Companion()
+        self._hooks = EngineHooks()
         self._epoch: Epoch | None = None  # the latest of this run
         self._running: Running | None = None
         self._step: Step | None = None  # handed out, and not yet run
@@ -206,15 +209,24 @@ class Adapter:
         self.counters.end_run()
         if self.feed.control is not None:
             self.feed.control.settle()
-        companion, self._companion = self._companion, Companion()
-        companion.close(failed=failed)
+        hooks, self._hooks = self._hooks, EngineHooks()
+        hooks.close(failed=failed)
+
+    def exact_state(self, *, epoch_open: bool) -> dict[str, Any]:
+        """The engine's `state_dict`, with the position as it is now, also inside a window of accumulation."""
+        return self.checkpoints.exact(self._engine._stock_state_dict(), epoch_open=epoch_open)
 
     def save_metrics(self, *, epoch_open: bool) -> dict[str, Any]:
         return self._epoch_metrics().state_dict(epoch_open=epoch_open)
 
-    def resume_metrics(self, saved: dict[str, Any]) -> None:
+    def metric_owners(self) -> dict[str, Any]:
+        """The metrics and savers, by the names that `save_metrics` has for them."""
+        return self._epoch_metrics().owners
+
+    def resume_metrics(self, saved: dict[str, Any], *, is_whole: bool = True) -> None:
         self._epoch_metrics().load_state_dict(saved)
-        self._resumed_at = None  # they have seen batches
+        if is_whole:
+            self._resumed_at = None  # Each of them has seen batches.
 
     def _epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run
@@ -256,8 +268,8 @@ class Adapter:
         feed.fetcher.forecast = feed.opener.spec(state.dataloader, config, run.options).steps(config)[0]
         self.counters.forecast(feed.fetcher.forecast)
         self._show_cache()
-        self._companion = self.make_companion(self._real(), self) if self.make_companion else Companion()
-        self._companion.started(fire)  # A checkpoint may be loaded in here.
+        self._hooks = self.make_hooks(self._real(), self) if self.make_hooks else EngineHooks()
+        self._hooks.started(fire)  # A checkpoint may be loaded in here.
         facts = {"epoch to start from": state.epoch, "iteration to start from": run.in_lockstep and state.iteration}
         feed.position.seed = run.agree_on_start(facts, feed.position.seed, torch.initial_seed(), control)
         run.start(role.networks, control)
@@ -284,13 +296,13 @@ class Adapter:
         self.counters.begin_epoch(feed.position.steps)
         # The checkpoint holds what a scheduler did at this epoch's first start.
         with internals.rerouted(engine, Events.EPOCH_STARTED, _skip_scheduler) if resumed else contextlib.nullcontext():
-            self._companion.epoch_started(fire)
+            self._hooks.epoch_started(fire)
         self.counters.read_users_length(run.options.epoch_length, engine.state.dataloader)
         self._epoch.fetching.length = feed.epoch_length
         internals.enter_epoch(engine, self, feed.position.steps)
         self.metrics = None
         self.metrics = self._epoch_metrics() if run.in_job else None
-        self._companion.epoch_entered()
+        self._hooks.epoch_entered()
         self._agree()
 
     def _loss_completed(self, fire: Fire) -> None:
@@ -307,14 +319,14 @@ class Adapter:
     def _iteration_completed(self, fire: Fire) -> None:
         feed, state, event = self.feed, self._engine.state, Events.ITERATION_COMPLETED
         with self.metrics.step_completed(*self._latest) if self.metrics else contextlib.nullcontext():
-            self._hold_back_stop(lambda: self._companion.firing(event, fire))
+            self._hold_back_stop(lambda: self._hooks.firing(event, fire))
         stop = stop_of(self._engine)
         if feed.run.in_lockstep:
             stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
             set_stop(self._engine, stop)
         else:
             feed.run.control.look_for_failure()
-        self._companion.settled(event, stop)
+        self._hooks.settled(event, stop)
 
     def _hold_back_stop(self, fire: Fire) -> None:
         fire()
@@ -356,10 +368,10 @@ class Adapter:
             return
         context = self.metrics.epoch_completed() if self.metrics else contextlib.nullcontext()
         with without_metrics(engine) if self._resumed_at == engine.state.iteration else context:
-            self._companion.firing(Events.EPOCH_COMPLETED, fire)
+            self._hooks.firing(Events.EPOCH_COMPLETED, fire)
         if several:
             engine.should_terminate_single_epoch = False  # this epoch is over anyway
-        self._companion.settled(Events.EPOCH_COMPLETED, self._agree())
+        self._hooks.settled(Events.EPOCH_COMPLETED, self._agree())
 
     def _exception_raised(self, fire: Fire) -> None:
         """A user's handler may swallow the error, and Ignite then goes on with the next epoch."""

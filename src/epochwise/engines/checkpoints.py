@@ -22,7 +22,6 @@ class Checkpoints:
     def __init__(self, engine: Engine, feed: DataFeed, counters: Counters) -> None:
         self._engine, self._feed, self._counters = engine, feed, counters
         self._window_start: dict[str, Any] | None = None
-        self._exact: dict[str, Any] | None = None
 
     def before_step(self) -> None:
         """Accumulated gradients are in no checkpoint, so one from inside a window goes back to the window's start."""
@@ -30,13 +29,9 @@ class Checkpoints:
         if window > 1 and self._feed.position.steps % window == 0:
             self._window_start = self._feed.state_dict()
 
-    def exact(self, *, epoch_open: bool) -> dict[str, Any]:
+    def exact(self, stock: Mapping[str, Any], *, epoch_open: bool) -> "OrderedDict[str, Any]":
         """For a checkpoint that holds the gradients too, and knows which handlers have run."""
-        self._exact = self._feed.state_dict() | ({"epoch_done": False} if epoch_open else {})
-        try:
-            return self._engine.state_dict()
-        finally:
-            self._exact = None
+        return self._with_position(stock, self._feed.state_dict() | ({"epoch_done": False} if epoch_open else {}))
 
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
@@ -46,13 +41,19 @@ class Checkpoints:
         return start if inside and start is not None and start["epoch"] == position.epoch else self._feed.state_dict()
 
     def save(self, stock: Mapping[str, Any]) -> "OrderedDict[str, Any]":
-        saved, position, length = OrderedDict(stock), self._exact or self._position(), self._engine.state.epoch_length
+        """For a saver of the user's own."""
+        saved = self._with_position(stock, self._position())
+        if KEY in saved:
+            self._check_order_of_handlers()
+        return saved
+
+    def _with_position(self, stock: Mapping[str, Any], position: dict[str, Any]) -> "OrderedDict[str, Any]":
+        saved, length = OrderedDict(stock), self._engine.state.epoch_length
         saved["epoch_length"] = None if length is None else int(length)
         if position["epoch"] > 0:
             saved["iteration"] = position["iteration"]  # without a step that has begun, or has raised
             saved["epoch_length"] = self._counters.fixed or _stock_length(position, saved["epoch_length"])
             saved[KEY] = position
-            self._check_order_of_handlers()
         return saved
 
     def load(self, state_dict: Mapping[str, Any], stock_load: Callable[[Any], None]) -> None:
@@ -82,7 +83,7 @@ class Checkpoints:
     def _check_order_of_handlers(self) -> None:
         """An event that has begun counts as done, so a scheduler after the saver would lose a step."""
         event = self._engine.last_event_name
-        if self._exact or event not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
+        if event not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
             return
         owners = [owner_of(handler) for handler, _ in handlers_on(self._engine, event)]
         savers = [index for index, owner in enumerate(owners) if "Checkpoint" in type(owner).__name__]

@@ -45,6 +45,11 @@ def step_values(engine: Engine) -> list[Any]:
     return [each for name, each in held.items() if owner is not engine or not (name[0] == "_" or name == "state")]
 
 
+def own_step(engine: Engine) -> Any:
+    """The step function that the engine was given. None if it is a method of the engine."""
+    return getattr(engine._process_function, "__wrapped__", None)
+
+
 def nesting(thread: int) -> int:
     """How many engines run inside each other in a thread."""
     return sum(frame.f_code is Engine.run.__code__ for frame, _ in traceback.walk_stack(sys._current_frames()[thread]))

@@ -44,6 +44,10 @@ class EpochMetrics:
         self._others = list(others.values())
         self._averages = [each for each in self._others if isinstance(each, RunningAverage)]
 
+    @property
+    def owners(self) -> dict[str, Any]:
+        return {name: pool.owner for name, pool in self._pools.items()}
+
     @contextmanager
     def step_completed(self, step: int, rows: Sequence[int], counts: tuple[int, ...]) -> Iterator[None]:
         """Fillers are kept out of pooled metrics. Without lockstep, no metric may wait for other ranks in a step."""

@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite.engine import Engine
+from ignite.handlers import EpochOutputStore, FastaiLRFinder
 
 from epochwise.engines.adapter import Adapter, adapter_of
+from epochwise.engines.hooks import EngineHooks
+from epochwise.engines.internals import all_handlers
+from epochwise.resume.records import SAVERS
 from epochwise.resume.resumer import Resumer
 from epochwise.saving.checkpointer import checked_arguments
 from epochwise.utils.messages import EpochwiseError
@@ -20,25 +24,28 @@ class ResumeHandler:
     Args:
         directory: Where the checkpoints are kept. Rank 0 writes, and every rank must be able to read.
         every: Also save every so many steps.
-        parts: More state, by name: anything with `state_dict` and `load_state_dict`, or a tensor. A plain Ignite
-            engine names its networks and optimizers here. None leaves out the part that was found under that name.
+        parts: More state, by name: anything with `state_dict` and `load_state_dict`, a tensor, a random generator, or
+            a dict or list, which is filled in place. A plain Ignite engine names its networks and optimizers here.
+            None leaves out the part that was found under that name.
     """
 
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
     ) -> None:
-        self._folder, self._parts = checked_arguments(directory, every, parts)
+        self._folder, self._parts = checked_arguments(directory, every, parts, also=(*SAVERS, EpochOutputStore))
         self._every = every
         self._built: Mapping[str, Any] = {}  # a bundle's items by id, which format 1 refers to
 
     def attach(self, engine: Engine) -> None:
         """In any order with other handlers."""
         adapter = adapter_of(engine)
-        if adapter.make_companion not in (None, self._begin):
+        if adapter.make_hooks not in (None, self._begin):
             raise ValueError("An engine takes one ResumeHandler, and this one has it already.")
-        adapter.make_companion, adapter.syncs_each_step = self._begin, True
+        adapter.make_hooks, adapter.syncs_each_step = self._begin, True
 
-    def _begin(self, engine: Engine, adapter: Adapter) -> Resumer:
+    def _begin(self, engine: Engine, adapter: Adapter) -> EngineHooks:
+        if any(isinstance(each, FastaiLRFinder) for each in all_handlers(engine)):
+            return EngineHooks()  # A search for the learning rate is no part of the job, so it neither loads nor saves.
         if not adapter.feed.options.seeds_order:
             raise EpochwiseError("ResumeHandler needs a PipelineHandler on the same engine, to keep the data's order.")
         return Resumer(engine, adapter, self._folder, self._every, self._parts, self._built)

@@ -69,7 +69,9 @@ class Position:
     def to_plain(self) -> dict[str, Any]:
         """A copy made of the types that `torch.load(weights_only=True)` accepts."""
         current = vars(self.current) | {"shards": self.current.shards.to_plain()}
-        copies = {"shard_sizes": dict(self.shard_sizes), "skipped": list(self.skipped), "current": current}
+        # The text for a skipped record shows its name, which does not belong in a checkpoint. The log has it.
+        skipped = ["a record that failed before the resume, which that job's log names"] * len(self.skipped)
+        copies = {"shard_sizes": dict(self.shard_sizes), "skipped": skipped, "current": current}
         own = None if self.own is None or self.epoch_done else vars(self.own) | {"common": self.own.common.to_plain()}
         return {"format": FORMAT, **vars(self), **copies, "own": own}
 

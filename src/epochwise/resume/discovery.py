@@ -1,27 +1,25 @@
 """Finds what holds a job's state, under names that do not depend on the rank or the layout."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from ignite.engine import Engine
+from ignite.handlers import EpochOutputStore
 from ignite.metrics import Metric
 from monai.engines import Workflow
-from monai.handlers import ValidationHandler
-from monai.transforms import Randomizable
 from torch.utils.data import DataLoader, Dataset
 
-from epochwise.engines.internals import all_handlers, owner_of, step_values
-from epochwise.resume.parts import SCHEDULERS, Scores, part_of
+from epochwise.engines.internals import all_handlers, own_step, owner_of, step_values
+from epochwise.resume.parts import SCHEDULERS, Outputs, Scores, Setter, part_of, wraps_scheduler
+from epochwise.resume.records import SAVERS
+from epochwise.resume.values import Values
+from epochwise.saving.generators import is_generator
 from epochwise.saving.parts import Network, Part
-from epochwise.utils.code import mentions
-from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.walk import reachable
 
-_RUN = re.compile("^run$")
 _TRAINING = (torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
 
 
@@ -32,12 +30,12 @@ class Inventory:
         self._seen = {id(trainer)}
         self._numbers: Counter[str] = Counter()
         for name, thing in given.items():
-            if thing is not None and thing is not trainer:
-                if (part := part_of(thing)) is None:
-                    self.parts[name] = thing
-                self._add(thing, name, part)
+            if thing is not None and thing is not trainer and not isinstance(thing, SAVERS):
+                self._add_given(name, thing)
         self.parts.setdefault("scores", Scores(trainer))
         self._search(trainer, "")
+        # These load first, as what they set may also be in another part, which knows better.
+        self.parts = {name: part for name, part in self.parts.items() if isinstance(part, Setter)} | self.parts
         self._unnamed = [each for each in _within(step_values(trainer)) if id(each) not in self._seen]
         self.left_out = [self.parts.pop(name) for name in given if given[name] is None and name in self.parts]
 
@@ -49,7 +47,15 @@ class Inventory:
                 "pass parts={'network': ..., 'optimizer': ...}, with each scheduler and scaler too."
             )
 
+    def _add_given(self, name: str, thing: Any) -> None:
+        part = Outputs(thing, is_asked_for=True) if isinstance(thing, EpochOutputStore) else part_of(thing)
+        if part is None:  # The checkpointer knows tensors, generators and containers.
+            self.parts[name] = thing
+            self._seen.update(map(id, _within([thing])) if isinstance(thing, dict | list) else ())
+        self._add(thing, name, part)
+
     def _search(self, engine: Engine, prefix: str) -> None:
+        self.parts.setdefault(f"{prefix}values", Values(engine))
         is_monai = isinstance(engine, Workflow)
         held = {name: each for name, each in (vars(engine.state) | vars(engine)).items() if _may_hold_state(name)}
         # Networks that the trainer holds by name come first, and the largest of them, which may hold the others.
@@ -57,7 +63,7 @@ class Inventory:
             if not isinstance(thing, Engine):
                 self._add(thing, prefix + name, part_of(thing))
         roots = [*held.values(), *step_values(engine)] if is_monai else []
-        self.generators += [each for each in _within([*held.values(), *step_values(engine)]) if _draws(each)]
+        self.generators += [each for each in _within([*held.values(), *step_values(engine)]) if is_generator(each)]
         for thing in _within([*roots, *all_handlers(engine)]):
             if not isinstance(thing, Metric | DataLoader | Dataset) and id(thing) not in self._seen:
                 self._add(thing, None, part_of(thing), prefix)
@@ -80,15 +86,29 @@ class Inventory:
             name = f"{kind} {self._numbers[kind]}"
         self.parts[name + "'" * (name in self.parts)] = part
         if isinstance(thing, SCHEDULERS):  # its state holds that of those inside it
-            self._seen.update(id(each) for each in reachable(thing) if isinstance(each, SCHEDULERS))
+            inner = list(reachable(thing, stop=wraps_scheduler))
+            self._seen.update(id(each) for each in inner if isinstance(each, SCHEDULERS))
+            for each in filter(wraps_scheduler, inner):
+                self._add(each._lr_scheduler, None, part_of(each._lr_scheduler), prefix)
         if isinstance(thing, Engine):
             self._search(thing, f"{name}/")
 
 
-def evaluators_run_by(handler: Any, args: tuple[Any, ...], trainer: Engine) -> list[Engine]:
-    owner = owner_of(handler)
-    runs = isinstance(owner, ValidationHandler) or mentions(owner, _RUN) or getattr(handler, "__name__", "") == "run"
-    return [each for each in _within([owner, args] if runs else []) if isinstance(each, Engine) and each != trainer]
+def engines_reached_by(handler: Any, args: tuple[Any, ...], trainer: Engine) -> list[Engine]:
+    """The other engines that a handler could run."""
+    return [each for each in _within([owner_of(handler), args]) if isinstance(each, Engine) and each is not trainer]
+
+
+def referred_to_by(trainer: Engine) -> dict[str, Any]:
+    """What the trainer's step and handlers can get at, by names that a warning can show."""
+    held = {f"trainer.{name}": each for name, each in vars(trainer).items() if _may_hold_state(name)}
+    state = {f"state.{name}": each for name, each in vars(trainer.state).items() if isinstance(each, torch.nn.Module)}
+    numbers, handlers = Counter[str](), {}
+    for owner in all_handlers(trainer):
+        name = getattr(owner, "__name__", type(owner).__name__)
+        numbers[name] += 1
+        handlers[name if numbers[name] == 1 else f"{name} {numbers[name]}"] = owner
+    return {"step": own_step(trainer)} | held | state | handlers
 
 
 def _within(roots: Iterable[Any]) -> Iterator[Any]:
@@ -108,7 +128,3 @@ _IGNITES = {*vars(Engine(lambda engine, batch: None)), "_epochwise"}
 
 def _size(thing: Any) -> int:
     return len(list(thing.parameters())) if isinstance(thing, torch.nn.Module) else 0
-
-
-def _draws(thing: Any) -> bool:
-    return isinstance(thing, (*GENERATOR_TYPES, Randomizable))

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from epochwise.resume.parts import SCHEDULERS
+from epochwise.resume.values import Values
 from epochwise.saving.optimizers import Optimizer
-from epochwise.saving.parts import Network, Part
+from epochwise.saving.parts import Network, Part, Switches
 from epochwise.saving.plain import from_plain, to_plain
 from epochwise.utils.messages import warn
 from epochwise.utils.walk import reachable
@@ -27,7 +28,7 @@ def upgrade(checkpoint: dict[str, Any], parts: Mapping[str, Part], built: Mappin
     for name, part in parts.items():
         if name in old:
             states[name] = old[name]
-        elif not isinstance(part, Network | Optimizer):
+        elif not isinstance(part, Network | Optimizer | Switches | Values):
             keys = set(from_plain(part.save())) - {"folder", "metrics"}
             named = [state for id, state in by_id.items() if _stands_for(built.get(id), part.thing)]
             alike = [state for state in by_id.values() if not built and name != "scores" and set(state) == keys]

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine
-from ignite.handlers import Checkpoint
-from ignite.handlers.param_scheduler import BaseParamScheduler
+from ignite.handlers import Checkpoint, EpochOutputStore
+from ignite.handlers.param_scheduler import BaseParamScheduler, ParamGroupScheduler
+from monai.handlers import ParamSchedulerHandler
 
+from epochwise.resume.records import holds_numbers_only
 from epochwise.saving import holdings
 from epochwise.saving.parts import TORCH_SCHEDULERS, Part, Schedule
-from epochwise.saving.plain import Devices, drop, from_plain, to_plain
+from epochwise.saving.plain import KEPT, Devices, drop, from_plain, refuse, to_plain
+from epochwise.utils.messages import warn
 
 SCHEDULERS = (*TORCH_SCHEDULERS, BaseParamScheduler)
 
@@ -62,6 +65,62 @@ class Saver(Part):
         return folder and Path(folder).absolute()
 
 
+class IgniteSchedule(Schedule):
+    def save(self) -> Any:
+        return to_plain(self.thing.state_dict(), lambda value: KEPT if _is_code(value) else refuse(value))
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or wraps_scheduler(value)
+
+
+def wraps_scheduler(thing: Any) -> bool:
+    """Ignite wraps `CosineAnnealingWarmRestarts` in an object without state. What is inside is a part of its own."""
+    return isinstance(getattr(thing, "__dict__", {}).get("_lr_scheduler"), TORCH_SCHEDULERS)
+
+
+class Setter(Part):
+    """MONAI's `ParamSchedulerHandler`. What it sets may be anywhere, so it is asked to set its last value again."""
+
+    def save(self) -> Any:
+        return {key: each for key, each in self.thing._vc_kwargs.items() if key == "current_step"}
+
+    @property
+    def is_optional(self) -> bool:
+        return True
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        if saved:
+            self.thing._vc_kwargs.update(saved)
+            self.thing._parameter_setter(self.thing._value_calculator(**self.thing._vc_kwargs))
+
+
+class Outputs(Part):
+    """Ignite's `EpochOutputStore`. More than a few numbers for each step would be the records themselves."""
+
+    def __init__(self, thing: EpochOutputStore, *, is_asked_for: bool = False) -> None:
+        super().__init__(thing)
+        self._is_asked_for = is_asked_for
+        self._has_warned = False
+
+    @property
+    def is_optional(self) -> bool:
+        return True
+
+    def save(self) -> Any:
+        may_be_saved = self._is_asked_for or holds_numbers_only(self.thing.data)
+        return {"data": to_plain(self.thing.data, drop) if may_be_saved else None}
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        self.thing.data = from_plain(saved["data"] or [], None, devices)
+        if saved["data"] is None and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "A checkpoint holds no record's content, so an EpochOutputStore lacks the outputs from before the "
+                "resume until its next epoch begins. To have them saved, add the store to parts=."
+            )
+
+
 _SCORES = ("best_metric", "best_metric_epoch", "metrics")
 
 
@@ -71,7 +130,15 @@ def _remove_if_there(handler: Any, filename: str) -> None:
 
 
 def part_of(thing: Any) -> Part | None:
-    for kind, part in {Engine: Scores, Checkpoint: Saver, BaseParamScheduler: Schedule}.items():
+    kinds = {
+        Engine: Scores,
+        Checkpoint: Saver,
+        BaseParamScheduler: IgniteSchedule,
+        ParamGroupScheduler: IgniteSchedule,
+        ParamSchedulerHandler: Setter,
+        EpochOutputStore: Outputs,
+    }
+    for kind, part in kinds.items():
         if isinstance(thing, kind):
             return part(thing)
     return holdings.part_of(thing)

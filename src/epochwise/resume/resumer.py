@@ -1,6 +1,10 @@
-"""Saves and restores one run of a trainer, at the points that the engine's adapter offers."""
+"""Saves and restores one run of a trainer, at the points that the engine's adapter offers.
 
-import signal
+The position and the parts are restored once, before the handlers of STARTED. Those handlers run again, and in
+mid-epoch so do those of EPOCH_STARTED. What they change of the saved state is undone, and then the metrics and the
+random generators are restored.
+"""
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,26 +13,31 @@ from ignite.engine import Engine, Events
 from ignite.handlers import EarlyStopping
 
 from epochwise.engines.adapter import Adapter
-from epochwise.engines.companion import Companion
+from epochwise.engines.hooks import EngineHooks
 from epochwise.engines.internals import Fire, fire_plainly
 from epochwise.order.steps import StopRequest
-from epochwise.resume import format_1
-from epochwise.resume.discovery import Inventory
+from epochwise.resume import format_1, format_2, records
+from epochwise.resume.discovery import Inventory, referred_to_by
+from epochwise.resume.starts import Starts
 from epochwise.resume.validation import Validations
-from epochwise.saving.checkpointer import Checkpointer
-from epochwise.saving.plain import drop, to_plain
-from epochwise.utils.messages import EpochwiseError
+from epochwise.resume.values import Values
+from epochwise.saving.checkpointer import Checkpoint, Checkpointer
+from epochwise.saving.finished import data_mark, warn_of_other_data
+from epochwise.saving.plain import checksum, drop, to_plain
+from epochwise.saving.preemption import signal_in
+from epochwise.step.step_loss import StepLoss
+from epochwise.utils.messages import EpochwiseError, warn
 
-_REQUESTS: dict[int, int] = {signal.SIGTERM: StopRequest.SIGTERM, signal.SIGINT: StopRequest.SIGINT}
+Pending = tuple[str, str]  # an event's name, and the label of the first of its handlers that has yet to run
 
 
-class Resumer(Companion):
+class Resumer(EngineHooks):
     def __init__(
         self, trainer: Engine, adapter: Adapter, folder: Path, every: int | None, given: Mapping[str, Any], built: Any
     ) -> None:
         self._trainer, self._adapter, self._feed, self._every = trainer, adapter, adapter.feed, every
-        self._control, self._folder = adapter.feed.run.control, folder
-        self._in_step = self._control.ranks == 1 or adapter.feed.run.in_lockstep  # so it can save in mid-epoch
+        self._control, self._given = adapter.feed.run.control, given
+        self._in_step = self._control.ranks == 1 or adapter.feed.run.in_lockstep  # So it can save in mid-epoch.
         if every is not None and not self._in_step:
             raise EpochwiseError(f"every={every} needs ranks that keep in step, but they run with uneven='free'.")
         inventory = Inventory(trainer, given)
@@ -36,103 +45,183 @@ class Resumer(Companion):
         self._checkpointer = Checkpointer(
             folder, inventory.parts, self._control, generators=inventory.generators, left_out=inventory.left_out
         )
+        self._signals = self._checkpointer.signals
         self._parts = parts = self._checkpointer.holdings.parts
-        self._preemption = self._checkpointer.signals
-        self._validations = Validations(trainer, self._control, self._preemption)
-        self._saved = self._checkpointer.open(
+        self._values = [part for part in parts.values() if isinstance(part, Values)]
+        self._validations = Validations(trainer, self._control, self._signals)
+        self._starts = Starts(trainer, parts, self._validations)
+        self._data_mark = data_mark(self._feed, trainer.state.dataloader, self._feed.run.role.uneven)
+        self._pending: Pending | None = None  # These two are the checkpoint's, until they have been used.
+        self._last_step: dict[str, Any] = {}
+        self._has_seen_a_batch = False
+        self._checkpoint = self._checkpointer.open(  # It is kept until the job has gone on from it.
             classes=format_1.classes_in(parts), upgrade=lambda content: format_1.upgrade(content, parts, built)
         )
-        self._checkpoint = self._saved.extra if self._saved else None  # until the job has gone on from it
 
     def started(self, fire: Fire) -> None:
-        self._preemption.listen()
+        self._signals.listen()
         if self._checkpoint is None:
-            with self._validations.watched(Events.STARTED, lambda label: None):
-                return fire()
-        self._restore(position=True)
-        with self._validations.left_out(Events.STARTED):
-            fire()
-        self._restore(position=True)  # a handler may have loaded pretrained weights
-        state, stoppers = self._trainer.state, [part.thing for part in self._parts.values()]
-        self._trainer.logger.info(f"epochwise: resuming from {self._folder} at iteration {state.iteration}")
-        stopped = any(isinstance(each, EarlyStopping) and each.counter >= each.patience for each in stoppers)
-        if stopped and not self._checkpoint.get("pending"):
-            self._trainer.terminate()
-        if self._feed.position.epoch_done:
-            self._checkpoint = None
-        return None
+            self._starts.fire_first(Events.STARTED, fire)
+        else:
+            self._resume(self._checkpoint, fire)
+        for values in self._values:
+            values.note_set_up()
+        self._checkpointer.watch(lambda: referred_to_by(self._trainer))
 
     def epoch_started(self, fire: Fire) -> None:
         if self._checkpoint is None:
-            return fire()
-        with self._validations.left_out(Events.EPOCH_STARTED):
-            return fire()
+            return self._starts.fire_first(Events.EPOCH_STARTED, fire)
+        with self._checkpointer.undoing_changes(self._checkpoint):
+            return self._starts.fire_again(Events.EPOCH_STARTED, fire)
 
     def epoch_entered(self) -> None:
-        """The checkpoint already holds all that the handlers of this epoch's start have just done again."""
-        if (checkpoint := self._checkpoint) is None:
+        if self._checkpoint is None:
             return
-        self._restore(position=False)
-        event = (checkpoint.get("pending") or [None])[0]
-        if event == Events.ITERATION_COMPLETED.name:
+        self._go_on_from(self._checkpoint)
+        if self._pending is not None and self._pending[0] == Events.ITERATION_COMPLETED.name:
             self.firing(Events.ITERATION_COMPLETED, lambda: fire_plainly(self._trainer, Events.ITERATION_COMPLETED))
         if not self._adapter.epoch_is_over:
-            self._checkpoint = None
+            self._last_step = {}
 
     def firing(self, event: Any, fire: Fire) -> None:
-        checkpoint = self._checkpoint or {}
-        pending_event, label = checkpoint.pop("pending", None) or (None, None)
-        vars(self._trainer.state).update(checkpoint.get("last step", {}))
+        pending, self._pending = self._pending, None
+        vars(self._trainer.state).update(self._last_step)
         if event == Events.EPOCH_COMPLETED:
-            self._checkpoint = None
+            self._last_step = {}
         elif not self._in_step:
             return fire()
-        with self._validations.watched(event, lambda label: self._save((event.name, label)), pending_event and label):
+        start = pending[1] if pending else None
+        with self._validations.watched(event, lambda label: self._save((event.name, label)), start):
             fire()
         if self._control.ranks > 1:
-            self._feed.run.request_stop(_REQUESTS.get(self._preemption.heard(), 0))
+            self._feed.run.request_stop(self._signals.request())
         return None
 
     def settled(self, event: Any, stop: int) -> None:
-        stop |= _REQUESTS.get(self._preemption.heard(), 0) if self._control.ranks == 1 else 0
-        number = next((number for number, request in _REQUESTS.items() if stop & request), 0)
+        stop |= self._signals.request() if self._control.ranks == 1 else 0
+        number = signal_in(stop)
         if event == Events.ITERATION_COMPLETED:
+            if not self._has_seen_a_batch:  # A handler may keep the first batch, which no save would recognise.
+                self._has_seen_a_batch = True
+                self._look_for_records()
             ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED)
-            if not self._in_step or (stop & StopRequest.OF_ENGINE and not ends_run):  # the epoch's end follows at once
+            if not self._in_step or (stop & StopRequest.OF_ENGINE and not ends_run):  # The epoch's end follows at once.
                 return self._feed.run.request_stop(stop & ~StopRequest.OF_ENGINE)
             state = self._trainer.state
             due = state.iteration == state.max_iters or (self._every and state.iteration % self._every == 0)
             if not (due or number or ends_run):
                 return None
         self._save(None)
-        return self._preemption.exit(number) if number else None
+        return self._signals.exit(number) if number else None
 
     def close(self, *, failed: bool) -> None:
-        number = self._preemption.heard()
-        self._checkpointer.close()
-        if number and not failed:  # it came after the last checkpoint
-            self._preemption.exit(number)
+        try:
+            if (number := self._signals.heard()) and not failed:  # It came after the last checkpoint.
+                self._signals.exit(number)
+        finally:
+            self._checkpointer.close()
 
-    def _save(self, pending: tuple[str, str] | None) -> None:
-        """All ranks take part, and rank 0 writes. `pending` is the event and handler that have yet to run."""
+    def _save(self, pending: Pending | None) -> None:
+        """All ranks take part."""
         state = self._trainer.state
-        checkpoint: dict[str, Any] = {"pending": pending}
-        checkpoint["trainer"] = self._adapter.checkpoints.exact(epoch_open=pending is not None)
-        is_open = bool(pending) or not self._feed.position.epoch_done
-        checkpoint["metrics"] = to_plain(self._adapter.save_metrics(epoch_open=is_open), drop)
-        if pending or (is_open and self._adapter.epoch_is_over):  # handlers that read these have yet to run
-            checkpoint["last step"] = to_plain({"batch": state.batch, "output": state.output}, drop)
-        self._checkpointer.save(checkpoint, stepped=self._adapter.stepped)
+        self._look_for_records()
+        own = {
+            "starts": self._starts.observed,
+            "batch": records.outline(state.batch),
+            "output": records.outline_with_losses(state.output, state.batch),
+        }
+        step_loss = vars(state).get("step_loss")
+        extra = {
+            "trainer": self._adapter.exact_state(epoch_open=pending is not None),
+            "pending": pending,
+            "by rank": self._control.exchange(to_plain(own)),
+            "step loss": float(step_loss) if isinstance(step_loss, StepLoss) else None,
+            "data": self._data_mark,
+            **self._metrics(pending),
+        }
+        self._checkpointer.save(extra, stepped=self._adapter.stepped)
 
-    def _restore(self, *, position: bool) -> None:
-        checkpoint, state = self._checkpoint, self._trainer.state
-        assert checkpoint is not None and self._saved is not None
-        if position:
-            limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}  # the job may ask for more by now
-            saved = checkpoint["trainer"]
-            self._trainer.load_state_dict({name: None if name in limits else each for name, each in saved.items()})
-            vars(state).update(limits)
-        self._checkpointer.restore_parts(self._saved)
-        if "metrics" in checkpoint:
-            self._adapter.resume_metrics(checkpoint["metrics"])
-        self._checkpointer.restore_generators(self._saved)
+    def _look_for_records(self) -> None:
+        for values in self._values:
+            values.look_for_records()
+
+    def _metrics(self, pending: Pending | None) -> dict[str, Any]:
+        """What the metrics have seen in this epoch, if they have yet to give their results."""
+        is_open = pending is not None or not self._feed.position.epoch_done
+        if pending is not None and pending[0] == Events.EPOCH_COMPLETED.name:
+            is_open = any(self._control.numbers(self._validations.candidates[pending[0]][pending[1]].has_metrics_after))
+        metrics, owners, lacking = self._adapter.save_metrics(epoch_open=is_open), self._adapter.metric_owners(), []
+        for name, whole in list(metrics["pooled"].items()):
+            is_asked_for = any(owners[name] is each for each in self._given.values())
+            if not is_asked_for and (allowed := records.without_records(owners[name], whole)) is not whole:
+                lacking.append(name)
+                del metrics["pooled"][name]
+                metrics["pooled"] |= {} if allowed is None else {name: allowed}
+        return {"metrics": to_plain(metrics, drop), "metrics that lack records": lacking}
+
+    def _resume(self, checkpoint: Checkpoint, fire: Fire) -> None:
+        self._take_notes(checkpoint)
+        self._restore_position(checkpoint)
+        self._checkpointer.restore_parts(checkpoint)
+        self._trainer.logger.info(
+            f"epochwise: resuming from {self._checkpointer.folder} at iteration {self._trainer.state.iteration}"
+        )
+        stoppers = [part.thing for part in self._parts.values() if isinstance(part.thing, EarlyStopping)]
+        has_stopped = self._pending is None and any(each.counter >= each.patience for each in stoppers)
+        if (has_stopped or self._adapter.counters.is_done()) and self._control.rank == 0:
+            data, marks = self._trainer.state.dataloader, (checkpoint.extra.get("data"), self._data_mark)
+            warn_of_other_data(self._feed, data, self._feed.run.role.uneven, self._checkpointer.folder, marks)
+        position = self._mark_of_position()
+        with self._checkpointer.undoing_changes(checkpoint):
+            self._starts.fire_again(Events.STARTED, fire)
+            if self._mark_of_position() != position:  # A handler has loaded a checkpoint of its own.
+                self._restore_position(checkpoint)
+        vars(self._trainer.state).update(self._last_step)
+        if has_stopped:
+            self._trainer.terminate()
+        if self._feed.position.epoch_done:
+            self._go_on_from(checkpoint)
+            self._last_step = {}
+
+    def _take_notes(self, checkpoint: Checkpoint) -> None:
+        """Which handlers have run, and the last step for those that have not."""
+        extra, devices = checkpoint.extra, self._checkpointer.devices
+        self._pending = extra.get("pending")
+        if checkpoint.format < 3:
+            self._last_step = extra.get("last step", {})
+            if self._pending is not None:
+                event, label = self._pending
+                self._pending = event, format_2.label_today(label, self._validations.candidates[event])
+            return
+        own = extra["by rank"][self._control.rank if self._control.rank < len(extra["by rank"]) else 0]
+        self._starts.observed = own["starts"]
+        for name in ("batch", "output"):
+            asked_for = name in extra["trainer"]  # through `state_dict_user_keys`
+            self._last_step[name] = extra["trainer"][name] if asked_for else records.blank(own[name], devices)
+        if (loss := extra["step loss"]) is not None:
+            self._last_step["step_loss"] = StepLoss(lambda: loss)
+
+    def _restore_position(self, checkpoint: Checkpoint) -> None:
+        state = self._trainer.state
+        limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}  # The job may ask for more by now.
+        saved = {name: None if name in limits else each for name, each in checkpoint.extra["trainer"].items()}
+        self._trainer.load_state_dict(saved)
+        vars(state).update(limits)
+
+    def _mark_of_position(self) -> tuple[int, int, int]:
+        state = self._trainer.state
+        return state.epoch, state.iteration, checksum(to_plain(self._adapter.exact_state(epoch_open=False), drop))
+
+    def _go_on_from(self, checkpoint: Checkpoint) -> None:
+        """No more handlers run again, so none can reset a metric or draw a number that the checkpoint has drawn."""
+        self._checkpoint, extra = None, checkpoint.extra
+        lacking = extra.get("metrics that lack records", [])
+        if "metrics" in extra:
+            is_whole = all(name in extra["metrics"]["pooled"] for name in lacking)
+            self._adapter.resume_metrics(extra["metrics"], is_whole=is_whole)
+        if lacking and self._control.rank == 0:
+            warn(
+                f"A checkpoint holds no record's content, so for this one epoch {', '.join(map(repr, lacking))} lacks "
+                "the names or images of the records from before the resume. To have them saved, add it to parts=."
+            )
+        self._checkpointer.restore_generators(checkpoint)

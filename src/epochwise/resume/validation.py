@@ -1,69 +1,139 @@
-"""The trainer's handlers that validate. A checkpoint is taken just before each, so a stop need not wait for it."""
+"""The trainer's handlers that validate. A checkpoint is taken just before each, so a stop need not wait for it.
+
+A handler counts as one that validates once it has been seen to run another engine. One that merely refers to another
+engine may get a checkpoint that was not needed, but it is never left out.
+"""
 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
+from ignite.handlers import EpochOutputStore
+from ignite.metrics import Metric
+from monai.handlers import ValidationHandler
 
 from epochwise.engines.adapter import control_of
 from epochwise.engines.internals import handlers_on, is_due, owner_of, rerouted, skip
 from epochwise.ranks.control import ControlGroup
-from epochwise.resume.discovery import evaluators_run_by
+from epochwise.resume.discovery import engines_reached_by
+from epochwise.resume.records import SAVERS
 from epochwise.saving.preemption import Preemption
+
+
+def labelled(handlers: Iterable[Any]) -> dict[str, Any]:
+    """By labels that are the same in each start of the job, such as "validate 1"."""
+    numbers, found = Counter[str](), {}
+    for handler in handlers:
+        owner = owner_of(handler)
+        name = getattr(owner, "__name__", type(owner).__name__)
+        numbers[name] += 1
+        found[f"{name} {numbers[name]}"] = handler
+    return found
+
+
+def surely_validates(handler: Any) -> bool:
+    owner, function = owner_of(handler), getattr(handler, "__wrapped__", handler)
+    return isinstance(owner, ValidationHandler) or (isinstance(owner, Engine) and function == owner.run)
+
+
+@contextlib.contextmanager
+def observing(engines: Iterable[Engine]) -> Iterator[list[Engine]]:
+    """Gives a list that gets each of these engines when it starts to run."""
+    started: list[Engine] = []
+
+    def note(engine: Engine) -> None:
+        started.append(engine)
+
+    with contextlib.ExitStack() as stack:
+        for engine in engines:
+            stack.enter_context(engine.add_event_handler(Events.STARTED, note))
+        yield started
+
+
+@dataclass
+class Candidate:
+    """A handler that can get at another engine."""
+
+    handler: Any
+    engines: list[Engine]
+    has_metrics_after: bool  # Those need the real batch and output, which no checkpoint has.
+    validates: bool | None  # None until it has run
 
 
 class Validations:
     def __init__(self, trainer: Engine, control: ControlGroup, preemption: Preemption) -> None:
         self._trainer, self._control, self._preemption = trainer, control, preemption
-        self._found: dict[str, dict[str, tuple[Any, list[Engine]]]] = {}  # by event, then by label
-        for event in (Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED):
-            found, numbers = self._found.setdefault(event.name, {}), Counter[str]()
-            for handler, args in handlers_on(trainer, event):
-                if evaluators := evaluators_run_by(handler, args, trainer):
-                    owner = owner_of(handler)
-                    numbers[name := getattr(owner, "__name__", type(owner).__name__)] += 1
-                    found[f"{name} {numbers[name]}"] = handler, evaluators
-        everyone = control.exchange([(event, label) for event, found in self._found.items() for label in found])
-        self._shared = set.intersection(*map(set, everyone))  # saving takes all ranks
-
-    def left_out(self, event: Any) -> AbstractContextManager[None]:
-        """For an event that fires again after a resume."""
-        done = [handler for handler, _ in self._found[event.name].values()]
-        return rerouted(self._trainer, event, lambda handler: skip if any(handler is each for each in done) else None)
+        events = (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
+        self.candidates = {event.name: self._candidates_on(event) for event in events}  # by event, then by label
+        own = [
+            (event, label)
+            for event, found in self.candidates.items()
+            for label, each in found.items()
+            if event == Events.EPOCH_COMPLETED.name or not each.has_metrics_after
+        ]
+        self._shared = set.intersection(*map(set, control.exchange(own)))  # Saving takes all ranks.
 
     def watched(
         self, event: Any, save: Callable[[str], None], start: str | None = None
     ) -> AbstractContextManager[None]:
         """For one firing. With `start`, the handlers before the one with that label have run already."""
-        found = self._found[event.name]
-        chosen = {id(found[label][0]): label for label in found if self._is_due(event, label)}
+        found = self.candidates[event.name]
+        chosen = {id(found[label].handler): label for label in found if self._is_due(event, label)}
         order = [id(handler) for handler, _ in handlers_on(self._trainer, event)] if start in found else []
-        done = order[: order.index(id(found[start or ""][0]))] if order else []
+        done = order[: order.index(id(found[start or ""].handler))] if order else []
         if not chosen and not done:
             return contextlib.nullcontext()
 
         def choose(handler: Any) -> Callable[..., Any] | None:
-            if id(handler) in done or (label := chosen.get(id(handler))) is None:
-                return skip if id(handler) in done else None
-            return functools.partial(self._run, functools.partial(save, label), *found[label])
+            if id(handler) in done:
+                return skip
+            label = chosen.get(id(handler))
+            return None if label is None else functools.partial(self._run, event, label, save)
 
         return rerouted(self._trainer, event, choose)
 
-    def _is_due(self, event: Any, label: str) -> bool:
-        """A handler on every iteration decides for itself when to validate, which cannot be known beforehand."""
-        due = is_due(self._trainer, event, self._found[event.name][label][0])
-        return (event.name, label) in self._shared and (event != Events.ITERATION_COMPLETED if due is None else due)
-
-    def _run(self, save: Callable[[], None], handler: Any, evaluators: list[Engine], *args: Any, **kwargs: Any) -> None:
-        save()
+    @contextlib.contextmanager
+    def interruptible(self, evaluators: Iterable[Engine]) -> Iterator[None]:
+        """A signal ends the job after the running batch of any of these."""
         with contextlib.ExitStack() as stack:
             for evaluator in evaluators:
                 stack.enter_context(self._interruptible(evaluator))
-            handler(*args, **kwargs)
+            yield
+
+    def _candidates_on(self, event: Any) -> dict[str, Candidate]:
+        entries, found = handlers_on(self._trainer, event), {}
+        reads_batch = [isinstance(owner_of(each), (Metric, EpochOutputStore, *SAVERS)) for each, _ in entries]
+        for index, (handler, args) in enumerate(entries):
+            if engines := engines_reached_by(handler, args, self._trainer):
+                validates = surely_validates(handler) or None
+                found[id(handler)] = Candidate(handler, engines, any(reads_batch[index + 1 :]), validates)
+        return {label: found[id(each)] for label, each in labelled(each.handler for each in found.values()).items()}
+
+    def _is_due(self, event: Any, label: str) -> bool:
+        """A handler on every iteration decides for itself when to validate, which cannot be known beforehand."""
+        due = is_due(self._trainer, event, self.candidates[event.name][label].handler)
+        return (event.name, label) in self._shared and (event != Events.ITERATION_COMPLETED if due is None else due)
+
+    def _run(self, event: Any, label: str, save: Callable[[str], None], /, *args: Any, **kwargs: Any) -> None:
+        candidate = self.candidates[event.name][label]
+        saves = any(self._control.numbers(self._may_validate(event, candidate)))
+        if saves:
+            save(label)
+        with self.interruptible(candidate.engines if saves else ()), observing(candidate.engines) as started:
+            candidate.handler(*args, **kwargs)
+        candidate.validates = candidate.validates or bool(started)
+
+    def _may_validate(self, event: Any, candidate: Candidate) -> bool:
+        if candidate.validates is not False:
+            return True
+        # It may validate only every few epochs. That stays likely until some handler has been seen to validate.
+        none_is_known = not any(each.validates for found in self.candidates.values() for each in found.values())
+        return event == Events.EPOCH_COMPLETED and none_is_known
 
     @contextlib.contextmanager
     def _interruptible(self, evaluator: Engine) -> Iterator[None]:

@@ -3,13 +3,10 @@
 import contextlib
 import os
 import secrets
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.files import CheckpointFiles, read_verified, write_unfinished
@@ -17,26 +14,31 @@ from epochwise.saving.generators import load_generators, save_generators, seed_a
 from epochwise.saving.holdings import Holdings, require_savable
 from epochwise.saving.lock import FolderLock, probe
 from epochwise.saving.parts import Part
-from epochwise.saving.plain import Devices, from_plain, to_plain
+from epochwise.saving.plain import Devices, checksum, from_plain, to_plain
 from epochwise.saving.preemption import Preemption
 from epochwise.saving.shards import load_shards, remove_shards, save_shards, spread_like
+from epochwise.saving.unsaved import UnsavedState
 from epochwise.utils.messages import EpochwiseError, brief, is_path, require_count, summary, warn
-from epochwise.utils.walk import map_leaves
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
 _OWN_KEYS = ("format", "parts", "shards", "generators")  # of formats 1 and 2, whose other keys are the caller's
 
 
-def checked_arguments(directory: Any, every: Any, parts: Any) -> tuple[Path, dict[str, Any]]:
-    """The folder and the parts, from the arguments that `ResumeHandler` and a loader's `resume` share."""
+def checked_arguments(
+    directory: Any, every: Any, parts: Any, also: tuple[type, ...] = ()
+) -> tuple[Path, dict[str, Any]]:
+    """The folder and the parts, from the arguments that `ResumeHandler` and a loader's `resume` share.
+
+    `also` has more types of part, which the caller looks after.
+    """
     require_count("every", every, 1, optional=True)
     if not is_path(directory) or os.path.isfile(directory):
         raise ValueError(f"directory must be the path of a folder, got {brief(directory)}.")
     if not isinstance(parts, Mapping | None):
         raise TypeError(f"parts must be a dict from names to what is saved, got {brief(parts)}.")
     for name, thing in (parts or {}).items():
-        require_savable(name, thing)
+        require_savable(name, None if isinstance(thing, also) else thing)
     return Path(directory).expanduser().absolute(), dict(parts or {})
 
 
@@ -65,6 +67,7 @@ class Checkpointer:
         ...
         checkpointer.close()
 
+    `watch` warns of state that is in no part, and `finished.py` of a finished job that had other data.
     Ranks that do not wait for each other use `write_own`, `read_own` and `remove_own`, which are no collectives.
 
     Args:
@@ -91,6 +94,7 @@ class Checkpointer:
         self._files = CheckpointFiles(folder)
         self._lock: FolderLock | None = None
         self._shards: list[str | None] = []  # of the checkpoints that are kept
+        self._unsaved: UnsavedState | None = None
         self._saves = 0  # of this job, in all its starts
 
     def open(
@@ -119,7 +123,30 @@ class Checkpointer:
         if self.control.rank == 0:
             self.holdings.compare_settings(checkpoint.content.get("settings", {}))
         self.holdings.prepare(states, self.folder)
-        self.holdings.load(spread_like(states, self.holdings.parts), self.devices, self.folder)
+        states = checkpoint.content["parts"] = spread_like(states, self.holdings.parts)
+        self.holdings.load(states, self.devices, self.folder)
+
+    @contextlib.contextmanager
+    def undoing_changes(self, checkpoint: Checkpoint) -> Iterator[None]:
+        """Around code that runs again after `restore_parts`, although the checkpoint holds what it did the first time.
+
+        The parts that it changes are put back, and the others are not touched. This is no collective.
+        """
+        parts = self.holdings.parts
+        marks = {name: part.mark() for name, part in parts.items()}
+        yield
+        saved = checkpoint.content["parts"]
+        changed = {name: saved.get(name) for name, part in parts.items() if part.mark() != marks[name]}
+        self.holdings.prepare(changed, self.folder)
+        self.holdings.load(changed, self.devices, self.folder)
+
+    def watch(self, roots: Callable[[], Mapping[str, Any]]) -> None:
+        """From now on, a save warns of tensors and modules that have changed and are in no part.
+
+        `roots` gives what the job's code refers to, by name. Call this after the restoring, and before the first step.
+        """
+        if self.control.rank == 0:
+            self._unsaved = UnsavedState(roots, [*self.holdings.parts.values(), *self.holdings.left_out])
 
     def restore_generators(self, checkpoint: Checkpoint) -> None:
         """No collective. A rank that the checkpoint does not know gets new seeds."""
@@ -127,7 +154,7 @@ class Checkpointer:
         if everyone is not None and rank < len(everyone):
             load_generators(everyone[rank], self.holdings.generators, self.devices)
         elif everyone is not None:
-            seed_afresh(self.holdings.generators, zlib.crc32(_summary(everyone[0]).encode()), self._saves, rank)
+            seed_afresh(self.holdings.generators, checksum(everyone[0]), self._saves, rank)
 
     def save(self, extra: Mapping[str, Any], *, stepped: Collection[int] = ()) -> None:
         """Rank 0 writes. `stepped` has the ids of the optimizers that have applied their gradients.
@@ -135,6 +162,8 @@ class Checkpointer:
         The gradients of all other optimizers are saved, as they may belong to an open accumulation window.
         """
         with self.signals.saving():
+            if self._unsaved is not None:
+                self._unsaved.before_save()
             states = self.holdings.save(self.control, stepped)
             states, shards = save_shards(states, self.folder, self.control)
             self._saves += 1
@@ -217,8 +246,8 @@ class Checkpointer:
         """For each rank, the states that are not those of rank 0, such as a sum of its own losses."""
         if self.control.ranks == 1:
             return []
-        own = {name: _summary(states[name]) for name, part in self.holdings.parts.items() if part.may_differ_by_rank}
-        everyone = self.control.exchange({name: zlib.crc32(text.encode()) for name, text in own.items()})
+        own = {name: checksum(states[name]) for name, part in self.holdings.parts.items() if part.may_differ_by_rank}
+        everyone = self.control.exchange(own)
         first, mine = everyone[0], everyone[self.control.rank]
         if all(each.items() <= first.items() for each in everyone):
             return []
@@ -250,14 +279,3 @@ class Checkpointer:
             failure = error
         if reason := next(filter(None, self.control.exchange(failure and summary(failure))), None):
             raise failure or EpochwiseError(reason)
-
-
-def _summary(state: Any) -> str:
-    """Text that differs if a plain state does."""
-
-    def checksum(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        return zlib.crc32(leaf.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-
-    return repr(map_leaves(state, checksum))

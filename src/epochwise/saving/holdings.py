@@ -15,12 +15,14 @@ from epochwise.saving.parts import (
     Network,
     Part,
     Schedule,
+    Switches,
     Tensor,
     entries_of,
     is_part_of_its_own,
 )
 from epochwise.saving.plain import Devices, Unloadable, has_state
 from epochwise.utils.messages import EpochwiseError, brief, summary, warn
+from epochwise.utils.walk import map_leaves
 
 
 def part_of(thing: Any) -> Part | None:
@@ -48,7 +50,7 @@ class Holdings:
     def __init__(self, things: Mapping[str, Any], generators: Iterable[Any] = (), left_out: Iterable[Part] = ()):
         self.parts: dict[str, Part] = {}
         self.generators = list(generators)
-        self._left_out = list(left_out)
+        self.left_out = list(left_out)
         for name, thing in things.items():
             self._add(name, thing)
         self._first_settings: dict[str, dict[str, Any]] = {}
@@ -56,6 +58,8 @@ class Holdings:
     def _add(self, name: str, thing: Any) -> None:
         if (part := thing if isinstance(thing, Part) else part_of(thing)) is not None:
             self.parts[name] = part
+            if isinstance(part, Network):
+                self.parts[f"{name}/switches"] = Switches(part)
         elif is_generator(thing):
             self.generators.append(thing)
         elif isinstance(thing, torch.Tensor):
@@ -97,13 +101,15 @@ class Holdings:
         for name, part in self.parts.items():
             if states.get(name) is not None:
                 with _fitting(name, where):
-                    part.load(states[name], devices)
+                    # The job may change what it is given, and the checkpoint may be needed again.
+                    part.load(states[name] if isinstance(part, Network) else map_leaves(states[name], _copy), devices)
 
     def require_all_in(self, states: Mapping[str, Any], where: object) -> None:
         if lacking := [name for name, part in self.parts.items() if name not in states and not part.is_optional]:
+            held = [name for name in states if not name.endswith(("/switches", "values"))]
             raise EpochwiseError(
                 f"{where} holds no state for {', '.join(map(repr, lacking))}, which would start afresh in the "
-                f"middle of training. It holds {', '.join(map(repr, states))}. Build the job as it "
+                f"middle of training. It holds {', '.join(map(repr, held))}. Build the job as it "
                 f"was, or go on without that state by passing parts={{{lacking[0]!r}: None}}."
             )
 
@@ -140,7 +146,7 @@ class Holdings:
             ) from None
 
     def _require_trained_are_saved(self) -> None:
-        covered = {id(each) for part in (*self.parts.values(), *self._left_out) for each in part.tensors().values()}
+        covered = {id(each) for part in (*self.parts.values(), *self.left_out) for each in part.tensors().values()}
         for name, part in self.parts.items():
             if isinstance(part, Optimizer) and (lost := [each for each in part.trained if id(each) not in covered]):
                 raise EpochwiseError(
@@ -159,6 +165,10 @@ def _fitting(name: str, where: object) -> Iterator[None]:
             f"The state of {name!r} in {where} does not fit this job. Build the job as it was, or give another "
             f"directory to start afresh. {summary(error)}"
         ) from error
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _numbers_in(state: Any, name: str = "") -> dict[str, Any]:

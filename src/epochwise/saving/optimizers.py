@@ -9,7 +9,7 @@ import torch
 
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import Part
-from epochwise.saving.plain import Devices, from_plain, to_plain
+from epochwise.saving.plain import Devices, checksum, drop, from_plain, to_plain
 from epochwise.step.sharding import is_sharded
 
 
@@ -51,6 +51,11 @@ class Optimizer(Part):
         state = {**self.thing.state_dict(), **additions}
         # An optimizer puts the state of each parameter on that parameter's device by itself.
         return {key: to_plain(each, with_devices=key not in ("state", "gradients")) for key, each in state.items()}
+
+    def mark(self) -> object:
+        options = [{key: each for key, each in group.items() if key != "params"} for group in self.thing.param_groups]
+        state = [options, list(self.thing.state.values()), [each.grad for each in self.trained]]
+        return self._groups(), checksum(to_plain(state, drop))
 
     def prepare(self, saved: Any, tensors: Mapping[str, torch.Tensor]) -> None:
         """Add the parameters and groups that the job had added by the time of the checkpoint."""

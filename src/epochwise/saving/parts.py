@@ -2,17 +2,16 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from epochwise.saving.plain import KEPT, Devices, from_plain, has_state, refuse, to_plain
+from epochwise.saving.plain import KEPT, Devices, checksum, from_plain, has_state, refuse, to_plain
 
 TORCH_SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
-_SWITCHES = "epochwise: switches"
 
 
 class Part:
@@ -35,6 +34,10 @@ class Part:
         if saved:  # A scaler that was disabled has no state.
             self.thing.load_state_dict(from_plain(saved, self.thing.state_dict(), devices))
 
+    def mark(self) -> object:
+        """It changes when the state does. Taking it is no collective."""
+        return checksum(self.save())
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """The parameters that it saves, by name."""
         has_some = callable(getattr(self.thing, "parameters", None))
@@ -55,61 +58,35 @@ class Schedule(Part):
 
 
 class Network(Part):
-    """Its keys are the same with and without DDP or `torch.compile` around it, or around a part of it.
-
-    Of its switches, which are `requires_grad` and `training`, only those are saved that the job has flipped. So a
-    script that is edited to freeze other layers gets its way.
-    """
+    """Its keys are the same with and without DDP or `torch.compile` around it, or around a part of it."""
 
     may_differ_by_rank = False
-
-    def __init__(self, thing: torch.nn.Module) -> None:
-        super().__init__(thing)
-        self._at_start = self._switches()
 
     @property
     def is_optional(self) -> bool:
         return not self.tensors()
 
     def save(self) -> Any:
-        state = {self._bare(key): value for key, value in self.thing.state_dict().items()}
-        flipped = {name: value for name, value in self._switches().items() if value != self._at_start.get(name)}
+        state = {self.bare(key): value for key, value in self.thing.state_dict().items()}
         # A module puts its tensors on their devices by itself, but not those of its extra state.
-        state = {key: to_plain(value, with_devices=not torch.is_tensor(value)) for key, value in state.items()}
-        return state | ({_SWITCHES: flipped} if flipped else {})
+        return {key: to_plain(value, with_devices=not torch.is_tensor(value)) for key, value in state.items()}
 
     def load(self, saved: Any, devices: Devices) -> None:
         own, saved = self.thing.state_dict(), from_plain(saved, None, devices)
-        flipped = saved.pop(_SWITCHES, {})
-        keys = {self._bare(key): key for key in own}
+        keys = {self.bare(key): key for key in own}
         state: Any = OrderedDict((keys.get(key, key), value) for key, value in saved.items())
         state._metadata = getattr(own, "_metadata", None)
         self.thing.load_state_dict(state)
-        for name, (owner, attribute) in self._switch_owners().items() if flipped else ():
-            if name in flipped:
-                for each in owner:
-                    setattr(each, attribute, flipped[name])
-                self._at_start[name] = not flipped[name]
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {self._bare(name): each for name, each in self.thing.named_parameters()}
+        return {self.bare(name): each for name, each in self.thing.named_parameters()}
 
     def like(self, path: tuple[Any, ...]) -> Any:
         return self._state.get(path[0])
 
-    def _switch_owners(self) -> dict[str, tuple[list[Any], str]]:
-        """A wrapper and the module inside it share one name."""
-        found: dict[str, tuple[list[Any], str]] = {}
-        for name, module in self.thing.named_modules():
-            found.setdefault(self._bare(f"{name}.training".lstrip(".")), ([], "training"))[0].append(module)
-        return found | {f"{name}.requires_grad": ([each], "requires_grad") for name, each in self.tensors().items()}
-
-    def _switches(self) -> dict[str, bool]:
-        return {name: getattr(owners[-1], attribute) for name, (owners, attribute) in self._switch_owners().items()}
-
     @functools.cached_property
     def _state(self) -> dict[str, Any]:
-        return {self._bare(key): value for key, value in self.thing.state_dict().items()}
+        return {self.bare(key): value for key, value in self.thing.state_dict().items()}
 
     @functools.cached_property
     def _wrappers(self) -> list[tuple[str, str]]:
@@ -121,10 +98,49 @@ class Network(Part):
                 found.append((f"{name}.{inner}.".lstrip("."), f"{name}.".lstrip(".")))
         return found[::-1]
 
-    def _bare(self, key: str) -> str:
+    def bare(self, key: str) -> str:
         for wrapped, bare in self._wrappers:
             key = bare + key.removeprefix(wrapped) if key.startswith(wrapped) else key
         return key
+
+
+class Switches(Part):
+    """Which parameters of a network are frozen, and which of its layers are in training mode.
+
+    Only the switches that the job has flipped are saved. So an edited script can freeze other layers.
+    """
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._at_start = self._now()
+
+    @property
+    def is_optional(self) -> bool:
+        return True
+
+    def save(self) -> Any:
+        return {name: value for name, value in self._now().items() if value != self._at_start.get(name)}
+
+    def load(self, saved: Any, devices: Devices) -> None:
+        wanted = self._at_start | saved
+        for name, owner, attribute in self._all():
+            if name in wanted and getattr(owner, attribute) != wanted[name]:
+                setattr(owner, attribute, wanted[name])
+        self._at_start |= {name: not value for name, value in saved.items()}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {}
+
+    def _now(self) -> dict[str, bool]:
+        return {name: getattr(owner, attribute) for name, owner, attribute in self._all()}
+
+    def _all(self) -> Iterator[tuple[str, Any, str]]:
+        """A wrapper and the module inside it share one name."""
+        network = self.thing
+        for name, module in network.thing.named_modules():
+            yield network.bare(f"{name}.training".lstrip(".")), module, "training"
+        for name, parameter in network.tensors().items():
+            yield f"{name}.requires_grad", parameter, "requires_grad"
 
 
 class Tensor(Part):

@@ -11,6 +11,7 @@ import inspect
 import io
 import pathlib
 import re
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,7 +23,7 @@ from monai.data import MetaTensor
 from epochwise.step.sharding import is_sharded
 from epochwise.utils.messages import summary
 from epochwise.utils.tensors import plain
-from epochwise.utils.walk import defines
+from epochwise.utils.walk import defines, map_leaves
 
 Devices = Mapping[str, torch.device]  # this rank's own, by type
 
@@ -80,6 +81,21 @@ def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices
     if has_state(value) and not defines(value, "fire_event"):  # A warm-up holds the scheduler that follows it.
         return _tagged("scheduler", inner(value.state_dict()))
     return unknown(value)
+
+
+def checksum(state: Any) -> int:
+    """It changes when a plain state does. Of a tensor that is spread over ranks, this rank's share counts."""
+
+    def of_tensor(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        own: Any = leaf
+        own = (own.to_local() if is_sharded(own) else own).detach().to_dense()
+        own = own.dequantize() if own.is_quantized else own
+        values = torch.empty(own.numel(), dtype=own.dtype, device="cpu").copy_(own.reshape(-1))
+        return zlib.crc32(values.view(torch.uint8).numpy().data) if len(values) else 0
+
+    return zlib.crc32(repr(map_leaves(state, of_tensor)).encode(errors="backslashreplace"))
 
 
 def _tagged(tag: str, value: Any, **details: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from epochwise.engines.internals import Fire
 
 
-class Companion:
+class EngineHooks:
     def started(self, fire: Fire) -> None:
         fire()
 
