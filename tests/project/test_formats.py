@@ -73,7 +73,9 @@ def test_ranks_with_data_of_their_own_keep_the_order_and_draws_of_format_1():
     assert run_ranks(2, resume_own_part, saved["engine"]) == saved["rest by rank"]
 
 
-@pytest.mark.parametrize(("name", "more"), [("bundle-1", {}), ("bundle-1-nested", NESTED), ("bundle-2", NESTED)])
+@pytest.mark.parametrize(
+    ("name", "more"), [("bundle-1", {}), ("bundle-1-nested", NESTED), ("bundle-2", NESTED), ("bundle-3", NESTED)]
+)
 def test_a_resume_file(tmp_path, name, more):
     shutil.copy(FIXTURES / f"{name}.pt", tmp_path / "resume.pt")
     config = flat_config(tmp_path) | more

@@ -23,7 +23,7 @@ from epochwise.resume.validation import Validations
 from epochwise.resume.values import Values
 from epochwise.saving.checkpointer import Checkpoint, Checkpointer
 from epochwise.saving.finished import data_mark, warn_of_other_data
-from epochwise.saving.plain import checksum, drop, to_plain
+from epochwise.saving.plain import checksum, drop, has_state, to_plain
 from epochwise.saving.preemption import signal_in
 from epochwise.step.step_loss import StepLoss
 from epochwise.utils.messages import EpochwiseError, warn
@@ -189,6 +189,8 @@ class Resumer(EngineHooks):
         self._pending = extra.get("pending")
         if checkpoint.format < 3:
             self._last_step = extra.get("last step", {})
+            user_keys = {name: extra["trainer"].get(name) for name in self._trainer.state_dict_user_keys}
+            checkpoint.content["parts"].setdefault("values", to_plain(user_keys, drop))
             if self._pending is not None:
                 event, label = self._pending
                 self._pending = event, format_2.label_today(label, self._validations.candidates[event])
@@ -205,7 +207,8 @@ class Resumer(EngineHooks):
         state = self._trainer.state
         limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}  # The job may ask for more by now.
         saved = {name: None if name in limits else each for name, each in checkpoint.extra["trainer"].items()}
-        self._trainer.load_state_dict(saved)
+        own_parts = {name: each for name, each in vars(state).items() if name in saved and has_state(each)}
+        self._trainer.load_state_dict(saved | own_parts)
         vars(state).update(limits)
 
     def _mark_of_position(self) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ from epochwise.saving.generators import load_generators, save_generators, seed_a
 from epochwise.saving.holdings import Holdings, require_savable
 from epochwise.saving.lock import FolderLock, probe
 from epochwise.saving.parts import Part
-from epochwise.saving.plain import Devices, checksum, from_plain, to_plain
+from epochwise.saving.plain import Devices, Unloadable, checksum, from_plain, to_plain
 from epochwise.saving.preemption import Preemption
 from epochwise.saving.shards import load_shards, remove_shards, save_shards, spread_like
 from epochwise.saving.unsaved import UnsavedState
@@ -175,7 +175,7 @@ class Checkpointer:
                 "shards": shards,
                 "settings": self.holdings.constant_settings(),
                 "generators": self.control.exchange(save_generators(self.holdings.generators, self.devices)),
-                "extra": to_plain(dict(extra)),
+                "extra": _plain_extra(extra),
             }
             with self._together():
                 if self.control.rank == 0:
@@ -279,3 +279,13 @@ class Checkpointer:
             failure = error
         if reason := next(filter(None, self.control.exchange(failure and summary(failure))), None):
             raise failure or EpochwiseError(reason)
+
+
+def _plain_extra(extra: Mapping[str, Any]) -> Any:
+    try:
+        return to_plain(dict(extra))
+    except Unloadable as error:
+        raise EpochwiseError(
+            f"A checkpoint must load with weights_only=True, but this job's own state does not: {error}. Let it hold "
+            "tensors, arrays, numbers, strings, lists and dicts only."
+        ) from None

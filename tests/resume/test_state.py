@@ -1,0 +1,326 @@
+"""What a real job holds comes back exactly, and what cannot is named."""
+
+import collections
+import enum
+import pathlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from ignite import handlers as I
+from ignite.engine import Engine, Events
+from monai import handlers as H
+from monai.data import DataLoader, Dataset
+from monai.engines import SupervisedEvaluator
+from torch.optim import lr_scheduler
+
+from epochwise import PipelineHandler, ResumeHandler
+from epochwise.ranks.control import ControlGroup
+from epochwise.saving.checkpointer import Checkpointer
+from support.toys import Sample, model, outcome, records, trainer_for, weights
+
+STEPS = 3  # in each epoch
+
+
+class Crash(Exception):
+    pass
+
+
+def loader():
+    return DataLoader(Dataset(records(2 * STEPS), Sample()), batch_size=2, shuffle=True)
+
+
+def plain_trainer(folder, network, optimizer, after_step=lambda: None, **parts):
+    def step(engine, batch):
+        optimizer.zero_grad(set_to_none=False)
+        loss = (network(batch["image"]) - batch["label"]).square().mean() * getattr(engine.state, "scale", 1)
+        loss.backward()
+        optimizer.step()
+        after_step()
+        return loss.item()
+
+    trainer = Engine(step)
+    PipelineHandler(network=network, seed=0).attach(trainer)
+    ResumeHandler(folder, every=1, parts={"network": network, "optimizer": optimizer, **parts}).attach(trainer)
+    return trainer
+
+
+def run(trainer, crash_at=None):
+    def crash():
+        if trainer.state.iteration == crash_at:
+            raise Crash
+
+    trainer.add_event_handler(Events.ITERATION_STARTED, crash)
+    return trainer.run() if hasattr(trainer, "data_loader") else trainer.run(loader(), max_epochs=4)
+
+
+def assert_resumes(build, folder, crashes=(5, 7, 8)):
+    """`build` gives a trainer and a function for its result. The oracle is a run that never reads a checkpoint."""
+    trainer, result = build(folder / "whole")
+    run(trainer)
+    for crash_at in crashes:
+        with pytest.raises(Crash):
+            run(build(folder / "cut")[0], crash_at)
+    resumed, found = build(folder / "cut")
+    steps = []
+    resumed.add_event_handler(Events.ITERATION_STARTED, lambda: steps.append(1))
+    run(resumed)
+    assert len(steps) == 4 * STEPS - crashes[-1] + 1
+    assert found() == result()
+
+
+@pytest.mark.parametrize("frozen", ["in the script", "on STARTED"])
+@pytest.mark.parametrize("adds_a_group", [False, True])
+def test_layers_that_are_thawed_in_epoch_2(tmp_path, frozen, adds_a_group):
+    def build(folder):
+        network = model()
+        optimizer = torch.optim.AdamW((network[-1] if adds_a_group else network).parameters(), 0.05)
+        trainer = plain_trainer(folder, network, optimizer)
+        if frozen == "on STARTED":
+            trainer.add_event_handler(Events.STARTED, lambda: network[1].requires_grad_(False))
+        else:
+            network[1].requires_grad_(False)
+
+        @trainer.on(Events.EPOCH_STARTED(once=2))
+        def thaw():
+            network[1].requires_grad_(True)
+            if adds_a_group:
+                optimizer.add_param_group({"params": network[1].parameters(), "lr": 0.01})
+
+        return trainer, lambda: weights(network).tolist()
+
+    assert_resumes(build, tmp_path)
+
+
+def test_a_branch_that_is_not_in_every_step_keeps_its_zero_gradients(tmp_path):
+    class Branched(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.branch = model(), model()
+            self.register_buffer("calls", torch.tensor(0))
+
+        def forward(self, images):
+            self.calls += 1
+            return self.main(images) + (self.branch(images) if self.calls % 3 == 0 else 0)
+
+    def build(folder):
+        network = Branched()
+        trainer = plain_trainer(folder, network, torch.optim.AdamW(network.parameters(), 0.05))
+        return trainer, lambda: weights(network).tolist()
+
+    assert_resumes(build, tmp_path)
+
+
+@pytest.mark.parametrize("is_a_user_key", [False, True])
+def test_a_value_on_the_state_changes_once_for_each_epoch(tmp_path, is_a_user_key):
+    def build(folder):
+        network, derived, used = model(), {}, {"levels": []}
+        optimizer = torch.optim.SGD(network.parameters(), 0.01)
+        trainer = plain_trainer(folder, network, optimizer, lambda: used["levels"].append(derived["level"]), used=used)
+        trainer.state.scale, trainer.state.phase = 0, "warm-up"
+        trainer.state_dict_user_keys.extend(["scale"] * is_a_user_key)
+
+        @trainer.on(Events.EPOCH_STARTED)
+        def raise_level():
+            trainer.state.scale += 1
+            derived["level"] = trainer.state.scale
+
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: setattr(trainer.state, "phase", "main"))
+        return trainer, lambda: (weights(network).tolist(), trainer.state.scale, trainer.state.phase, used)
+
+    assert_resumes(build, tmp_path)
+
+
+def test_a_value_that_is_only_set_up_is_the_new_jobs(tmp_path):
+    def start(name, crash_at=None):
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, every=1))
+        trainer.add_event_handler(Events.STARTED, lambda: setattr(trainer.state, "log_name", name))
+        run(trainer, crash_at)
+        return trainer.state.log_name
+
+    with pytest.raises(Crash):
+        start("first", 5)
+    assert start("second") == "second"
+
+
+def test_a_part_is_loaded_once_and_before_any_handler(tmp_path):
+    class Tally:
+        def __init__(self):
+            self.events = []
+
+        def state_dict(self):
+            return {"value": 1}
+
+        def load_state_dict(self, state):
+            self.events.append("loaded")
+
+    def start(crash_at):
+        tally = Tally()
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, every=1, parts={"tally": tally}))
+        trainer.add_event_handler(Events.STARTED | Events.EPOCH_STARTED, lambda: tally.events.append("handler"))
+        with pytest.raises(Crash):
+            run(trainer, crash_at)
+        return tally.events
+
+    start(5)
+    assert start(6) == ["loaded", "handler", "handler"]
+
+
+def build_with_every_handler(folder):
+    trainer = trainer_for(loader(), PipelineHandler(seed=0), ResumeHandler(folder, every=1), epochs=4)
+    optimizer, state, each_step = trainer.optimizer, trainer.state, Events.ITERATION_COMPLETED
+    evaluator = SupervisedEvaluator(
+        "cpu",
+        loader(),
+        trainer.network,
+        key_val_metric={"mae": H.MeanAbsoluteError(output_transform=H.from_engine(["pred", "label"]))},
+        val_handlers=[PipelineHandler()],
+    )
+    spares = []
+
+    def spare():
+        spares.append(torch.optim.SGD(trainer.network.parameters(), 0.1))
+        return spares[-1]
+
+    def cosine():
+        return I.CosineAnnealingScheduler(spare(), "lr", 0.1, 0.0, 5, cycle_mult=2)
+
+    schedulers = [
+        I.LinearCyclicalScheduler(spare(), "lr", 0.1, 0.0, 4, start_value_mult=0.5, save_history=True),
+        I.PiecewiseLinear(spare(), "lr", [(0, 0.1), (6, 0.3), (20, 0.0)]),
+        I.ParamGroupScheduler([cosine(), cosine()], ["a", "b"]),
+        I.LRScheduler(lr_scheduler.StepLR(spare(), 2)),
+        I.LRScheduler(lr_scheduler.CosineAnnealingWarmRestarts(spare(), 3, 2)),
+        I.create_lr_scheduler_with_warmup(cosine(), 0.0, 6),
+    ]
+    for scheduler in schedulers:
+        trainer.add_event_handler(Events.ITERATION_STARTED, scheduler)
+    plateau = I.ReduceLROnPlateauScheduler(spare(), "mae", patience=1, threshold=0.9)
+    evaluator.add_event_handler(Events.COMPLETED, plateau)
+    new = {"create_new": True}
+    I.LambdaStateScheduler(lambda index: index**2, "by_lambda", **new).attach(trainer, each_step)
+    I.PiecewiseLinearStateScheduler([(2, 1.0), (20, 0.0)], "by_line", **new).attach(trainer, Events.EPOCH_STARTED)
+    I.ExpStateScheduler(1.0, 0.9, "by_power", save_history=True, **new).attach(trainer, Events.EPOCH_COMPLETED)
+    I.StepStateScheduler(1.0, 0.5, 2, "by_step", **new).attach(trainer, each_step)
+    I.MultiStepStateScheduler(1.0, 0.5, [2, 9], "by_steps", **new).attach(trainer, each_step)
+    ema = I.EMAHandler(trainer.network, 0.1, momentum_warmup=0.5, warmup_iters=10)
+    ema.attach(trainer)
+    store = I.EpochOutputStore(lambda output: output["loss"].item())
+    store.attach(trainer, "losses")
+    logger = H.MetricLogger(lambda output: output["loss"].item(), evaluator=evaluator)
+    logger.attach(trainer)
+    setting = {"value": 1.0}
+    H.ParamSchedulerHandler(
+        lambda value: setting.update(value=value), "exponential", {"initial_value": 1.0, "gamma": 0.9}
+    ).attach(trainer)
+    H.LrScheduleHandler(lr_scheduler.ExponentialLR(optimizer, 0.8), print_lr=False).attach(trainer)
+    H.ValidationHandler(1, evaluator).attach(trainer)
+    stopper = H.EarlyStopHandler(9, lambda _: 0.0, trainer)
+    stopper.attach(evaluator)
+    saving = {"save_key_metric": True, "key_metric_n_saved": 2, "save_interval": 1, "n_saved": 2}
+    H.CheckpointSaver(str(folder / "best"), {"network": trainer.network}, **saving).attach(evaluator)
+    seen = []
+
+    @trainer.on(Events.ITERATION_STARTED)
+    def note_what_the_step_sees():
+        named = {name: value for name, value in vars(state).items() if name.startswith(("by_", "ema_"))}
+        seen.append((named, setting["value"], [each.param_groups[0]["lr"] for each in spares]))
+
+    def result():
+        return {
+            "weights": (weights(trainer.network).tolist(), weights(ema.ema_model).tolist()),
+            "from step 8 on": seen[-5:],
+            "histories": (state.param_history, store.data, state.losses, logger.loss, dict(logger.metrics)),
+            "stopper": stopper._handler.counter,
+            "files": sorted(path.name for path in (folder / "best").iterdir()),
+        }
+
+    return trainer, result
+
+
+@pytest.mark.filterwarnings("error:epochwise", "ignore:Detected call", "ignore:To get the last")
+def test_every_handler_of_ignite_and_monai_that_holds_training_state(tmp_path):
+    assert_resumes(build_with_every_handler, tmp_path)
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def test_state_comes_back_with_its_types(tmp_path):
+    def values():
+        return {
+            "keys": {Colour.RED: Colour.RED, (1, 2): None, 3: b"x"},
+            "kinds": [Point(1, 2), {1}, frozenset({2}), collections.deque([1], 3), pathlib.Path("a"), torch.float16],
+            "dicts": [collections.Counter("aab"), collections.OrderedDict(a=1), collections.defaultdict(list, a=[1])],
+            "numpy": [np.float32(0.5), np.int64(3), np.array(["a", "bc"]), np.arange(600).reshape(2, -1).T, np.ones(0)],
+        }
+
+    def checkpointer(state):
+        return Checkpointer(tmp_path, {"state": state}, ControlGroup())
+
+    first = checkpointer(values())
+    first.open()
+    first.save({"large": np.random.rand(10**6)})
+    first.close()
+    inner = []
+    second = checkpointer(found := {"kinds": inner})
+    second.restore_parts(second.open())
+    second.close()
+    assert {key: repr(value) for key, value in found.items()} == {key: repr(value) for key, value in values().items()}
+    assert found["kinds"] is inner
+    assert (tmp_path / "resume.pt").stat().st_size < 8.1e6
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_teacher_that_would_not_be_saved_is_named_before_the_first_save(tmp_path, is_named):
+    network, teacher, fixed, centre = model(), model(), model(), torch.zeros(3)
+
+    def update():
+        teacher[1].weight.data.lerp_(network[1].weight.data, 0.1)
+        centre.add_(fixed[1].bias[:3].detach().float())
+
+    parts = {"teacher": teacher, "centre": centre} if is_named else {}
+    trainer = plain_trainer(tmp_path, network, torch.optim.SGD(network.parameters(), 0.1), update, **parts)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "epochwise")
+        if is_named:
+            run(trainer)
+        else:
+            with pytest.raises(UserWarning, match=r"would lack '(teacher|centre)', '(teacher|centre)', which"):
+                run(trainer)
+    assert (tmp_path / "resume.pt").exists() == is_named
+
+
+def test_a_schedule_that_was_made_longer_is_a_warning(tmp_path):
+    def train(epochs, length):
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path), epochs=epochs)
+        H.LrScheduleHandler(lr_scheduler.CosineAnnealingLR(trainer.optimizer, length), print_lr=False).attach(trainer)
+        return outcome(trainer.run)[1]
+
+    assert train(1, 3) == train(2, 3) == []
+    (warning,) = train(3, 6)
+    assert "built with T_max=6, but it goes on with the checkpoint's T_max=3" in warning
+
+
+def test_only_a_handler_that_really_ran_an_engine_is_left_out(tmp_path):
+    def start(crash_at):
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, every=1))
+        evaluator, ran = Engine(lambda engine, batch: None), []
+        tracker = collections.namedtuple("Tracker", "run")("name")
+
+        def score(engine):
+            ran.append("validation")
+            engine.run([1])
+
+        trainer.add_event_handler(Events.STARTED, lambda: ran.append((tracker.run, evaluator.state.epoch)[0]))
+        trainer.add_event_handler(Events.STARTED, lambda: score(evaluator))
+        with pytest.raises(Crash):
+            run(trainer, crash_at)
+        return ran
+
+    assert [start(2), start(3), start(4)] == [["name", "validation"], ["name"], ["name"]]
