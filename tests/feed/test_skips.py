@@ -94,7 +94,9 @@ def test_the_count_survives_a_resume_and_one_too_many_is_an_error_on_all_ranks()
     for resumed, error in run_ranks(2, resume_each, saved):
         assert [(gap(found, expected) < 1e-9, report) for found, report in resumed] == [(True, [10, 2, 10])] * 4
         assert "max_skipped=9" in error
-        assert [f"scan {each} is cut" in error for each in BAD] == [True] * 10
+        earlier = len(saved[2][0]["epochwise"]["skipped"])  # A checkpoint has their number, and no names.
+        assert 0 < earlier == error.count("a record that failed before the resume")
+        assert [f"scan {each} is cut" in error for each in sorted(BAD)] == [False] * earlier + [True] * (10 - earlier)
 
 
 def test_a_shards_bad_record_is_named_by_its_place():
