@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from ignite.engine import Engine
 from monai.data import DataLoader, Dataset
 from monai.metrics import CumulativeAverage
@@ -94,6 +95,32 @@ def break_and_go_to_a_barrier():
     dist.barrier()
 
 
+def skip_a_loss_and_log_it():
+    network = wrapped(model())
+    with prepare(data(), network=network) as loader:
+        for step, batch in enumerate(loader):
+            loss = network(batch["image"]).sum()
+            if (step, rank()) != (1, 1):
+                loss.backward()
+            dist.barrier()
+
+
+def gather_on_one_rank_and_wrap_the_error():
+    with prepare(data(), uneven="free") as loader:
+        list(loader)
+        try:
+            dist.all_gather_object([None, None], 1) if rank() == 0 else dist.barrier()
+        except RuntimeError as error:
+            raise ValueError("no scores") from error
+
+
+def reduce_functionally_on_one_rank():
+    with prepare(data(), network=model()) as loader:
+        for _ in loader:
+            if rank() == 0:
+                functional.wait_tensor(functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD))
+
+
 def listened_to(job, tick=TICK):
     """What the job raises, and what it logs."""
     deadlock._TICK_SECONDS, control._GRACE_SECONDS, roll_call._SECONDS_TO_JOIN_IN = tick, 6 * tick, tick
@@ -107,6 +134,9 @@ def listened_to(job, tick=TICK):
 
 
 CIRCLES = {
+    skip_a_loss_and_log_it: ["rank 0: stuck in DDP", "rank 1: stuck in torch.distributed.barrier"],
+    gather_on_one_rank_and_wrap_the_error: ["rank 0: stuck in torch.distributed.all_gather", "rank 1: stuck in"],
+    reduce_functionally_on_one_rank: ["rank 0: stuck in torch.distributed.wait_tensor", "rank 1: waiting"],
     skip_a_loss: ["rank 0: stuck in DDP", "(loss.backward())", "rank 1: waiting", "agree on it"],
     skip_a_loss_under_an_engine: ["rank 0: stuck in DDP", ".sum().backward())", "rank 1: waiting"],
     aggregate_in_each_step: [
@@ -139,6 +169,18 @@ def test_with_no_option_set_a_third_rank_is_ended_too():
         assert "rank 0, rank 2: stuck in DDP" in error
 
 
+def make_a_group_on_one_rank():
+    with prepare(data(), uneven="free") as loader:
+        list(loader)
+        dist.new_group([0, 1]) if rank() == 1 else dist.barrier()
+
+
+def test_a_rank_that_makes_a_group_alone_is_ended():
+    (error, _), ended = run_ranks(2, listened_to, make_a_group_on_one_rank, may_fail=True, seconds=30)
+    assert "rank 1: stuck in torch.distributed.new_group" in error
+    assert ended is None or "Deadlock" in ended[0]
+
+
 def dawdle():
     time.sleep(20 * TICK)
 
@@ -169,6 +211,44 @@ def test_a_slow_rank_is_never_stopped():
     assert run_ranks(3, listened_to, be_slow_in_each_way) == [(None, [])] * 3
 
 
+def be_slow_after_sends():
+    network = wrapped(model(norm=True))
+    for sender in (1, 2):  # Gloo counts these, so rank 0 seems to be ahead from now on.
+        if rank() == 0:
+            dist.recv(torch.ones(1), sender)
+        elif rank() == sender:
+            dist.send(torch.ones(1), 0)
+    loader = DataLoader(Dataset(records(24), Sample()), batch_size=2)
+    for step, batch in enumerate(prepare(loader, network=network, invariant=True)):
+        if step == rank() + 1:
+            dawdle()
+        network(batch["image"]).sum().backward()
+
+
+def test_a_slow_rank_is_not_stopped_where_sends_have_skewed_the_counts():
+    assert run_ranks(3, listened_to, be_slow_after_sends) == [(None, [])] * 3
+
+
+def call(kind, what, number, members=(0, 1)):
+    awaited = {"users": Progress(members, number)}
+    return Wait(kind, what, "", awaited, {"users": number}, is_own_call=kind != Kind.SOME_RANKS)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_circle"),
+    [
+        (call(Kind.DDP, "DDP", 5), call(Kind.COLLECTIVE, "barrier", 5), True),
+        (call(Kind.DDP, "DDP", 8), call(Kind.COLLECTIVE, "barrier", 5), True),  # DDP has several buckets.
+        (call(Kind.DDP, "DDP", 4), call(Kind.COLLECTIVE, "barrier", 5), False),  # The backward pass is slow.
+        (call(Kind.COLLECTIVE, "all_reduce", 5), call(Kind.COLLECTIVE, "all_reduce", 5), False),
+        (call(Kind.SOME_RANKS, "send", 5), call(Kind.SOME_RANKS, "recv", 5), False),
+        (call(Kind.DDP, "DDP", 5, (0, 1, 2)), call(Kind.COLLECTIVE, "barrier", 5, (0, 1, 2)), False),
+    ],
+)
+def test_what_counts_as_a_proof_when_no_rank_waits_for_us(first, second, is_circle):
+    assert bool(deadlock.deadlocked([(0, first), (1, second)])) == is_circle
+
+
 def wait(kind, group, members, **begun):
     return Wait(kind, "", "", {group: Progress(members, begun[group])}, begun)
 
@@ -181,6 +261,8 @@ def wait(kind, group, members, **begun):
         (Kind.COLLECTIVE, 4, (0, 2), False),
         (Kind.SOME_RANKS, 4, (0, 1, 2), False),  # Rank 2 alone may end a broadcast.
         (Kind.SOME_RANKS, 4, (0, 1), True),
+        (Kind.DDP_FORWARD, 4, (0, 1, 2), False),
+        (Kind.DDP_FORWARD, 4, (0, 1), True),
     ],
 )
 def test_what_counts_as_a_proof(kind, theirs, members, is_circle):

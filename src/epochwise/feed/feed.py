@@ -16,6 +16,7 @@ from epochwise.feed.run import Role, Run, ranks_of
 from epochwise.loading.pool import close_all_pools
 from epochwise.order.position import OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.deadlock import take_verdict
 from epochwise.ranks.roll_call import roll_call
 from epochwise.utils.distributed import gloo_groups, has_group, is_broken, users_groups
 from epochwise.utils.messages import summary
@@ -144,14 +145,15 @@ class DataFeed:
         self.epoch_length = position.epoch_length or self.epoch_length
 
     def fail(self, error: BaseException) -> BaseException | None:
-        """Stop the other ranks. If one of them is the reason for this error, return an error that says so."""
+        """Stop the other ranks. If they or a deadlock are the reason for this error, return an error that says so."""
+        verdict = take_verdict() if isinstance(error, Exception) else None
         control, self.control = self.control, None
         self.close()
         if control is None or control.ranks == 1:
-            return None
+            return verdict
         close_all_pools()
         lost_peer = type(error) is RuntimeError and has_group() and any(map(is_broken, gloo_groups(users_groups())))
-        explained = control.failure() if lost_peer else None
+        explained = verdict or (control.failure() if lost_peer else None)
         control.leave(summary(explained or error), patient=not lost_peer)
         return explained
 

@@ -1,8 +1,9 @@
 """Ends a job whose ranks wait for each other in a circle, and says where.
 
 Every process group numbers its collectives. Suppose that rank A waits in number n of one group, which rank B has not
-begun, and B waits in number m of another, which A has not begun. Then neither can ever go on. That is a proof and not a
-timeout: a rank that is only slow waits for nothing, so it is in no circle.
+begun, and B waits in number m of another, which A has not begun. Then neither can ever go on. Nor can they if they wait
+in different calls that have the same number. That is a proof and not a timeout: a rank that is only slow waits for
+nothing, so it is in no circle.
 
 A thread in each process looks at the training thread twice a second. It uses the job's store only during a wait.
 """
@@ -22,14 +23,13 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from epochwise.ranks.waits import Kind, Wait, place_of, users_line, wait_of
+from epochwise.ranks.waits import Kind, Wait, place_of, users_counts, users_line, wait_of
 from epochwise.utils.distributed import (
     Progress,
     disconnect,
     gloo_groups,
     has_group,
     job_store,
-    progress_of,
     users_groups,
 )
 from epochwise.utils.messages import EpochwiseError, name_ranks
@@ -37,6 +37,8 @@ from epochwise.utils.messages import EpochwiseError, name_ranks
 _TICK_SECONDS = 0.5
 _STALE_TICKS = 3  # A rank that has not renewed its entry for this long no longer waits.
 _CONFIRMING_TICKS = _STALE_TICKS + 2  # A circle that lasts this long rests on no entry that is out of date.
+_READING_TICKS = 2  # By then, all ranks have read a verdict.
+_RAISING_TICKS = 5  # By then, those that wait for us have raised it, also in a roll call.
 _GRACE_TICKS = 8
 
 _RULE = "Every rank must reach the same collectives in the same order."
@@ -54,22 +56,41 @@ Waits = list[tuple[int, Wait]]  # each with its rank
 
 
 def deadlocked(waits: Waits) -> Waits:
-    """The waits that can never end, if one of them is ours."""
-    while len(blocked := [each for each in waits if _is_blocked(*each, waits)]) < len(waits):
+    """The waits that can never end. Our own counts are exact. A circle without them needs whole groups to be stuck."""
+    circle = _circle(waits, whole_groups=False)
+    if any(wait.kind in (Kind.EXCHANGE, Kind.LEFT) for _, wait in circle):
+        return circle
+    return _circle(circle, whole_groups=True)
+
+
+def _circle(waits: Waits, *, whole_groups: bool) -> Waits:
+    while len(blocked := [each for each in waits if _is_blocked(*each, waits, whole_groups)]) < len(waits):
         waits = blocked
-    return waits if any(wait.kind in (Kind.EXCHANGE, Kind.LEFT) for _, wait in waits) else []
+    return waits
 
 
-def _is_blocked(rank: int, wait: Wait, waits: Waits) -> bool:
+def _is_blocked(rank: int, wait: Wait, waits: Waits, whole_groups: bool) -> bool:
     # A rank that has left a loop may yet join a collective after it, but never the DDP pass of the step that it left.
-    counts_left = wait.kind == Kind.DDP
+    counts_left = wait.kind in (Kind.DDP, Kind.DDP_FORWARD)
     others = [(other, each) for other, each in waits if other != rank and (counts_left or each.kind != Kind.LEFT)]
+    needs_all_stuck = whole_groups or wait.kind in (Kind.SOME_RANKS, Kind.DDP_FORWARD)
     for group, (members, number) in wait.awaited.items():
-        lagging = any(other in members and each.begun.get(group, 0) < number for other, each in others)
+        peers = [each for other, each in others if other in members]
         all_stuck = set(members) <= {rank, *(other for other, _ in others)}
-        if lagging and (all_stuck or wait.kind != Kind.SOME_RANKS):
+        if (all_stuck or not needs_all_stuck) and any(each.begun.get(group, 0) < number for each in peers):
+            return True
+        if all_stuck and any(group in each.awaited and _calls_differ(wait, each) for each in peers):
             return True
     return False
+
+
+def _calls_differ(wait: Wait, other: Wait) -> bool:
+    """Whether the other rank has begun another kind of collective in place of the one that this rank waits for."""
+    if not (wait.is_own_call and other.is_own_call) or wait.what == other.what:
+        return False
+    leads = [other.awaited[group].begun - own.begun for group, own in wait.awaited.items() if group in other.awaited]
+    # DDP begins several at once, so it may be ahead. A backward pass that is behind may just be slow.
+    return all(lead == 0 or (lead > 0 and wait.kind == Kind.COLLECTIVE) for lead in leads)
 
 
 def _report(waits: Waits) -> str:
@@ -131,7 +152,7 @@ class Detector:
         self._left = []
 
     def _counts(self) -> dict[str, int]:
-        return self.begun | {name: each.begun for name, each in progress_of(users_groups()).items()}
+        return self.begun | users_counts()
 
     def _own_waits(self) -> list[Wait]:
         waits = [each for each, is_answered in self._left if not is_answered()]
@@ -182,10 +203,13 @@ class Detector:
     def _break_out(self, verdict: str) -> None:
         logging.getLogger("epochwise").error(f"epochwise: {verdict}")
         stuck = wait_of(self.thread, self.device)
-        self._stopping.wait(_TICK_SECONDS * 2)  # The others must read the verdict before this rank's exit frees them.
-        self._verdict, self._left = verdict, []
         if stuck is None or stuck.kind == Kind.EXCHANGE:
+            self._stopping.wait(_TICK_SECONDS * _READING_TICKS)  # This rank's exit must not free the others before.
+            self._verdict, self._left = verdict, []
             return  # Our own waits ask for the verdict.
+        self._verdict, self._left = verdict, []
+        if self._stopping.wait(_TICK_SECONDS * _RAISING_TICKS):
+            return
         for group in gloo_groups(users_groups()):
             disconnect(group)
         if not self._stopping.wait(_TICK_SECONDS * _GRACE_TICKS) and wait_of(self.thread, self.device) == stuck:
@@ -207,6 +231,11 @@ def detector() -> Detector:
     if _detector is None or not _detector.is_current:
         _detector = Detector()
     return _detector
+
+
+def take_verdict() -> EpochwiseError | None:
+    """The error for a deadlock that this process has been found in, also if its process group is gone by now."""
+    return None if _detector is None else _detector.take_verdict()
 
 
 def watch_this_thread() -> None:

@@ -85,5 +85,6 @@ class StepChannel:
         found = "; ".join(f"{self._group.name(each)} is at {purpose}" for purpose, each in ranks.items())
         return EpochwiseError(
             f"All ranks must run the same BatchNorm layers and global losses in the same order, but {found}. Run every "
-            "such layer on every rank, if need be on an empty tensor. For a pass on one rank alone, call eval() first."
+            "such layer on every rank, if need be on an empty tensor. That must come from the graph, as x[mask] "
+            "does, and its output must reach the loss. For a pass on one rank alone, call eval() first."
         )

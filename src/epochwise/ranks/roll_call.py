@@ -119,6 +119,8 @@ class _RollCall:
         ) from (made.exception() if made.done() else None)
 
     def _while_waiting(self, waited: float) -> None:
+        if (verdict := detector().take_verdict()) is not None:
+            raise verdict
         self._require_alive()
         if self._meanwhile is not None:
             self._meanwhile(waited)
@@ -127,8 +129,6 @@ class _RollCall:
             self._is_watched = True
             purpose = "to answer the roll call of a loop that it begins"
             self._waiting.enter_context(exchanging(purpose, self._prefix, Progress(self._members, 1)))
-        if (verdict := detector().take_verdict()) is not None:
-            raise verdict
         if waited >= _PATIENCE and not self._warned:
             self._warned = True
             warn(f"{self._absence(_PATIENCE)} This rank waits for up to {self._seconds:g} s.")

@@ -19,15 +19,18 @@ from epochwise.utils.code import is_library_file
 from epochwise.utils.distributed import Progress, progress_of, users_groups
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
-_DDP_MODULES = ("torch.autograd", "torch.nn.parallel.distributed")
+_CALLS_MODULE = "torch.distributed.distributed_c10d"
+_NEW_GROUPS = "new groups"  # Torch numbers these as a group numbers its collectives.
 # None of these can end on any rank before all ranks have begun it. A broadcast or a receive can.
 _NEEDS_EVERY_RANK = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "barrier")
+_COLLECTIVES = (*_NEEDS_EVERY_RANK, "broadcast", "gather", "reduce", "scatter")
 
 
 class Kind(Enum):
     EXCHANGE = "in an exchange of epochwise"
     LEFT = "gone from a loop, which the other ranks have yet to hear of"
-    DDP = "in DDP's forward or backward pass"
+    DDP = "in DDP's backward pass"
+    DDP_FORWARD = "in DDP's forward pass, whose broadcast may need only some ranks"
     COLLECTIVE = "in a collective that needs every rank"
     SOME_RANKS = "in a call that may need only some ranks"
 
@@ -42,6 +45,7 @@ class Wait:
     awaited: dict[str, Progress]  # by name: the groups that it may be waiting on
     begun: dict[str, int] = field(default_factory=dict)  # by name: the collectives that it has begun in each group
     activity: float = 0.0  # This changes while the thread computes.
+    is_own_call: bool = False  # It waits for the collective that `what` names, which the other ranks must call too.
 
 
 _exchanges: dict[int, tuple[str, dict[str, Progress]]] = {}  # by thread
@@ -70,14 +74,20 @@ def wait_of(thread: int, device: int | None) -> Wait | None:
         return None
     if (exchange := _exchanges.get(thread)) is not None:
         return Wait(Kind.EXCHANGE, f"waiting for the other ranks {exchange[0]}", users_line(frame), exchange[1])
+    while frame.f_globals.get("__name__") == "torch._ops" and frame.f_back is not None:
+        frame = frame.f_back  # A functional collective waits inside an operator.
     module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-    groups = users_groups()
-    if module.startswith(_DDP_MODULES):
-        kind, what = Kind.DDP, "DDP, which averages gradients and shares buffers"
+    groups, is_own_call = users_groups(), False
+    if module == _CALLS_MODULE and (awaited := _group_being_made(frame)):
+        return Wait(Kind.COLLECTIVE, "stuck in torch.distributed.new_group", users_line(frame), awaited)
+    if module.startswith(("torch.autograd", "torch.nn.parallel.distributed")):
+        kind = Kind.DDP if module.startswith("torch.autograd") else Kind.DDP_FORWARD
+        what, is_own_call = "DDP, which averages gradients and shares buffers", True
     elif module.startswith("torch.distributed."):
         kind = Kind.COLLECTIVE if function.startswith(_NEEDS_EVERY_RANK) else Kind.SOME_RANKS
         what = f"torch.distributed.{function}"
         groups = _groups_of_call(frame) or groups
+        is_own_call = module == _CALLS_MODULE and function.startswith(_COLLECTIVES)
     elif _calls_compiled_wait(frame):
         kind, what = Kind.SOME_RANKS, "a wait for a collective"
     elif device is not None and not torch.cuda.default_stream(device).query():
@@ -86,7 +96,14 @@ def wait_of(thread: int, device: int | None) -> Wait | None:
         return Wait(Kind.DDP, "stuck behind a collective that NCCL cannot finish", users_line(frame), awaited)
     else:
         return None
-    return Wait(kind, f"stuck in {what}", users_line(frame), progress_of(groups), activity=_cpu_seconds(thread))
+    awaited, activity = progress_of(groups), _cpu_seconds(thread)
+    return Wait(kind, f"stuck in {what}", users_line(frame), awaited, activity=activity, is_own_call=is_own_call)
+
+
+def users_counts() -> dict[str, int]:
+    """By name: the collectives that this rank has begun in each of the user's groups, and the groups made."""
+    counts = {name: each.begun for name, each in progress_of(users_groups()).items()}
+    return counts | {_NEW_GROUPS: dist.distributed_c10d._world.group_count}
 
 
 def users_line(frame: FrameType) -> str:
@@ -98,8 +115,20 @@ def users_line(frame: FrameType) -> str:
 
 
 def _groups_of_call(frame: FrameType) -> list[dist.ProcessGroup]:
-    group = frame.f_locals.get("group")
+    group = frame.f_locals.get("group", ())
+    if group is None and frame.f_globals["__name__"] == _CALLS_MODULE:
+        group = dist.group.WORLD
     return [group] if isinstance(group, dist.ProcessGroup) else []
+
+
+def _group_being_made(frame: FrameType) -> dict[str, Progress]:
+    """A group that only its members make has no number, so nothing can be said of it."""
+    if frame.f_code.co_name != "_new_process_group_helper":
+        return {}
+    name, members = frame.f_locals.get("group_name"), frame.f_locals.get("global_ranks_in_group")
+    if not members or name != str(dist.distributed_c10d._world.group_count - 1):
+        return {}
+    return {_NEW_GROUPS: Progress(tuple(members), int(name) + 1)}
 
 
 def _calls_compiled_wait(frame: FrameType) -> bool:
