@@ -2,10 +2,12 @@
 
 A function that leaves out bad items fails when it gets only bad ones. That happens more often on several ranks, whose
 batches are smaller, so it must not end the job. Any other failure is an error. The error's text cannot tell the
-two apart, so the function is observed.
+two apart, so the function is observed. That takes a good item: until one has come, a failure on an empty list is
+passed over with a warning, and judged later.
 """
 
 import dis
+import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -14,6 +16,7 @@ from epochwise.loading.buffers import Buffers
 from epochwise.loading.stacking import collate_into
 from epochwise.utils import shortcuts
 from epochwise.utils.batches import STACKING_COLLATES, leading_size, sample_rows, shapes_in
+from epochwise.utils.messages import EpochwiseError, summary, warn
 
 
 class Collator:
@@ -21,6 +24,7 @@ class Collator:
         self._function = function
         self._batched = batched  # If not, each item is a whole batch.
         self._good_item: list[Any] = []  # one that the function has been seen to keep
+        self._doubted: tuple[list[Any], Exception] | None = None  # the first batch that was passed over unjudged
 
     def collate(self, items: list[Any], buffers: Buffers) -> tuple[Any, Sequence[int]]:
         """The batch, and the item that each of its samples comes from."""
@@ -33,25 +37,51 @@ class Collator:
                 return collate_into(buffers if shortcuts.is_on("batch_buffers") else None, function, items)
             data = items if function is None else function(items)
         except Exception as error:
-            if all(item is None for item in items) or _returns_a_batch_of_nothing(error) or self._leaves_out(items):
+            if all(item is None for item in items) or _returns_a_batch_of_nothing(error):
                 return None, ()
-            raise
+            leaves_out = self._leaves_out(items)
+            if leaves_out is None and _failed_on_an_empty_list(error):
+                self._doubted = self._doubted or (items, error)
+                warn(
+                    "collate_fn failed on an empty list, so it is taken to have left out every item of a batch. If it "
+                    "has not, those records are lost. Let it return None when no item is left."
+                )
+            elif not leaves_out:
+                raise
+            return None, ()
         rows = sample_rows(items, data)
         if type(items) is list and len(set(rows)) == sum(item is not None for item in items) > 0:
             self._good_item = [items[rows[0]]]
+            self._judge_the_doubted()
         return data, rows
 
-    def _leaves_out(self, items: list[Any]) -> bool:
-        """Whether a good item gives a batch of the same shapes with these items beside it as it does alone."""
+    def _judge_the_doubted(self) -> None:
+        doubted, self._doubted = self._doubted, None
+        if doubted is not None and self._leaves_out(doubted[0]) is False:
+            raise EpochwiseError(
+                f"It has failed on an earlier batch, whose items it does not leave out. {summary(doubted[1])}"
+            ) from doubted[1]
+
+    def _leaves_out(self, items: list[Any]) -> bool | None:
+        """Whether a good item gives a batch of the same shapes with these items beside it as alone. None if unknown."""
         good = self._good_item
         if not good or self._function is None or type(items) is not list:
-            return False
+            return None
         try:
             alone = shapes_in(self._function(list(good)))
-            together = shapes_in(self._function(good + items))
+        except Exception:
+            return None
+        try:
+            return shapes_in(self._function(good + items)) == alone if alone else None
         except Exception:
             return False
-        return bool(alone) and together == alone
+
+
+def _failed_on_an_empty_list(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    batches = (frame.f_locals.get("batch") for frame in frames if "collate" in frame.f_code.co_name)
+    is_from_stack_or_cat = "non-empty" in str(error)
+    return is_from_stack_or_cat or any(isinstance(batch, list | tuple) and not batch for batch in batches)
 
 
 def _returns_a_batch_of_nothing(error: BaseException) -> bool:
