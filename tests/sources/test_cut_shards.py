@@ -132,3 +132,31 @@ def test_sizes_of_other_shards_prove_nothing():
 
     found = outcome(batches_of, Stream.from_shards([5], range), PipelineHandler(restart), epochs=2)
     assert found == ([0, 1, 2, 3, 4, 0, 1, 2], [])
+
+
+@pytest.mark.parametrize(
+    ("again", "expected", "warns"),
+    [
+        ([0, 1, 0, 1], [0, 1, 0, 1], False),  # Records may be equal.
+        ([1, 0, 2, 3], [0, 1, 2, 3], True),
+        ([8, 9, 2, 3], [0, 1, 2, 3], True),
+        ([3, 2, 1, 0], None, None),
+    ],
+)
+def test_a_shard_that_comes_in_another_order_after_a_failure(again, expected, warns):
+    openings = []
+
+    def read(shard):
+        openings.append(shard)
+        yield from again if len(openings) > 1 else [0, 1]
+        if len(openings) == 1:
+            raise ConnectionError
+
+    loader = DataLoader(Stream.from_shards(["only"], read, retries=2))
+    found, said = outcome(lambda: flat(map(plain, batches_of(loader, PipelineHandler()))))
+    if expected is None:
+        assert "its record 2 is one that it has given before" in found
+    else:
+        assert found == expected
+        assert ["gave other records" in text for text in said] == [True] * warns
+    assert len(openings) == 2

@@ -1,11 +1,14 @@
 """Reads one shard to its real end: it is opened again after a failure, and it may not stop short in silence."""
 
 import time
+from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.sources.tar_ends import TarEnd
 from epochwise.utils.messages import EpochwiseError, brief, summary, warn
 
@@ -36,12 +39,60 @@ class Expected:
     saved: int = 0  # From the position, which may be that of other shards.
 
 
+class _Reordered(EpochwiseError):
+    """Another try cannot help."""
+
+
+class _Given:
+    """A fingerprint of each record that a shard has given, to notice that it comes in another order the next time."""
+
+    def __init__(self, shard: object) -> None:
+        self._shard = shard
+        self._fingerprinter = Fingerprinter()
+        self._prints = array("q")
+        self._displaced = Counter[int]()  # those that were given, and that this reading has not passed over
+        self._has_warned = False
+
+    def note(self, position: int, record: object) -> None:
+        """Call it for each record of each reading, before the record is handed on."""
+        found = self._print_of(record)
+        if position == 0:
+            self._displaced.clear()
+        if position == len(self._prints):
+            if self._displaced[found] > 0:
+                raise _Reordered(
+                    f"A shard must give its records in the same order each time, but {brief(self._shard)} was opened "
+                    f"again, and its record {position} is one that it has given before. Sort what the reader lists, "
+                    "and shuffle with shuffle= and not in the reader."
+                )
+            self._prints.append(found)
+        elif found != self._prints[position]:
+            self._displaced[self._prints[position]] += 1
+            self._displaced[found] -= 1
+            self._warn()
+
+    def _print_of(self, record: object) -> int:
+        try:
+            return hash(self._fingerprinter.text(record))
+        except Exception:  # A record that cannot be described is no reason to fail.
+            return 0
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"Shard {brief(self._shard)} was opened again, and gave other records than before. If its order has "
+                "changed, records are lost or repeated. A reader must give the same records in the same order."
+            )
+
+
 def records_of(
     read: Callable[[Any], Iterable[object]], shard: object, retries: int, expected: Expected
 ) -> Iterator[object]:
     """After a failure it opens the shard again, and passes over the records that it has given."""
     given = failures = 0
     doubted_at = None
+    earlier = _Given(shard) if retries else None
     while True:
         try:
             end = TarEnd()
@@ -51,10 +102,14 @@ def records_of(
             count = 0
             for count, record in enumerate(chain(first, records) if first else (), 1):
                 first.clear()  # The record may be large, and must not be held to the end of the shard.
+                if earlier is not None:
+                    earlier.note(count - 1, record)
                 if count > given:
                     yield record
                     given, failures = count, 0
             _require_all(count, given, expected, end)
+        except _Reordered as error:
+            raise EpochwiseError(str(error)) from None
         except Exception as error:
             if failures == retries or all(type(each) in _MISTAKES for each in _origins(error)):
                 tries = f" {failures + 1} times in a row" if failures else ""
