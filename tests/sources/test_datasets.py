@@ -145,3 +145,12 @@ def flip_the_flag(record):
 def test_a_transform_that_flips_track_meta_under_threads_is_named():
     with pytest.warns(UserWarning, match="set_track_meta is one flag for all threads"):
         assert len(list(ThreadLoader(D.Dataset(records(8), flip_the_flag), num_workers=4))) == 8
+
+
+class OwnIterator(U.DataLoader):
+    def _get_iterator(self):
+        return (batch + 100 for batch in super()._get_iterator())
+
+
+def test_a_loader_subclass_keeps_its_own_iterator():
+    assert flat(map(plain, batches_of(OwnIterator(range(3)), PipelineHandler()))) == [100, 101, 102]

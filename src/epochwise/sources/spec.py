@@ -59,7 +59,7 @@ class LoaderSpec:
 
 def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Loadable]) -> LoaderSpec:
     """`serve` gives a load its cache."""
-    stock = any(inherits(data, kind, "__iter__") for kind in (DataLoader, ThreadDataLoader))
+    stock = any(inherits(data, kind, "__iter__", "_get_iterator") for kind in (DataLoader, ThreadDataLoader))
     if not stock and not isinstance(data, ThreadedLoader):
         bare = source_of_iterable(data, serve).with_cache(serve) if isinstance(data, IterableDataset) else None
         return LoaderSpec(data, bare or _ready_made(data, serve))
