@@ -131,6 +131,7 @@ def with_boxes(index):
 
 @pytest.mark.parametrize("join", [torch.cat, torch.stack, default_collate])
 @pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.filterwarnings("ignore:epochwise. collate_fn failed on an empty list")
 def test_an_error_in_collate_fn_is_raised_whatever_its_text(join, start):
     def collate(items):
         boxes = join([box for item in items for box in item["boxes"]])
@@ -146,6 +147,31 @@ def test_a_collate_fn_that_is_seen_to_leave_out_every_item_gives_no_step():
 
     loader = prepare(DataLoader(Dataset(range(6), with_boxes), batch_size=2, collate_fn=collate))
     assert [batch["id"].flatten().tolist() for batch in loader] == [[0, 1], [4, 5]]
+
+
+@pytest.mark.parametrize("join", [torch.stack, default_collate])
+def test_a_collate_fn_that_leaves_out_all_of_its_first_batch_gets_a_warning(join):
+    def collate(items):
+        return {"id": join([torch.tensor([item["id"]]) for item in items if item["boxes"]])}
+
+    batches, said = outcome(
+        list, prepare(DataLoader(Dataset(range(2, 8), with_boxes), batch_size=2, collate_fn=collate))
+    )
+    assert [batch["id"].flatten().tolist() for batch in batches] == [[4, 5], [6, 7]]
+    assert ["left out every item" in text for text in said] == [True]
+
+
+def read_presharded(count):
+    loader = prepare(DataLoader(range(count), sampler=DistributedSampler(range(count))), presharded=True, uneven="free")
+    return outcome(lambda: [list(loader) for _ in range(2)])[1]
+
+
+def read_padded_and_not():
+    return [["repeats 1 of the records" in text for text in read_presharded(count)] for count in (5, 6)]
+
+
+def test_a_presharded_sampler_that_pads_is_said_once():
+    assert run_ranks(2, read_padded_and_not) == [[[True], []], [[], []]]
 
 
 def train_on_crops_and_boxes():

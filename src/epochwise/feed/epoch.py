@@ -15,10 +15,13 @@ from epochwise.feed.passes import EpochCounts
 from epochwise.feed.report import Report, check_not_empty, compare_passes, log_report, report_of
 from epochwise.feed.skips import require_few
 from epochwise.order.position import PassPosition, Position
+from epochwise.order.seeds import derive
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import Round
+from epochwise.step.draws import draws_in
 from epochwise.step.replicas import compare_replicas
 from epochwise.step.running import Running
+from epochwise.utils.messages import warn
 
 
 class _Ending(NamedTuple):
@@ -43,6 +46,7 @@ class Epoch:
         self._holds_fetcher = True  # Once this is false, the next epoch may be fetching.
         self._began = time.perf_counter()
         self._sent_counts: Round | None = None
+        self._draws: dict[str, int] = {}  # by the layer's name: a checksum of how often it has drawn in each step
         fetcher.begin_epoch(fetching)
 
     @property
@@ -99,6 +103,7 @@ class Epoch:
             with self.run.effects.around(step, self.position.iteration + 1) as running:
                 yield running
             has_failed = False
+            self._note_draws(running)
         finally:
             self.run.watchdog.step_began = None
             if running is not None and not (retries and has_failed and not running.optimizers):
@@ -171,6 +176,22 @@ class Epoch:
         is_open = self._holds_fetcher and self._fetcher.state is PassState.OPEN
         return is_open and not self.fetches_ahead and not self.fetching.is_over
 
+    def _note_draws(self, running: Running) -> None:
+        if self.run.in_lockstep and self.run.options.invariant and all(running.step.counts):
+            for name, calls in draws_in(running).items():
+                self._draws[name] = derive(self._draws.get(name, 0), self.position.iteration, calls)
+
+    def _compare_draws(self) -> None:
+        """Draws are numbered within a step, so a layer that one rank passes over shifts the masks of those after it."""
+        everyone = self.run.control.exchange(self._draws)
+        names = sorted({name for each in everyone for name in each})
+        uneven = [name for name in names if len({each.get(name) for each in everyone}) > 1]
+        if uneven and self.run.once.first("uneven draws"):
+            warn(
+                f"{uneven[0]} has run more often on some ranks than on others, so the draws of a step depend on the "
+                "number of ranks. Run it on every rank and all samples, and multiply its output by a mask."
+            )
+
     def _counts(self) -> list[EpochCounts]:
         assert self._sent_counts is not None
         return [EpochCounts(*row) for row in self.run.control.collect(self._sent_counts, "to end the epoch").tolist()]
@@ -194,3 +215,5 @@ class Epoch:
         compare_passes(self.fetching.summary, position.current, run.control, whole=is_whole)
         if run.in_lockstep and run.role.trains:
             compare_replicas(run.role.networks, run.control)
+        if run.in_lockstep and run.options.invariant:
+            self._compare_draws()

@@ -17,7 +17,7 @@ from epochwise.order.position import Facts, PassPosition, Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup
 from epochwise.sources.epochs import SetEpoch
-from epochwise.sources.samplers import is_distributed
+from epochwise.sources.samplers import is_distributed, padding_of
 from epochwise.sources.scans import continues, length_of
 from epochwise.utils.messages import EpochwiseError, brief, warn
 
@@ -162,6 +162,11 @@ class Fetcher:
         self.forecast = spec.steps(config)[0]
         if run.role.trains and config.deal and config.rank == 0 and not epoch.length and is_distributed(self.data):
             self.check_length("The loader has a DistributedSampler")
+        if run.options.presharded and config.rank == 0 and (padding := padding_of(self.data)):
+            self._opener.once.warn(
+                f"With presharded=True, the loader's DistributedSampler pads each epoch, which repeats {padding} of "
+                "the records. Drop presharded=True, or use MONAI's DistributedSampler with even_divisible=False."
+            )
         is_own = ahead.own is not None and not ahead.own.common.current.begun
         self._pool = self._pool or WorkerPool(run.options.device_bytes)
         with self._opener.once.filtering():

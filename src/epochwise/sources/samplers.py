@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from epochwise.order.shuffle import permutation
 from epochwise.sources.indexed import inherits
-from epochwise.sources.scans import set_epoch
+from epochwise.sources.scans import length_of, set_epoch
 from epochwise.utils.generators import isolated
 from epochwise.utils.walk import replaced
 
@@ -99,5 +99,18 @@ def kept_by(sampler: Any) -> int | None:
 
 
 def is_distributed(loader: object) -> bool:
+    return bool(_distributed_samplers(loader))
+
+
+def padding_of(loader: object) -> int:
+    """How many records its `DistributedSampler` repeats in each pass, so that all ranks get the same number."""
+    for sampler in _distributed_samplers(loader):
+        size = length_of(getattr(sampler, "dataset", None))
+        if size is not None and not isinstance(sampler, DistributedWeightedRandomSampler):
+            return max(getattr(sampler, "total_size", size) - size, 0)
+    return 0
+
+
+def _distributed_samplers(loader: object) -> list[DistributedSampler]:
     samplers = (each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(loader, name, None)))
-    return any(isinstance(each, DistributedSampler) for each in samplers)
+    return [each for each in samplers if isinstance(each, DistributedSampler)]

@@ -7,6 +7,8 @@ So a recomputed call has the number that it had.
 
 import contextlib
 import inspect
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import overridden
 
 _MOST_CALLS = 2**24
+_calls: "weakref.WeakKeyDictionary[Running, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
 @uncompiled
@@ -41,6 +44,11 @@ def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> tor
     if running is None or not running.setting.invariant:
         return draw(*tensors)
     return _by_sample(running, "per_sample", draw, tensors, 0, everything=True)
+
+
+def draws_in(running: Running) -> Counter[str]:
+    """By the layer's name: how often it has drawn in this step."""
+    return _calls.setdefault(running, Counter())
 
 
 def is_dropout(module: torch.nn.Module) -> bool:
@@ -111,6 +119,7 @@ def _by_sample(
 ) -> torch.Tensor:
     state, field = torch.get_rng_state(), torch.initial_seed()
     running = _owner(running, tensors[0].shape[axis])
+    draws_in(running)[name] += 1
     call, ids, size = (field - running.first_call) % 2**64, running.ids, tensors[0].shape[axis]
     if ids and not _folds(running, name, call, size) and running.setting.once.first("folding"):
         warn(
