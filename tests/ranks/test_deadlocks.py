@@ -181,6 +181,22 @@ def test_a_rank_that_makes_a_group_alone_is_ended():
     assert ended is None or "Deadlock" in ended[0]
 
 
+def skip_a_loss_and_sum_it():
+    network = wrapped(nn.Linear(2, 1))
+    with prepare(DataLoader(torch.ones(8, 2)), network=network) as loader:
+        for step, batch in enumerate(loader):
+            loss = network(batch).sum()
+            if (step, rank()) != (2, 1):
+                loss.backward()
+            dist.all_reduce(loss.detach())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="It needs torch's flight recorder for gloo.")
+def test_a_sum_that_meets_ddps_and_ends_on_one_rank_only():
+    for error, _ in run_ranks(2, listened_to, skip_a_loss_and_sum_it, seconds=30):
+        assert "rank 0: stuck in DDP" in error
+
+
 def dawdle():
     time.sleep(20 * TICK)
 

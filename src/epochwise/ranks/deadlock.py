@@ -26,10 +26,12 @@ import torch.distributed as dist
 from epochwise.ranks.waits import Kind, Wait, place_of, users_counts, users_line, wait_of
 from epochwise.utils.distributed import (
     Progress,
+    Sum,
     disconnect,
     gloo_groups,
     has_group,
     job_store,
+    latest_sums,
     users_groups,
 )
 from epochwise.utils.messages import EpochwiseError, name_ranks
@@ -81,7 +83,16 @@ def _is_blocked(rank: int, wait: Wait, waits: Waits, whole_groups: bool) -> bool
             return True
         if all_stuck and any(group in each.awaited and _calls_differ(wait, each) for each in peers):
             return True
+        if all_stuck and any(_sizes_differ(wait, each, group) for each in peers):
+            return True
     return False
+
+
+def _sizes_differ(wait: Wait, other: Wait, group: str) -> bool:
+    """Gloo may finish an all-reduce of unequal sizes on the rank with the smaller one. The other waits for ever."""
+    unfinished = {each.number: each.elements for each in wait.sums if each.group == group and not each.is_done}
+    theirs = {each.number: each.elements for each in other.sums if each.group == group}
+    return any(theirs.get(number, elements) != elements for number, elements in unfinished.items())
 
 
 def _calls_differ(wait: Wait, other: Wait) -> bool:
@@ -112,6 +123,11 @@ class _Entry:
     name: str  # It is new for each wait.
     tick: int
     waits: list[Wait]
+    sums: tuple[Sum, ...] | None = None
+
+
+def _waits_of(entries: dict[int, _Entry]) -> Waits:
+    return [(rank, replace(wait, sums=entry.sums or ())) for rank, entry in entries.items() for wait in entry.waits]
 
 
 class Detector:
@@ -176,7 +192,9 @@ class Detector:
                     continue
                 entry = replace(entry, tick=entry.tick + 1)
                 everyone = self._exchange(entry)
-                before, circle = circle, deadlocked([(rank, x) for rank, each in everyone.items() for x in each.waits])
+                before, circle = circle, deadlocked(_waits_of(everyone))
+                if not circle and entry.sums is None and len(everyone) == self._ranks:
+                    entry = replace(entry, sums=latest_sums())
                 confirmed = confirmed + 1 if circle and circle == before else 0
                 if confirmed >= _CONFIRMING_TICKS:
                     for rank, _ in circle:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from epochwise.utils.code import is_library_file
-from epochwise.utils.distributed import Progress, progress_of, users_groups
+from epochwise.utils.distributed import Progress, Sum, progress_of, users_groups
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _CALLS_MODULE = "torch.distributed.distributed_c10d"
@@ -46,6 +46,7 @@ class Wait:
     begun: dict[str, int] = field(default_factory=dict)  # by name: the collectives that it has begun in each group
     activity: float = 0.0  # This changes while the thread computes.
     is_own_call: bool = False  # It waits for the collective that `what` names, which the other ranks must call too.
+    sums: tuple[Sum, ...] = ()  # Its latest all-reduces. They are looked up only once all ranks are stuck.
 
 
 _exchanges: dict[int, tuple[str, dict[str, Progress]]] = {}  # by thread

@@ -1,6 +1,8 @@
 """What epochwise needs to know of `torch.distributed`: its key-value store, and the state of its process groups."""
 
 import contextlib
+import math
+import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 _NO_SUCH_TAG = 2**30
+_LATEST = 100
 # Gloo counts a receive like a collective, so those by which `_is_closed` listens must be taken off again.
 _probes: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
@@ -21,6 +24,15 @@ class Progress(NamedTuple):
 
     members: tuple[int, ...]
     begun: int  # collectives
+
+
+class Sum(NamedTuple):
+    """One rank's part in an all-reduce."""
+
+    group: str  # as `progress_of` names it
+    number: int
+    elements: int
+    is_done: bool
 
 
 def has_group() -> bool:
@@ -78,6 +90,19 @@ def _collectives_begun(group: dist.ProcessGroup) -> dict[str, int]:
             backend = group._get_backend(device)
             begun[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return begun
+
+
+def latest_sums() -> tuple[Sum, ...]:
+    """Those over gloo, from torch's flight recorder, if it keeps them. Reading it is slow."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+    if dump is None:
+        return ()
+    sums = []
+    for entry in pickle.loads(dump(includeStackTraces=False)).get("entries", [])[-_LATEST:]:
+        if entry["profiling_name"] == "gloo:all_reduce":
+            group, elements = f"{entry['process_group'][0]} gloo", sum(map(math.prod, entry["input_sizes"]))
+            sums.append(Sum(group, entry["collective_seq_id"], elements, entry["retired"]))
+    return tuple(sums)
 
 
 def has_exited(rank: int) -> bool:
