@@ -208,3 +208,92 @@ def test_the_bare_state_of_one_free_rank_loses_no_case_of_another(source):
     results = run_ranks(2, go_on_from_rank_0, source)
     assert sorted(flat(ids for ids, _ in results)) == list(range(11))
     assert all("gather cannot cover" in error for _, error in results)
+
+
+def train_with_more_state(folder, named):
+    network, teacher, centre = nn.Linear(2, 1), nn.Linear(2, 1), torch.zeros(2)
+    optimizer = torch.optim.Adam(network.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+    batch, loss, losses = {"image": torch.zeros(2)}, torch.zeros(()), []
+    state = {"optimizer": optimizer, "scheduler": scheduler, "teacher": teacher, "centre": centre}
+    with prepare([{"image": torch.rand(2)} for _ in range(3)], network=network) as loader:
+        loader.resume(folder, every=1, parts={name: state.pop(name) for name in named})
+        loss_function = nn.BCEWithLogitsLoss(pos_weight=torch.ones(1))
+        for _ in loader.epochs(2):
+            for batch in loader:
+                optimizer.zero_grad()
+                loss = loss_function(network(batch["image"]), torch.ones(1))
+                loss.backward()
+                optimizer.step()
+                scheduler.step()
+                teacher.load_state_dict(network.state_dict())
+                centre += batch["image"]
+                losses.append(loss.detach())
+
+
+@pytest.mark.parametrize("forgotten", [None, "optimizer", "scheduler", "teacher", "centre"])
+def test_state_that_changes_and_is_in_no_part_is_named(tmp_path, forgotten):
+    named = {"optimizer", "scheduler", "teacher", "centre"} - {forgotten}
+    _, texts = outcome(train_with_more_state, tmp_path, named)
+    assert [f"would lack {forgotten!r}, which" in text for text in texts] == [True] * bool(forgotten)
+
+
+def test_a_module_inside_a_dict_of_a_free_rank_stays_that_module(tmp_path):
+    for _ in range(2):
+        head = nn.Linear(1, 1)
+        held = {"head": head, "seen": []}
+        with prepare(range(3), uneven="free") as loader:
+            loader.resume(tmp_path, every=1, parts={"held": held})
+            for number in loader:
+                held["seen"].append(number)
+        assert held == {"head": head, "seen": [0, 1, 2]}
+
+
+def go_through(folder, cases):
+    with prepare(DataLoader(Dataset(cases))) as loader:
+        loader.resume(folder)
+        return [batch["id"].item() for _ in loader.epochs(1) for batch in loader]
+
+
+def test_a_finished_job_with_other_data_is_told_of(tmp_path):
+    assert outcome(go_through, tmp_path, records(4)) == ([0, 1, 2, 3], [])
+    assert outcome(go_through, tmp_path, records(4)) == ([], [])
+    ran, texts = outcome(go_through, tmp_path, records(8)[4:])
+    assert (ran, ["that job had other data" in text for text in texts]) == ([], [True])
+
+
+class CountsLoads(nn.Linear):
+    loads = 0
+
+    def load_state_dict(self, state):
+        self.loads += 1
+        return super().load_state_dict(state)
+
+
+def accumulate(folder, crash_at=None, *, steps_first=False):
+    """Windows of two batches. With `steps_first`, a window's step comes just before the next one's backward pass."""
+    torch.manual_seed(0)
+    network = CountsLoads(1, 1)
+    optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.5)
+    with prepare(range(6), network=network) as loader:
+        loader.resume(folder, every=1, parts={"optimizer": optimizer})
+        for number in loader:
+            if number == crash_at:
+                raise Crash
+            if number % 2 == 0 and steps_first:
+                optimizer.step()
+            if number % 2 == 0:
+                optimizer.zero_grad(set_to_none=False)
+            network(torch.tensor([number + 1.0])).sum().backward()
+            if number % 2 == 1 and not steps_first:
+                optimizer.step()
+    return weights(network), network.loads
+
+
+@pytest.mark.parametrize(("crash_at", "steps_first", "gradients"), [(2, False, 0), (3, False, 2), (3, True, 2)])
+def test_only_gradients_that_are_yet_to_be_applied_are_saved(tmp_path, crash_at, steps_first, gradients):
+    with pytest.raises(Crash):
+        accumulate(tmp_path / "stopped", crash_at, steps_first=steps_first)
+    assert len(torch.load(tmp_path / "stopped/resume.pt")["parts"]["optimizer"]["gradients"]) == gradients
+    found, loads = accumulate(tmp_path / "stopped", steps_first=steps_first)
+    assert (gap(found, accumulate(tmp_path / "whole", steps_first=steps_first)[0]), loads) == (0, 1)

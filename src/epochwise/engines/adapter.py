@@ -117,6 +117,7 @@ class Adapter:
         self.make_hooks: Callable[[Engine, Adapter], EngineHooks] | None = None
         self.stepped: set[int] = set()  # the ids of the optimizers that the latest step has used
         self.syncs_each_step = False  # A request to stop is heard before another step runs.
+        self.latest_records = 0  # how many the latest step has had
         self._hooks = EngineHooks()
         self._epoch: Epoch | None = None  # the latest of this run
         self._running: Running | None = None
@@ -178,6 +179,7 @@ class Adapter:
             return step_function()
         self.checkpoints.before_step()
         self._latest, self.stepped = (feed.position.steps, step.batch.rows, step.counts), set()
+        self.latest_records = step.records
         try:
             with self.epoch.running(step, retries=True) as self._running, self._global_loss():
                 self.stepped = self._running.optimizers
@@ -227,6 +229,13 @@ class Adapter:
         self._epoch_metrics().load_state_dict(saved)
         if is_whole:
             self._resumed_at = None  # Each of them has seen batches.
+
+    def save_own_metrics(self) -> dict[str, Any]:
+        return self._epoch_metrics().own_state()
+
+    def resume_own_metrics(self, saved: dict[str, Any]) -> None:
+        self._epoch_metrics().load_own_state(saved)
+        self._resumed_at = None
 
     def _epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run
@@ -324,9 +333,9 @@ class Adapter:
         if feed.run.in_lockstep:
             stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
             set_stop(self._engine, stop)
-        else:
-            feed.run.control.look_for_failure()
         self._hooks.settled(event, stop)
+        if not feed.run.in_lockstep:  # It comes last, so that the case that has just run can still be saved.
+            feed.run.control.look_for_failure()
 
     def _hold_back_stop(self, fire: Fire) -> None:
         fire()
@@ -356,6 +365,8 @@ class Adapter:
             engine, self._step = self._engine, None
             self.counters.end_epoch()
             vars(engine.state)["filler"] = False
+            if self.epoch.is_over and not stop_of(engine) and engine.state.iteration != engine.state.max_iters:
+                self._hooks.steps_done()
             self._stops = self.epoch.end(stop_of(engine), needs_steps=engine.state.max_iters is not None)
             if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
                 set_stop(engine, self._stops)

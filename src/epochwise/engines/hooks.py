@@ -15,6 +15,9 @@ class EngineHooks:
     def epoch_entered(self) -> None:
         """Metrics have been reset, and the first batch has not been asked for."""
 
+    def steps_done(self) -> None:
+        """This rank has run all steps of the epoch, and is about to wait for the others."""
+
     def firing(self, event: Any, fire: Fire) -> None:
         """Around the handlers of ITERATION_COMPLETED and EPOCH_COMPLETED."""
         fire()

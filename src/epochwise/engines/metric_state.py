@@ -44,6 +44,10 @@ class Pool:
         vars(self.holder).update(state)
         self.note_step(-1, [0])
 
+    def take_own(self, own: Any) -> None:
+        """Go on from what `own` gave on this rank."""
+        vars(self.holder).update(self.pooled([own]))
+
 
 class Rows(Pool):
     """State that is lists with a row per sample. Rows are put back in the order of the records."""
@@ -66,6 +70,11 @@ class Rows(Pool):
     def own(self) -> Any:
         self.note_step(2**62, [0])
         return self._places, self.lists()
+
+    def take_own(self, own: Any) -> None:
+        super().take_own(own)
+        places = [(step, record) for step, record in own[0]]
+        self._places = [places[row] for _, row in in_record_order([places])]
 
     def merged(self, parts: list[Any]) -> list[list[Any]]:
         order = in_record_order([places for places, _ in parts])

@@ -82,16 +82,34 @@ class EpochMetrics:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """The first rank takes over all that is pooled. Of other metrics, each rank takes its own."""
-        device, rank = getattr(self._engine.state, "device", None), self._control.rank
+        rank = self._control.rank
         for name, pool in self._pools.items():
             if rank == 0 and name in saved["pooled"]:
-                place = getattr(pool.owner, "_device", None) if pool.holder is pool.owner else device
-                pool.take(_on_device(saved["pooled"][name], place))
+                pool.take(_on_device(saved["pooled"][name], self._device_of(pool)))
                 self._had_records = True
         for index, metric in enumerate(self._others):
             theirs = saved["others"][0 if isinstance(metric, RunningAverage) else rank :]
             if theirs and len(theirs[0]) == len(self._others):
                 vars(metric).update(_on_device(theirs[0][index], metric._device))
+
+    def own_state(self) -> dict[str, Any]:
+        """What the metrics have seen on this rank. It waits for nobody."""
+        pools = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else {}
+        return {"had records": self._had_records, "pools": pools, "others": [tallies_of(each) for each in self._others]}
+
+    def load_own_state(self, saved: dict[str, Any]) -> None:
+        self._had_records = saved["had records"]
+        for name, pool in self._pools.items():
+            if name in saved["pools"]:
+                pool.take_own(_on_device(saved["pools"][name], self._device_of(pool)))
+        if len(saved["others"]) == len(self._others):
+            for metric, tallies in zip(self._others, saved["others"]):
+                vars(metric).update(_on_device(tallies, metric._device))
+
+    def _device_of(self, pool: Pool) -> Any:
+        if pool.holder is pool.owner:
+            return getattr(pool.owner, "_device", None)
+        return getattr(self._engine.state, "device", None)
 
     def _average(self, average: RunningAverage, counts: tuple[int, ...], output: Any) -> None:
         """In place of its mean over ranks, the mean over real samples."""

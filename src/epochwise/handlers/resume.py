@@ -10,6 +10,7 @@ from ignite.handlers import EpochOutputStore, FastaiLRFinder
 from epochwise.engines.adapter import Adapter, adapter_of
 from epochwise.engines.hooks import EngineHooks
 from epochwise.engines.internals import all_handlers
+from epochwise.resume.evaluation import EvaluationResumer
 from epochwise.resume.records import SAVERS
 from epochwise.resume.resumer import Resumer
 from epochwise.saving.checkpointer import checked_arguments
@@ -23,7 +24,7 @@ class ResumeHandler:
 
     Args:
         directory: Where the checkpoints are kept. Rank 0 writes, and every rank must be able to read.
-        every: Also save every so many steps.
+        every: Also save every so many steps. An evaluator saves every so many cases of each rank.
         parts: More state, by name: anything with `state_dict` and `load_state_dict`, a tensor, a random generator, or
             a dict or list, which is filled in place. A plain Ignite engine names its networks and optimizers here.
             None leaves out the part that was found under that name.
@@ -48,4 +49,6 @@ class ResumeHandler:
             return EngineHooks()  # A search for the learning rate is no part of the job, so it neither loads nor saves.
         if not adapter.feed.options.seeds_order:
             raise EpochwiseError("ResumeHandler needs a PipelineHandler on the same engine, to keep the data's order.")
-        return Resumer(engine, adapter, self._folder, self._every, self._parts, self._built)
+        role = adapter.feed.run.role
+        kind = EvaluationResumer if role.uneven == "free" and not role.trains else Resumer
+        return kind(engine, adapter, self._folder, self._every, self._parts, self._built)

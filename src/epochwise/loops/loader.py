@@ -21,6 +21,7 @@ from epochwise.loops.gather import gather
 from epochwise.loops.networks import remember
 from epochwise.loops.resume import FreeResumer, MetricRows, Resumer, with_networks
 from epochwise.loops.steps import FetchedStep, Loop
+from epochwise.loops.variables import Variables
 from epochwise.order.position import KEY, Position
 from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.saving.checkpointer import checked_arguments
@@ -170,6 +171,8 @@ class PreparedLoader:
             )
         self._has_numbered = True
         numbers, resumer = range(start + done, start + count), self._epochs.resumer
+        if resumer is not None and count > 0 and not numbers:
+            resumer.compare_finished_job()
         return iter(numbers) if resumer is None else resumer.epochs(numbers)
 
     def resume(
@@ -193,10 +196,11 @@ class PreparedLoader:
             raise ValueError(f"Call resume once, before the loop, but {self._name} has had it or is inside a step.")
         parts = {name: each for name, each in parts.items() if each is not self}
         role = self._role()
+        variables = Variables(sys._getframe(1), left_out=[name for name, each in parts.items() if each is None])
         if role.trains:
-            resumer = Resumer(self._feed, folder, every, with_networks(parts, role.networks))
+            resumer = Resumer(self._feed, folder, every, with_networks(parts, role.networks), variables)
         else:
-            resumer = FreeResumer(self._feed, folder, every, parts)
+            resumer = FreeResumer(self._feed, folder, every, parts, variables)
         if (position := resumer.open()) is not None:
             self._epochs.restore(position)
         self._epochs.resumer = resumer

@@ -4,6 +4,7 @@ It saves just before a step, and when `epochs` moves on. It never saves after an
 that follows the inner loop. So a resumed epoch always has a step left, and that code runs once for each epoch.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from monai.metrics import Cumulative
 
 from epochwise.feed.feed import DataFeed
 from epochwise.loops.steps import Loop
+from epochwise.loops.variables import Variables
 from epochwise.order.position import Position
 from epochwise.order.steps import Step
+from epochwise.saving.applied import AppliedGradients
 from epochwise.saving.checkpointer import Checkpoint, Checkpointer
+from epochwise.saving.finished import data_mark, warn_of_other_data
 from epochwise.saving.own_progress import OwnProgress
 from epochwise.saving.preemption import signal_in
 from epochwise.utils.generators import own_turn
@@ -54,13 +58,20 @@ class Resumer:
 
     _is_free = False
 
-    def __init__(self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any]) -> None:
-        self._feed, self._every, self._parts = feed, every, parts
+    def __init__(
+        self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any], variables: Variables
+    ) -> None:
+        self._feed, self._every, self._parts, self._variables = feed, every, parts, variables
+        self._uneven = "exact" if feed.options.uneven == "auto" else feed.options.uneven
+        self._data_mark = data_mark(feed, feed.fetcher.data, self._uneven)
         self._checkpointer = Checkpointer(folder, parts, feed.meet())
         self._signals = self._checkpointer.signals
         self._loaded: Checkpoint | None = None  # until the job has gone on from it
         self._is_saved = True  # No epoch has ended since the last checkpoint.
         self._in_epochs = False
+        self._has_run = False  # more than a look at the first batch
+        self._applied = AppliedGradients(self._checkpointer.holdings.parts)
+        self._undoing = contextlib.ExitStack()  # Closing it puts back what has changed since the restoring.
 
     def open(self) -> Position | None:
         """Take back the state of the last checkpoint, and return its position."""
@@ -74,8 +85,16 @@ class Resumer:
                 f"A plain loop can go on only from its own checkpoints, but {self._loaded.path} is an engine's. Give "
                 "another directory."
             )
-        self._restore()
+        self._checkpointer.restore_parts(self._loaded)
+        self._restore_generators()
+        self._note_restored()
         return Position.from_plain(self._extra["position"])
+
+    def compare_finished_job(self) -> None:
+        """No epoch is left, so no step will run that could notice other data."""
+        if self._loaded is not None and self._checkpointer.control.rank == 0:
+            marks = self._extra.get("data"), self._data_mark
+            warn_of_other_data(self._feed, self._feed.fetcher.data, self._uneven, self._checkpointer.folder, marks)
 
     def epochs(self, numbers: range) -> Iterator[int]:
         self._in_epochs = True
@@ -95,14 +114,16 @@ class Resumer:
     def before_first_step(self, loop: Loop) -> None:
         self._checkpointer.control = loop.epoch.run.control
         self._signals.listen()
-        if self._loaded is None:
-            return
-        if not self._in_epochs:
+        if self._loaded is not None and not self._in_epochs:
             self._check_epoch_count()
-        if not Position.from_plain(self._extra["position"]).epoch_done:
-            self._restore()  # The code at the top of the epoch has run a second time, and may have reset a sum.
+        if self._goes_on_in_epoch:
+            self._undoing.close()  # The code at the top of the epoch has run a second time, and may have reset a sum.
+            self._restore_generators()
+            self._note_restored()  # This may be only a look at the first batch.
             if (seen := self._extra.get("seen")) is not None and (self._is_free or loop.epoch.run.control.ranks == 1):
                 loop.take_over(seen)
+        if not self._has_run:
+            self._checkpointer.watch(self._variables)
 
     def request(self) -> int:
         """For the other ranks, after a step."""
@@ -110,7 +131,7 @@ class Resumer:
 
     def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
         if loop.begun > 0:
-            self._loaded = None
+            self._go_on()
             iteration = self._feed.position.iteration
             is_due = is_last or (self._every is not None and iteration % self._every == 0)
             if is_due or signal_in(loop.signals):
@@ -123,7 +144,8 @@ class Resumer:
 
     def after_epoch(self, loop: Loop, *, counts: bool) -> None:
         if counts:
-            self._loaded, self._is_saved = None, False
+            self._go_on()
+            self._is_saved = False
         if self._in_epochs:
             return
         if not loop.was_left and (number := signal_in(loop.signals) or self._signals.heard()):
@@ -132,6 +154,7 @@ class Resumer:
 
     def close(self, *, failed: bool = False) -> None:
         number = self._signals.heard()
+        self._applied.close()
         self._checkpointer.close()
         if number and not failed:
             self._signals.exit(number)
@@ -144,10 +167,17 @@ class Resumer:
     def _open_folder(self) -> Checkpoint | None:
         return self._checkpointer.open()
 
-    def _restore(self) -> None:
-        assert self._loaded is not None
-        self._checkpointer.restore_parts(self._loaded)
-        self._restore_generators()
+    @property
+    def _goes_on_in_epoch(self) -> bool:
+        return self._loaded is not None and not Position.from_plain(self._extra["position"]).epoch_done
+
+    def _note_restored(self) -> None:
+        if self._loaded is not None and self._goes_on_in_epoch:
+            self._undoing.enter_context(self._checkpointer.undoing_changes(self._loaded))
+
+    def _go_on(self) -> None:
+        """A step has run, so what changes from now on stands. The checkpoint's memory is freed."""
+        self._loaded, self._has_run, self._undoing = None, True, contextlib.ExitStack()
 
     def _restore_generators(self) -> None:
         assert self._loaded is not None
@@ -161,7 +191,8 @@ class Resumer:
 
     def _save(self, loop: Loop | None, signal: int) -> None:
         with own_turn():
-            self._checkpointer.save(self._state(loop))
+            stepped = self._applied.stepped(self._checkpointer.control)
+            self._checkpointer.save(self._state(loop) | {"data": self._data_mark}, stepped=stepped)
         self._is_saved = True
         if signal:
             self._signals.exit(signal)
@@ -199,15 +230,15 @@ class FreeResumer(Resumer):
 
     _is_free = True
 
-    def __init__(self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any]) -> None:
-        super().__init__(feed, folder, every, parts)
+    def __init__(
+        self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any], variables: Variables
+    ) -> None:
+        super().__init__(feed, folder, every, parts, variables)
         self._progress = OwnProgress(self._checkpointer, every)
-        self._own: dict[str, Any] | None = None
 
     def before_first_step(self, loop: Loop) -> None:
-        goes_on = self._loaded is not None and not Position.from_plain(self._extra["position"]).epoch_done
         super().before_first_step(loop)
-        if not goes_on:
+        if not self._goes_on_in_epoch:
             self._progress.begin_epoch({"position": self._feed.state_dict()})
 
     def request(self) -> int:
@@ -215,7 +246,7 @@ class FreeResumer(Resumer):
 
     def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
         if loop.begun > 0:
-            self._loaded = None
+            self._go_on()
         self._save_own(loop, is_due=self._progress.is_due(step.records))
         self._progress.count(step.records)
 
@@ -228,17 +259,9 @@ class FreeResumer(Resumer):
             self._signals.listen()
         super().after_epoch(loop, counts=counts)
 
-    @property
-    def _extra(self) -> Mapping[str, Any]:
-        return super()._extra if self._own is None else self._own["extra"]
-
     def _open_folder(self) -> Checkpoint | None:
         checkpoint = self._checkpointer.open(each_rank_writes=True)
-        self._own = None if checkpoint is None else self._progress.find(checkpoint)
-        return checkpoint
-
-    def _restore(self) -> None:
-        super()._restore() if self._own is None else self._progress.restore(self._own)
+        return None if checkpoint is None else self._progress.overlay(checkpoint)
 
     def _save_own(self, loop: Loop, *, is_due: bool) -> None:
         try:

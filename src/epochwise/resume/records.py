@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from ignite.handlers import EpochOutputStore
 from ignite.metrics import EpochMetric
 from monai.data import MetaTensor
 from monai.handlers import ClassificationSaver, MetricsSaver
@@ -130,6 +131,17 @@ def without_records(owner: Any, state: dict[str, Any]) -> dict[str, Any] | None:
     if isinstance(owner, EpochMetric) and any(row.ndim > 2 for rows in state.values() for row in rows):
         return None  # These are whole masks or images, and not a score or a class for each record.
     return state
+
+
+def collects_records(owner: Any) -> bool:
+    """Whether a metric, saver or store keeps names or images. Only a saver shows that before its first batch."""
+    if isinstance(owner, MetricsSaver):
+        return owner.metric_details is not None
+    if isinstance(owner, EpochMetric):
+        return any(batch.ndim > 2 for batch in (*owner._predictions[-1:], *owner._targets[-1:]))
+    if isinstance(owner, EpochOutputStore):
+        return not holds_numbers_only(getattr(owner, "data", [])[-1:])
+    return isinstance(owner, ClassificationSaver)
 
 
 def holds_numbers_only(value: Any) -> bool:

@@ -32,14 +32,19 @@ Pending = tuple[str, str]  # an event's name, and the label of the first of its 
 
 
 class Resumer(EngineHooks):
+    _each_rank_saves = False
+
     def __init__(
         self, trainer: Engine, adapter: Adapter, folder: Path, every: int | None, given: Mapping[str, Any], built: Any
     ) -> None:
         self._trainer, self._adapter, self._feed, self._every = trainer, adapter, adapter.feed, every
         self._control, self._given = adapter.feed.run.control, given
         self._in_step = self._control.ranks == 1 or adapter.feed.run.in_lockstep  # So it can save in mid-epoch.
-        if every is not None and not self._in_step:
-            raise EpochwiseError(f"every={every} needs ranks that keep in step, but they run with uneven='free'.")
+        if every is not None and not (self._in_step or self._each_rank_saves):
+            raise EpochwiseError(
+                f"To train with every={every}, ranks must keep in step, but they run with uneven='free'. Leave out "
+                "either of the two."
+            )
         inventory = Inventory(trainer, given)
         inventory.check()
         self._checkpointer = Checkpointer(
@@ -55,7 +60,9 @@ class Resumer(EngineHooks):
         self._last_step: dict[str, Any] = {}
         self._has_seen_a_batch = False
         self._checkpoint = self._checkpointer.open(  # It is kept until the job has gone on from it.
-            classes=format_1.classes_in(parts), upgrade=lambda content: format_1.upgrade(content, parts, built)
+            each_rank_writes=self._each_rank_saves,
+            classes=format_1.classes_in(parts),
+            upgrade=lambda content: format_1.upgrade(content, parts, built),
         )
 
     def started(self, fire: Fire) -> None:
@@ -101,15 +108,12 @@ class Resumer(EngineHooks):
         stop |= self._signals.request() if self._control.ranks == 1 else 0
         number = signal_in(stop)
         if event == Events.ITERATION_COMPLETED:
-            if not self._has_seen_a_batch:  # A handler may keep the first batch, which no save would recognise.
-                self._has_seen_a_batch = True
-                self._look_for_records()
+            self._note_first_batch()
             ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED)
             if not self._in_step or (stop & StopRequest.OF_ENGINE and not ends_run):  # The epoch's end follows at once.
                 return self._feed.run.request_stop(stop & ~StopRequest.OF_ENGINE)
             state = self._trainer.state
-            due = state.iteration == state.max_iters or (self._every and state.iteration % self._every == 0)
-            if not (due or number or ends_run):
+            if not (state.iteration == state.max_iters or self._is_due() or number or ends_run):
                 return None
         self._save(None)
         return self._signals.exit(number) if number else None
@@ -121,25 +125,39 @@ class Resumer(EngineHooks):
         finally:
             self._checkpointer.close()
 
+    def _is_due(self) -> bool:
+        return self._every is not None and self._trainer.state.iteration % self._every == 0
+
     def _save(self, pending: Pending | None) -> None:
         """All ranks take part."""
+        self._checkpointer.save(self._extra(pending), stepped=self._adapter.stepped)
+
+    def _notes(self) -> dict[str, Any]:
+        """This rank's own, for `_take_notes`."""
         state = self._trainer.state
-        self._look_for_records()
-        own = {
+        return {
             "starts": self._starts.observed,
             "batch": records.outline(state.batch),
             "output": records.outline_with_losses(state.output, state.batch),
         }
-        step_loss = vars(state).get("step_loss")
-        extra = {
+
+    def _extra(self, pending: Pending | None) -> dict[str, Any]:
+        self._look_for_records()
+        step_loss = vars(self._trainer.state).get("step_loss")
+        return {
             "trainer": self._adapter.exact_state(epoch_open=pending is not None),
             "pending": pending,
-            "by rank": self._control.exchange(to_plain(own)),
+            "by rank": self._control.exchange(to_plain(self._notes())),
             "step loss": float(step_loss) if isinstance(step_loss, StepLoss) else None,
             "data": self._data_mark,
             **self._metrics(pending),
         }
-        self._checkpointer.save(extra, stepped=self._adapter.stepped)
+
+    def _note_first_batch(self) -> None:
+        """A handler may keep the first batch, which no save would recognise."""
+        if not self._has_seen_a_batch:
+            self._has_seen_a_batch = True
+            self._look_for_records()
 
     def _look_for_records(self) -> None:
         for values in self._values:
@@ -217,7 +235,12 @@ class Resumer(EngineHooks):
 
     def _go_on_from(self, checkpoint: Checkpoint) -> None:
         """No more handlers run again, so none can reset a metric or draw a number that the checkpoint has drawn."""
-        self._checkpoint, extra = None, checkpoint.extra
+        self._checkpoint = None
+        self._restore_metrics(checkpoint)
+        self._checkpointer.restore_generators(checkpoint)
+
+    def _restore_metrics(self, checkpoint: Checkpoint) -> None:
+        extra = checkpoint.extra
         lacking = extra.get("metrics that lack records", [])
         if "metrics" in extra:
             is_whole = all(name in extra["metrics"]["pooled"] for name in lacking)
@@ -227,4 +250,3 @@ class Resumer(EngineHooks):
                 f"A checkpoint holds no record's content, so for this one epoch {', '.join(map(repr, lacking))} lacks "
                 "the names or images of the records from before the resume. To have them saved, add it to parts=."
             )
-        self._checkpointer.restore_generators(checkpoint)

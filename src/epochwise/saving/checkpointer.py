@@ -188,6 +188,8 @@ class Checkpointer:
         """Replace a small file of this rank's own, atomically. Its name is the rank's number unless one is given."""
         path = self._own_file(str(self.control.rank) if name is None else name)
         with self.signals.saving():
+            if self._unsaved is not None:
+                self._unsaved.before_save()
             os.replace(write_unfinished({"state": to_plain(dict(state))}, path), path)
 
     def read_own(self) -> dict[str, dict[str, Any]]:
@@ -200,7 +202,10 @@ class Checkpointer:
                 if path.exists():
                     warn(f"{path} is damaged ({summary(error).splitlines()[0]}), so the work that it lists runs again.")
                 continue
-            found[path.stem.removeprefix("rank-")] = from_plain(state, None, self.devices)
+            # A part decodes its own state, as only it knows the objects that were kept out.
+            found[path.stem.removeprefix("rank-")] = {
+                key: each if key == "parts" else from_plain(each, None, self.devices) for key, each in state.items()
+            }
         return found
 
     def remove_own(self, names: Iterable[str]) -> None:

@@ -6,11 +6,12 @@ another number of ranks the cases fall differently, so the files do not count, a
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from epochwise.saving.checkpointer import Checkpoint, Checkpointer
-from epochwise.saving.generators import load_generators, save_generators
+from epochwise.saving.generators import save_generators
 from epochwise.utils.messages import EpochwiseError
 
 _START = "start of the epoch"
@@ -19,22 +20,27 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class OwnProgress:
-    def __init__(self, checkpointer: Checkpointer, every: int | None) -> None:
-        self._checkpointer, self._every = checkpointer, every
+    """`constant` names the parts that do not change in an epoch, so that a rank's file need not hold them."""
+
+    def __init__(self, checkpointer: Checkpointer, every: int | None, constant: Collection[str] = ()) -> None:
+        self._checkpointer, self._every, self._constant = checkpointer, every, constant
         self._start: str | None = None  # It names the checkpoint that the files go on from.
         self._unsaved = 0  # cases
         self._next_look = 0.0
 
-    def find(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
-        """What this rank has saved since the checkpoint, with its `extra` under that key."""
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a checkpoint that the ranks' files can go on from."""
+        return self._start is not None
+
+    def overlay(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint, with what this rank has saved since in place of what it held."""
         control, self._start = self._checkpointer.control, checkpoint.extra.get(_START)
         own = self._checkpointer.read_own().get(str(control.rank))
-        return own if own is not None and (own["start"], own["ranks"]) == (self._start, control.ranks) else None
-
-    def restore(self, own: Mapping[str, Any]) -> None:
-        holdings, devices = self._checkpointer.holdings, self._checkpointer.devices
-        holdings.load(own["parts"], devices, self._checkpointer.folder)
-        load_generators(own["generators"], holdings.generators, devices)
+        if own is None or (own["start"], own["ranks"]) != (self._start, control.ranks):
+            return checkpoint
+        newer = {"parts": checkpoint.content["parts"] | own["parts"], "generators": [own["generators"]] * control.ranks}
+        return replace(checkpoint, extra=checkpoint.extra | own["extra"], content=checkpoint.content | newer)
 
     def begin_epoch(self, extra: Mapping[str, Any]) -> None:
         """All ranks call it together, unless they go on with an epoch that has begun before."""
@@ -55,11 +61,14 @@ class OwnProgress:
             {
                 "start": self._start,
                 "ranks": checkpointer.control.ranks,
-                "parts": {name: part.save() for name, part in holdings.parts.items()},
+                "parts": {name: part.save() for name, part in holdings.parts.items() if name not in self._constant},
                 "generators": save_generators(holdings.generators, checkpointer.devices),
                 "extra": dict(extra),
             }
         )
+        self.note_saved()
+
+    def note_saved(self) -> None:
         self._unsaved = 0
 
     def signal(self) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from epochwise.saving.parts import TORCH_SCHEDULERS, Network, Part
+from epochwise.saving.optimizers import Optimizer
+from epochwise.saving.parts import TORCH_SCHEDULERS, Network, Part, Schedule
 from epochwise.saving.plain import checksum
 from epochwise.step.sharding import is_sharded
 from epochwise.utils.code import closure_values, global_values
@@ -79,9 +80,15 @@ class UnsavedState:
                 if unsaved:
                     yield name, ("tensor" if unsaved[0] is thing else "module", *map(_sample, unsaved))
             elif isinstance(thing, _TRAINERS):
-                yield name, ("trainer", id(thing))
+                yield name, ("trainer", id(thing), self._progress_of(thing))
             if depth < _DEEPEST:
                 queue.extend((label, each, depth + 1) for label, each in _contents(name, thing))
+
+    def _progress_of(self, thing: Any) -> object:
+        """If a part of its kind is saved, it may be inside that one, as a warm-up is inside a `SequentialLR`."""
+        if isinstance(thing, torch.optim.Optimizer):
+            return not any(isinstance(part, Optimizer) for part in self._parts) and bool(thing.state)
+        return not any(isinstance(part, Schedule) for part in self._parts) and getattr(thing, "last_epoch", None)
 
 
 def _contents(name: str, thing: Any) -> Iterable[tuple[str, Any]]:
