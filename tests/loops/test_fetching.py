@@ -12,7 +12,7 @@ from torch import nn
 
 from epochwise import EpochwiseError, Stream, prepare
 from support.ranks import rank, run_ranks, world
-from support.shapes import ahead
+from support.shapes import ahead, for_ever
 from support.toys import Sample, augmented, flat, gap, model, outcome, plain, records, weights, wrapped
 
 
@@ -86,6 +86,31 @@ def test_a_thread_that_loads_does_not_disturb_the_draws_of_a_step():
     expected = train_with_dropout(prefetch=False)
     for found in (train_with_dropout(prefetch=True), *run_ranks(2, train_with_dropout, True)):
         assert gap(found, expected) < 1e-9
+
+
+def test_one_rank_is_told_of_a_prefetcher_if_its_dropout_depends_on_the_step():
+    network = nn.Sequential(nn.Dropout(), nn.Linear(3, 1))
+    batches = ahead(prepare(DataLoader(torch.ones(6, 3), batch_size=2), network=network, invariant=True))
+    with pytest.raises(EpochwiseError, match="read ahead of the training"):
+        [network(batch).sum().backward() for batch in batches]
+
+
+def close_while_a_thread_opens_the_next_epoch():
+    counts = []
+    for _ in range(6):
+        network = wrapped(model())
+        with prepare(DataLoader(Dataset(records(7), Sample())), network=network) as loader:
+            steps = iter(ThreadBuffer(for_ever(loader.steps), 2))
+            for step in itertools.islice(steps, 6):
+                with step:
+                    network(step.batch["image"]).sum().backward()
+        counts.append(loader.report["steps"])
+        steps.close()
+    return counts
+
+
+def test_a_loader_can_be_closed_while_a_thread_opens_the_next_epoch():
+    assert run_ranks(2, close_while_a_thread_opens_the_next_epoch, seconds=120) == [[2] * 6] * 2
 
 
 def break_at_step_2(prefetch, who):

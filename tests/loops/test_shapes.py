@@ -8,8 +8,7 @@ from support import shapes
 from support.ranks import run_ranks
 from support.toys import gap, outcome
 
-ALWAYS, WITH_EFFECTS, ON_RANKS = "always", "on several ranks, or with invariant", "on several ranks"
-WITH_INVARIANT, WITH_BOTH = "with invariant", "with invariant on several ranks"
+ALWAYS, ON_RANKS, WITH_BOTH = "always", "on several ranks", "with invariant on several ranks"
 
 
 class Told(NamedTuple):
@@ -21,8 +20,7 @@ class Told(NamedTuple):
 
     def applies(self, ranks, invariant):
         several = ranks > 1
-        cases = {ON_RANKS: several, WITH_INVARIANT: invariant, WITH_EFFECTS: several or invariant}
-        return (cases | {ALWAYS: True, WITH_BOTH: several and invariant})[self.when]
+        return {ALWAYS: True, ON_RANKS: several, WITH_BOTH: several and invariant}[self.when]
 
 
 EQUAL = None
@@ -37,15 +35,15 @@ SHAPES = {
     shapes.steps_of_two_loaders: EQUAL,
     shapes.steps_out_of_order: Told(ALWAYS, "error", "step 3 was begun before step 1"),
     shapes.steps_run_twice: Told(ALWAYS, "error", "step 1 has been begun before"),
-    shapes.batches_one_ahead: Told(WITH_EFFECTS, "error", "loader.steps()"),
-    shapes.batches_ahead_across_epochs: Told(WITH_EFFECTS, "error", "loader.steps()"),
-    shapes.batches_all_fetched_first: Told(WITH_EFFECTS, "error", "outside any step"),
-    shapes.batches_from_a_thread: Told(WITH_EFFECTS, "error", "loader.steps()"),
-    shapes.cycled_by_itertools: Told(WITH_EFFECTS, "warning", "itertools.cycle"),
+    shapes.batches_one_ahead: Told(ON_RANKS, "error", "loader.steps()"),
+    shapes.batches_ahead_across_epochs: Told(ON_RANKS, "error", "loader.steps()"),
+    shapes.batches_all_fetched_first: Told(ON_RANKS, "error", "outside any step"),
+    shapes.batches_from_a_thread: Told(ON_RANKS, "error", "loader.steps()"),
+    shapes.cycled_by_itertools: Told(ON_RANKS, "warning", "itertools.cycle"),
     shapes.cycled_by_a_generator: EQUAL,
     shapes.iterator_restarted_by_hand: EQUAL,
     shapes.next_len_times: EQUAL,
-    shapes.a_new_iterator_for_each_step: Told(WITH_INVARIANT, "error", "keep the iterator"),
+    shapes.a_new_iterator_for_each_step: Told(WITH_BOTH, "error", "keep the iterator"),
     shapes.a_look_before_the_epochs: EQUAL,
     shapes.a_look_inside_the_loop: Told(ALWAYS, "error", "iter(loader) has ended its epoch"),
     shapes.the_first_batch_left_out: EQUAL,
@@ -56,6 +54,15 @@ SHAPES = {
     shapes.zipped_alike: EQUAL,
     shapes.zipped_unlike: Told(ON_RANKS, "error", "drop_last=True"),
     shapes.zipped_unlike_with_drop_last: EQUAL,
+    shapes.zipped_behind_a_prefetcher: Told(ON_RANKS, "error", "loader.steps()"),
+    shapes.zipped_with_a_cycle: Told(ON_RANKS, "warning", "itertools.cycle"),
+    shapes.zipped_with_an_evaluation_loader: Told(ON_RANKS, "warning", "its samples are not weighed"),
+    shapes.a_copied_batch_of_another_loader_in_each_step: Told(ON_RANKS, "warning", "next(iter(loader))"),
+    shapes.losses_summed_over_steps: Told(ON_RANKS, "error", "ended between the two"),
+    shapes.a_backward_pass_after_the_step: Told(ON_RANKS, "error", "ended between the two"),
+    shapes.steps_that_are_never_begun: Told(ALWAYS, "error", "dropped without being begun"),
+    shapes.a_second_network_that_is_not_named: Told(ON_RANKS, "warning", "not in its network="),
+    shapes.saliency_between_epochs: EQUAL,
     shapes.two_loaders_alternating: Told(ON_RANKS, "warning, and equal", "Two steps are open"),
     shapes.a_gan_that_toggles: EQUAL,
     shapes.mean_teacher: EQUAL,
@@ -108,7 +115,7 @@ def fault_of(shape, count, invariant, ranks, result, said):
     ],
 )
 def test_each_shape_has_its_stated_outcome(ranks, invariant):
-    for rank, outcomes in enumerate(run_ranks(ranks, run_each, invariant, seconds=150)):
+    for rank, outcomes in enumerate(run_ranks(ranks, run_each, invariant, seconds=240)):
         faults = {
             (rank, name, count): fault_of(getattr(shapes, name), count, invariant, ranks, *found)
             for (name, count), found in outcomes.items()

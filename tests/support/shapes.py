@@ -282,6 +282,65 @@ def zipped_unlike_with_drop_last(job):
         job.apply(job.loss(one) + job.network(other["image"]).square().mean())
 
 
+def zipped_behind_a_prefetcher(job):
+    for one, other in ahead(zip(job.loader(), job.loader(start=50))):
+        job.apply(job.loss(one) + job.loss(other))
+
+
+def zipped_with_a_cycle(job):
+    for one, other in zip(itertools.cycle(job.loader(6, start=50)), job.loader()):
+        job.apply(job.loss(one) + job.loss(other))
+
+
+def zipped_with_an_evaluation_loader(job):
+    for one, other in zip(job.loader(12), job.loader(30, start=50, uneven="free")):
+        job.apply(job.loss(one) + job.loss(other))
+
+
+def a_copied_batch_of_another_loader_in_each_step(job):
+    other = job.loader(12, start=50)
+    for batch in job.loader():
+        job.train(copy.deepcopy(next(iter(other))))
+        job.train(batch)
+
+
+def losses_summed_over_steps(job):
+    losses = []
+    for number, batch in enumerate(job.loader()):
+        losses.append(job.loss(batch))
+        if number == 2:
+            job.apply(sum(losses))
+
+
+def a_backward_pass_after_the_step(job):
+    for step in job.steps(job.loader()):
+        with step:
+            loss = job.loss(step.batch)
+        job.apply(loss)
+
+
+def steps_that_are_never_begun(job):
+    for step in job.steps(job.loader()):
+        job.train(step.batch)
+
+
+def a_second_network_that_is_not_named(job):
+    head, optimizer = job.new_network()
+    head.eval()
+    for batch in job.loader():
+        job.train(batch)
+        job.apply(job.loss(batch, head), optimizer)
+
+
+def saliency_between_epochs(job):
+    loader = job.loader()
+    for _ in range(2):
+        for batch in loader:
+            job.train(batch)
+        job.network.eval()(torch.ones(2, 1, 6, dtype=torch.float64)).sum().backward()
+        job.network.train()
+
+
 def two_loaders_alternating(job):
     loaders = job.loader(), job.loader(30, start=50)
     sources = [for_ever(lambda each=each: each) for each in loaders]

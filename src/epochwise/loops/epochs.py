@@ -1,7 +1,10 @@
 """The epochs of a prepared loader: how one begins, and whether it counts once it has ended."""
 
+import contextlib
 import itertools
 import logging
+import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -22,6 +25,8 @@ from epochwise.ranks.control import ControlGroup, blame_everywhere
 from epochwise.ranks.roll_call import side_group
 from epochwise.utils.messages import summary
 
+_SECONDS_FOR_A_PREFETCHER = 5.0
+
 
 class Epochs:
     """Behind a prefetcher, the next epoch may be fetched while the steps of this one still run."""
@@ -38,6 +43,8 @@ class Epochs:
         self._before_looks: Position | None = None
         self._default_seed: int | None = None
         self._side_groups = itertools.count()
+        self._beginning = threading.RLock()
+        self._interruptions = 0
 
     @property
     def report(self) -> Report | None:
@@ -47,21 +54,36 @@ class Epochs:
         return next(filter(None, reports), None)
 
     def begin(self, role: Role, *, fetches_ahead: bool, cause: str) -> Loop:
-        for loop in list(self.open):
-            if not (fetches_ahead and loop.may_still_run):
-                loop.close(cause)
-        try:
-            loop = self._new_loop(role, fetches_ahead=fetches_ahead)
-        except BaseException as error:
-            self.fail(error)
-            raise
-        self.open.append(loop)
+        with self._beginning:
+            for loop in list(self.open):
+                if not (fetches_ahead and loop.may_still_run):
+                    loop.close(cause)
+            interruptions = self._interruptions
+            try:
+                loop = self._new_loop(role, fetches_ahead=fetches_ahead)
+            except BaseException as error:
+                if interruptions == self._interruptions:  # Else the script has no more use for this epoch.
+                    self.fail(error)
+                raise
+            self.open.append(loop)
         return loop
 
     def close(self, cause: str | None = None) -> None:
         """With a `cause`, it is an error if the user's loop goes on."""
-        for loop in list(self.open):
-            loop.close(cause)
+        with self.none_beginning():
+            for loop in list(self.open):
+                loop.close(cause)
+
+    @contextlib.contextmanager
+    def none_beginning(self) -> Iterator[None]:
+        """Lets a prefetcher finish opening the next epoch. It never will if another rank's prefetcher has stopped."""
+        is_free = self._beginning.acquire(timeout=_SECONDS_FOR_A_PREFETCHER)
+        self._interruptions += not is_free
+        try:
+            yield
+        finally:
+            if is_free:
+                self._beginning.release()
 
     def restore(self, position: Position) -> None:
         self.close()
@@ -83,7 +105,7 @@ class Epochs:
         loop.epoch.journal.begin(iteration=self.feed.position.iteration)
         if self.resumer is not None:
             self.resumer.before_first_step(loop)
-        self.watch.begin_epoch(loop.epoch.run.effects.setting, is_needed=not loop.epoch.fetches_ahead)
+        self.watch.begin_epoch(loop.epoch.run.effects.setting)
 
     def request(self) -> int:
         return 0 if self.resumer is None else self.resumer.request()
@@ -156,8 +178,7 @@ class Epochs:
 
     def _seed(self, role: Role) -> int:
         if self._default_seed is None and self.feed.options.seed is None:
-            trains = role.trains and (bool(role.networks) or torch.is_grad_enabled())
-            self._default_seed = next_seed(trains=trains)
+            self._default_seed = next_seed(trains=role.trains and torch.is_grad_enabled())
         return self._default_seed or 0
 
     def _evaluated(self, role: Role, control: ControlGroup) -> tuple[torch.nn.Module, ...]:

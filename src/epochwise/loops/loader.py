@@ -228,7 +228,8 @@ class PreparedLoader:
         """The position, the same on every rank. It counts the steps that have been begun, the running one included."""
         loop, counted = self._running_loop(), self._epochs.counted
         if loop is not None:
-            self._epochs.watch.check_checkpoint()
+            if not loop.epoch.fetches_ahead:
+                self._epochs.watch.check_checkpoint()
             return {KEY: self._feed.state_dict(loop.epoch.journal.after_next_step())}
         was_cut = counted is not None and counted is self._epochs.latest and not counted.is_whole
         if counted is not None and was_cut and self._feed.opener.once.first("state after a break"):
@@ -246,8 +247,9 @@ class PreparedLoader:
 
     def close(self) -> None:
         """End the workers and the saving of checkpoints. Another `for` starts the workers again."""
-        self._epochs.close()
-        self._feed.close()
+        with self._epochs.none_beginning():
+            self._epochs.close()
+            self._feed.close()
         self._epochs.stop_saving()
 
     def _batches(self) -> Generator[Any, None, None]:

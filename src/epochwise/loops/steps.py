@@ -32,10 +32,19 @@ class FetchedStep:
     """
 
     def __init__(self, loop: "Loop", step: Step, number: int, *, is_last: bool) -> None:
-        self.batch: Any = step.data
+        self._batch: Any = step.data
         self.filler: bool = step.filler
         self._loop, self._step, self._number, self._is_last = loop, step, number, is_last
         self._owner = loop.owner  # The script may hold nothing else of the loader.
+
+    @property
+    def batch(self) -> Any:
+        self._loop.require_first_step()
+        return self._batch
+
+    @batch.setter
+    def batch(self, batch: Any) -> None:
+        self._batch = batch
 
     def __enter__(self) -> "FetchedStep":
         self._loop.begin_step(self._step, self._number, is_last=self._is_last)
@@ -139,6 +148,14 @@ class Loop:
         finally:
             self._after_fetching()
 
+    def require_first_step(self) -> None:
+        """A script that reads batches and never begins a step would get no epoch counted, and one order for ever."""
+        if self.begun == 0 and self._unbegun and self._unbegun[0]() is None:
+            raise EpochwiseError(
+                f"The steps of an epoch must each be run, but step 1 of {self.epoch.run.role.name} has been dropped "
+                "without being begun. Use a batch inside its step: `with step: train(step.batch)`."
+            )
+
     def begin_step(self, step: Step, number: int, *, is_last: bool) -> None:
         self._require_turn(number)
         self._running_thread = threading.get_ident()
@@ -159,8 +176,7 @@ class Loop:
             if self.epoch.fetches_ahead:
                 self._open_step.enter_context(own_turn())
             self.running = self._open_step.enter_context(self.epoch.running(step))
-            if not self.epoch.fetches_ahead:
-                self._open_step.enter_context(self._watch.step(self.running))
+            self._open_step.enter_context(self._watch.step(self.running))
             if not step.filler:
                 self.seen.append((self.epoch.position.steps, step.batch.rows))
 
@@ -326,8 +342,12 @@ class Loop:
         self.was_left, self.is_whole = True, self.epoch.is_over
         if self._watch.is_out_of_step:
             self.epoch.run.once.warn(out_of_step(self.epoch.run.role.name))
-        sent = self.epoch.leave()
-        wait_until(sent.arrived, _SECONDS_FOR_AN_ANSWER if self.epoch.run.in_lockstep else 0)
+        # Whether a prefetcher has opened one more epoch is a matter of timing, so other ranks may not know of it.
+        if self.begun or not self.epoch.fetches_ahead:
+            sent = self.epoch.leave()
+            wait_until(sent.arrived, _SECONDS_FOR_AN_ANSWER if self.epoch.run.in_lockstep else 0)
+        elif not self.is_whole:
+            self.epoch.cut_short()
         self._finish()
 
     def _finish(self) -> None:

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from epochwise.loops.origins import check_optimizer, follow_graph, note_end, storages
 from epochwise.step.hooks import Hook
 from epochwise.step.running import Running, Setting, open_steps
 from epochwise.step.weights import modules_of
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import hookable
-from epochwise.utils.walk import leaves_of
 
 _REMEMBERED_BATCHES = 16
 _REMEDY = "Fetch ahead with loader.steps(): `for step in prefetch(loader.steps()): with step: train(step.batch)`."
@@ -44,11 +45,11 @@ class Watch:
         weakref.finalize(self, self._on_gradients.close).atexit = False
         weakref.finalize(self, self._on_inputs.close).atexit = False
 
-    def begin_epoch(self, setting: Setting, *, is_needed: bool) -> None:
+    def begin_epoch(self, setting: Setting) -> None:
         self.close()
         self._setting, self._is_first_step = setting, True
         self._had_effects = self._began_untouched = self.is_out_of_step = False
-        if setting.uneven == "free" or not is_needed:
+        if setting.uneven == "free":
             return
         hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient))
         for parameter in {id(each): each for net in setting.networks for each in net.parameters()}.values():
@@ -60,20 +61,24 @@ class Watch:
         for network in hooked if setting.invariant or setting.weighs else ():
             if not isinstance(network, torch.jit.ScriptModule):
                 self._on_inputs.enter_context(network.register_forward_pre_hook(Hook(self._on_input)))
+        for wrapper in modules_of(setting.networks, DistributedDataParallel) if setting.weighs else ():
+            self._on_inputs.enter_context(wrapper.register_forward_hook(Hook(self._on_output)))
 
     @contextlib.contextmanager
     def step(self, running: Running) -> Iterator[None]:
         self._running = running
         self._had_effects |= running.has_effects
+        hook = functools.partial(check_optimizer, running)
         try:
-            yield
+            with register_optimizer_step_pre_hook(hook) if running.is_weighed else contextlib.nullcontext():
+                yield
         finally:
-            is_touched = running.is_trained or running.had_forward
+            note_end(running)
             self._running = None
-            self._began_untouched |= self._is_first_step and not is_touched
+            self._began_untouched |= self._is_first_step and not running.is_touched
             self._is_first_step = False
             if self._began_untouched or self._may_lag:
-                self._earlier.append(_storages(running.step.data))
+                self._earlier.append(storages(running.step.data))
             elif not (running.setting.invariant or running.setting.weighs):
                 self._on_gradients.close()  # There is nothing more to learn.
 
@@ -106,26 +111,32 @@ class Watch:
         if not (running.has_effects and network.training and torch.is_grad_enabled()):
             return
         loader = running.setting.loader
-        if not (self._began_untouched or self._may_lag) or len(open_steps()) > 1:
+        if not (self._began_untouched or self._may_lag):
             return
-        given = _storages(arguments) - _storages(running.step.data)
+        steps = [each.step for each in open_steps()]
+        given = storages(arguments) - storages([step.data for step in steps])
         if threading.get_ident() != running.thread or any(given & earlier for earlier in self._earlier):
             self.is_out_of_step = True
             return
         first = arguments[0] if arguments else None
-        is_other_size = isinstance(first, torch.Tensor) and first.ndim > 0 and len(first) != running.step.count
+        counts = [step.count for step in steps]
+        is_other_size = isinstance(first, torch.Tensor) and first.ndim > 0 and len(first) not in [*counts, sum(counts)]
         if is_other_size and not running.step.filler and not running.step.is_even:
             running.setting.once.warn(
                 f"The network has got another number of samples than the open step of {loader} has. If the loop "
                 f"fetches ahead, gradients get the weights of other batches. {_REMEDY}"
             )
 
+    def _on_output(self, network: torch.nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        if self._running is not None and torch.is_grad_enabled():
+            follow_graph(arguments, output)
+
     def _on_gradient(self) -> None:
         if self._running is not None:
             self._running.had_backward = True
             return
         setting = self._setting
-        if setting is None or not self._had_effects:
+        if setting is None or not self._had_effects or not any(each.training for each in setting.networks):
             return
         if any(each.setting.uneven != "free" for each in open_steps()):
             self._had_effects = self._began_untouched = False  # Another loader has taken over.
@@ -133,7 +144,7 @@ class Watch:
         rule = (
             f"With {'invariant=True' if setting.invariant else 'uneven ranks'}, a batch must be trained inside its step"
         )
-        if self._began_untouched and any(network.training for network in setting.networks):
+        if self._began_untouched:
             self._had_effects = False
             raise EpochwiseError(
                 f"{rule}, but a backward pass has run outside any step of {setting.loader}, after a step in which "
@@ -154,8 +165,3 @@ def out_of_step(loader: str) -> str:
 def _call_weakly(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:
     if (alive := method()) is not None:
         alive()
-
-
-def _storages(value: Any) -> set[StorageWeakRef]:
-    tensors = (each for each in leaves_of(value) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
-    return {StorageWeakRef(each.as_subclass(torch.Tensor).untyped_storage()) for each in tensors}

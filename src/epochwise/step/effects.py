@@ -51,7 +51,7 @@ class Effects:
         with contextlib.ExitStack() as effects:
             effects.enter_context(running.opened())
             effects.enter_context(register_optimizer_step_pre_hook(functools.partial(_note_optimizer, running)))
-            if setting.weighs and not step.is_even:
+            if running.is_weighed:
                 self._check_count(step)
                 effects.enter_context(weighing(running))
             if self._stray_draws is not None:

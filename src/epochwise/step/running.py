@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -53,6 +54,8 @@ class Running:
     global_loss: str | None = None  # the name of the one that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.
     first_call: int = 0
+    token: object = field(default_factory=object)  # It stands for this step where the batch must not be kept.
+    untrained_inside: dict[str, list[Fraction]] = field(default_factory=dict)  # by loader: the shares of such a step
     follows: list["Running"] = field(default_factory=list)  # open steps that had been trained when this one began
 
     @functools.cached_property
@@ -68,9 +71,17 @@ class Running:
         return self.had_backward or bool(self.optimizers)
 
     @property
+    def is_touched(self) -> bool:
+        return self.is_trained or self.had_forward
+
+    @property
+    def is_weighed(self) -> bool:
+        return self.setting.weighs and not self.step.is_even
+
+    @property
     def has_effects(self) -> bool:
         """Whether it matters, on any rank, that the user's code runs inside this step."""
-        return self.setting.invariant or (self.setting.weighs and not self.step.is_even)
+        return bool(self.layers) or self.is_weighed
 
     @property
     def pending_weight(self) -> float:

@@ -54,7 +54,7 @@ class StrayDraws:
     def _enter(self, module: torch.nn.Module, _: object) -> None:
         self._calls.append(_Generators())
 
-    def _exit(self, module: torch.nn.Module, _: object) -> None:
+    def _exit(self, module: torch.nn.Module, *_: object) -> None:
         if self._calls and self._calls.pop().have_moved() and module in self._names:
             self._warn(f", in the forward pass of {self._names[module]}")
 
