@@ -16,7 +16,7 @@ from epochwise.step.draws import per_sample
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.utils.messages import EpochwiseError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 register_rendezvous()
 
