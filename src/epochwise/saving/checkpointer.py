@@ -68,7 +68,7 @@ class Checkpointer:
         checkpointer.close()
 
     `watch` warns of state that is in no part, and `finished.py` of a finished job that had other data.
-    Ranks that do not wait for each other use `write_own`, `read_own` and `remove_own`, which are no collectives.
+    Ranks that do not wait for each other use `write_own` and `read_own`, which are no collectives.
 
     Args:
         folder: As `checked_arguments` gives it.
@@ -207,10 +207,6 @@ class Checkpointer:
                 key: each if key == "parts" else from_plain(each, None, self.devices) for key, each in state.items()
             }
         return found
-
-    def remove_own(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._own_file(name).unlink(missing_ok=True)
 
     def close(self) -> None:
         """Unlock the folder, and stop listening. Ask `signals.heard()` first."""
