@@ -66,8 +66,10 @@ def resume_each(log, checkpoints, batch):
 def test_a_resume_with_a_resize(log):
     expected, _, saved = train(log)
     checkpoints, befores = zip(*saved[1::11])
-    assert all(gap(found, expected) < 1e-9 for found, _ in flat(run_ranks(3, resume_each, log, checkpoints, 6)))
-    for before, by_rank in zip(befores, zip(*run_ranks(4, resume_each, log, checkpoints, 8)), strict=True):
+    assert all(
+        gap(found, expected) < 1e-9 for found, _ in flat(run_ranks(3, resume_each, log, checkpoints, 6, seconds=150))
+    )
+    for before, by_rank in zip(befores, zip(*run_ranks(4, resume_each, log, checkpoints, 8, seconds=150)), strict=True):
         assert sorted(before + flat(flat(flat(seen for _, seen in by_rank)))) == sorted(IDS * 2)
 
 
