@@ -271,7 +271,10 @@ class CountsLoads(nn.Linear):
 
 
 def accumulate(folder, crash_at=None, *, steps_first=False):
-    """Windows of two batches. With `steps_first`, a window's step comes just before the next one's backward pass."""
+    """Windows of two batches. With `steps_first`, a window's step comes just before the next one's backward pass.
+
+    Without it, no save is made inside a window.
+    """
     torch.manual_seed(0)
     network = CountsLoads(1, 1)
     optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.5)
@@ -290,7 +293,7 @@ def accumulate(folder, crash_at=None, *, steps_first=False):
     return weights(network), network.loads
 
 
-@pytest.mark.parametrize(("crash_at", "steps_first", "gradients"), [(2, False, 0), (3, False, 2), (3, True, 2)])
+@pytest.mark.parametrize(("crash_at", "steps_first", "gradients"), [(2, False, 0), (3, False, 0), (3, True, 2)])
 def test_only_gradients_that_are_yet_to_be_applied_are_saved(tmp_path, crash_at, steps_first, gradients):
     with pytest.raises(Crash):
         accumulate(tmp_path / "stopped", crash_at, steps_first=steps_first)

@@ -18,6 +18,7 @@ from epochwise.feed.options import pipeline_request
 from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.loops.epochs import Epochs
 from epochwise.loops.gather import gather
+from epochwise.loops.hazards import Hazards
 from epochwise.loops.networks import remember
 from epochwise.loops.resume import FreeResumer, MetricRows, Resumer, with_networks
 from epochwise.loops.steps import FetchedStep, Loop
@@ -153,7 +154,9 @@ class PreparedLoader:
         return dict(self._epochs.report or {})
 
     def epochs(self, count: int, start: int = 1) -> Iterator[int]:
-        """Yields `count` epoch numbers from `start` on. After a resume, it begins with the epoch that was interrupted.
+        """Of `count` epochs in all, numbered from `start`, yields those that this loader has yet to go through.
+
+        After a resume, it begins with the epoch that was interrupted.
 
         After `load_state_dict` of a state from an epoch's last step, that epoch comes again with no steps, so that the
         code after the inner loop still runs for it.
@@ -168,6 +171,11 @@ class PreparedLoader:
             self._feed.opener.once.warn(
                 f"epochs({count}) leaves out {min(done, count)}, because {self._name} has been through that many "
                 f"already. If those were no training, as in a search for the learning rate, loop over range({count})."
+            )
+        elif counted is not None and self._has_numbered and 0 < count <= done:
+            self._feed.opener.once.warn(
+                f"epochs({count}) yields nothing, because its count is a total, and {self._name} has been through "
+                f"{done} already. For {count} more, call epochs({done + count})."
             )
         self._has_numbered = True
         numbers, resumer = range(start + done, start + count), self._epochs.resumer
@@ -197,10 +205,11 @@ class PreparedLoader:
         parts = {name: each for name, each in parts.items() if each is not self}
         role = self._role()
         variables = Variables(sys._getframe(1), left_out=[name for name, each in parts.items() if each is None])
+        hazards = Hazards({each._name for each in parts.values() if isinstance(each, PreparedLoader)})
         if role.trains:
-            resumer = Resumer(self._feed, folder, every, with_networks(parts, role.networks), variables)
+            resumer = Resumer(self._feed, folder, every, with_networks(parts, role.networks), variables, hazards)
         else:
-            resumer = FreeResumer(self._feed, folder, every, parts, variables)
+            resumer = FreeResumer(self._feed, folder, every, parts, variables, hazards)
         if (position := resumer.open()) is not None:
             self._epochs.restore(position)
         self._epochs.resumer = resumer

@@ -2,6 +2,7 @@
 
 It saves just before a step, and when `epochs` moves on. It never saves after an epoch's last step and before the code
 that follows the inner loop. So a resumed epoch always has a step left, and that code runs once for each epoch.
+While gradients are accumulated, a save waits for the optimizer's step, as the loop's own count of them would be lost.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import torch
 from monai.metrics import Cumulative
 
 from epochwise.feed.feed import DataFeed
+from epochwise.loops.hazards import Hazards
 from epochwise.loops.steps import Loop
 from epochwise.loops.variables import Variables
 from epochwise.order.position import Position
@@ -59,15 +61,22 @@ class Resumer:
     _is_free = False
 
     def __init__(
-        self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any], variables: Variables
+        self,
+        feed: DataFeed,
+        folder: Path,
+        every: int | None,
+        parts: Mapping[str, Any],
+        variables: Variables,
+        hazards: Hazards,
     ) -> None:
-        self._feed, self._every, self._parts, self._variables = feed, every, parts, variables
+        self._feed, self._every, self._parts = feed, every, parts
+        self._variables, self._hazards = variables, hazards
         self._uneven = "exact" if feed.options.uneven == "auto" else feed.options.uneven
         self._data_mark = data_mark(feed, feed.fetcher.data, self._uneven)
         self._checkpointer = Checkpointer(folder, parts, feed.meet())
         self._signals = self._checkpointer.signals
         self._loaded: Checkpoint | None = None  # until the job has gone on from it
-        self._is_saved = True  # No epoch has ended since the last checkpoint.
+        self._is_save_due = False
         self._in_epochs = False
         self._has_run = False  # more than a look at the first batch
         self._applied = AppliedGradients(self._checkpointer.holdings.parts)
@@ -120,6 +129,7 @@ class Resumer:
             self._undoing.close()  # The code at the top of the epoch has run a second time, and may have reset a sum.
             self._restore_generators()
             self._note_restored()  # This may be only a look at the first batch.
+            self._hazards.after_restart(loop)
             if (seen := self._extra.get("seen")) is not None and (self._is_free or loop.epoch.run.control.ranks == 1):
                 loop.take_over(seen)
         if not self._has_run:
@@ -130,14 +140,15 @@ class Resumer:
         return self._signals.request()
 
     def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
+        self._hazards.before_step(loop)
         if loop.begun > 0:
             self._go_on()
-            iteration = self._feed.position.iteration
-            is_due = is_last or (self._every is not None and iteration % self._every == 0)
-            if is_due or signal_in(loop.signals):
-                self._save(loop, signal_in(loop.signals))
-        elif not self._is_saved:
-            self._save(loop, self._agreed_signal())
+            is_at_interval = self._every is not None and self._feed.position.iteration % self._every == 0
+            self._is_save_due |= is_last or is_at_interval or bool(signal_in(loop.signals))
+        if self._is_save_due and not self._is_accumulating():
+            self._hazards.before_save(loop)
+            self._save(loop, signal_in(loop.signals) if loop.begun > 0 else self._agreed_signal())
+        self._applied.begin_step()
 
     def before_end(self, loop: Loop) -> None:
         """This rank has run all its steps."""
@@ -145,7 +156,7 @@ class Resumer:
     def after_epoch(self, loop: Loop, *, counts: bool) -> None:
         if counts:
             self._go_on()
-            self._is_saved = False
+            self._is_save_due = True
         if self._in_epochs:
             return
         if not loop.was_left and (number := signal_in(loop.signals) or self._signals.heard()):
@@ -193,9 +204,12 @@ class Resumer:
         with own_turn():
             stepped = self._applied.stepped(self._checkpointer.control)
             self._checkpointer.save(self._state(loop) | {"data": self._data_mark}, stepped=stepped)
-        self._is_saved = True
+        self._is_save_due = False
         if signal:
             self._signals.exit(signal)
+
+    def _is_accumulating(self) -> bool:
+        return any(self._checkpointer.control.numbers(self._applied.is_accumulating(), "to save a checkpoint"))
 
     def _agreed_signal(self) -> int:
         return max(self._checkpointer.control.numbers(self._signals.heard(), "to save a checkpoint"))
@@ -218,7 +232,12 @@ class Resumer:
         done = position.epoch - 1
         containers = [part for part in self._parts.values() if isinstance(part, dict | list)]
         counters = {each for each in leaves_of(containers) if type(each) is int}
-        if done > 0 and counters.isdisjoint({done - 1, done, done + 1, position.iteration, position.iteration + 1}):
+        counts_epochs = not counters.isdisjoint({done - 1, done, done + 1})
+        # Under accumulation, the optimizer's steps are a whole fraction of the loader's.
+        counts_steps = any(
+            each == position.iteration + 1 or (each > 1 and position.iteration % each == 0) for each in counters
+        )
+        if done > 0 and not counts_epochs and not counts_steps:
             self._feed.opener.once.warn(
                 f"The job goes on after {done} whole epochs, but a loop over range(n) would run n more. Loop over "
                 "loader.epochs(n), or count epochs or steps in a dict that is among the parts."
@@ -231,9 +250,15 @@ class FreeResumer(Resumer):
     _is_free = True
 
     def __init__(
-        self, feed: DataFeed, folder: Path, every: int | None, parts: Mapping[str, Any], variables: Variables
+        self,
+        feed: DataFeed,
+        folder: Path,
+        every: int | None,
+        parts: Mapping[str, Any],
+        variables: Variables,
+        hazards: Hazards,
     ) -> None:
-        super().__init__(feed, folder, every, parts, variables)
+        super().__init__(feed, folder, every, parts, variables, hazards)
         self._progress = OwnProgress(self._checkpointer, every)
 
     def before_first_step(self, loop: Loop) -> None:
@@ -245,6 +270,7 @@ class FreeResumer(Resumer):
         return 0
 
     def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
+        self._hazards.before_step(loop)
         if loop.begun > 0:
             self._go_on()
         self._save_own(loop, is_due=self._progress.is_due(step.records))

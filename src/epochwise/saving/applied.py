@@ -23,6 +23,7 @@ class AppliedGradients:
             if isinstance(part, Optimizer) and "_optimizer_step_post_hooks" in vars(part.thing)
         }
         self._at_step: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}  # by optimizer, then gradient
+        self._has_stepped = False
         self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers.values()]
 
     def stepped(self, control: ControlGroup) -> set[int]:
@@ -30,12 +31,20 @@ class AppliedGradients:
         own = {name for name, optimizer in self._optimizers.items() if self._has_applied(optimizer)}
         return {id(self._optimizers[name]) for name in own.intersection(*control.exchange(own))}
 
+    def is_accumulating(self) -> bool:
+        """Whether gradients are waiting, and no optimizer has stepped since `begin_step`."""
+        return not self._has_stepped and not all(map(self._has_applied, self._optimizers.values()))
+
+    def begin_step(self) -> None:
+        self._has_stepped = False
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
     @uncompiled
     def _note(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._has_stepped = True
         self._at_step[id(optimizer)] = {id(each): (weakref.ref(each), _version(each)) for each in _gradients(optimizer)}
 
     def _has_applied(self, optimizer: torch.optim.Optimizer) -> bool:
