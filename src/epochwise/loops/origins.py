@@ -4,6 +4,7 @@ A gradient is weighed for the step that is open. That is wrong if its graph was 
 batch of another step, and the ranks had other shares of that one. Only messages depend on what is remembered here.
 """
 
+import weakref
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -72,12 +73,12 @@ def follow_graph(arguments: tuple[Any, ...], output: Any) -> None:
         return
     origins = _origins_of(arguments) + [_Origin(*each) for each in built_in.untrained_inside.items()]
     # The graph may outlive the step, and must not keep its batch.
-    token, own, once = built_in.token, _origin_of(built_in), built_in.setting.once
+    forward_step, own, once = weakref.ref(built_in), _origin_of(built_in), built_in.setting.once
 
     def check(_: object) -> None:
         weighed_for = _weighed_for()
         shares = _even(own) if weighed_for is None else weighed_for.step.shares
-        if shares != own.shares and not any(each.token is token for each in open_steps()):
+        if shares != own.shares and forward_step() not in open_steps():
             raise EpochwiseError(
                 "With uneven ranks, a batch's backward pass must run in the step of its forward pass, but a step of "
                 f"{own.loader} ended between the two. Call backward() before you leave the step or take the next "

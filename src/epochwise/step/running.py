@@ -54,7 +54,6 @@ class Running:
     global_loss: str | None = None  # the name of the one that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.
     first_call: int = 0
-    token: object = field(default_factory=object)  # It stands for this step where the batch must not be kept.
     untrained_inside: dict[str, list[Fraction]] = field(default_factory=dict)  # by loader: the shares of such a step
     follows: list["Running"] = field(default_factory=list)  # open steps that had been trained when this one began
 
