@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ from epochwise.order.position import Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup, blame_everywhere
 from epochwise.ranks.roll_call import side_group
-from epochwise.utils.messages import summary
+from epochwise.utils.messages import EpochwiseError, summary
 
 _SECONDS_FOR_A_PREFETCHER = 5.0
 
@@ -45,6 +46,8 @@ class Epochs:
         self._side_groups = itertools.count()
         self._beginning = threading.RLock()
         self._interruptions = 0
+        self._opener: threading.Thread | None = None  # of the latest epoch
+        self._dismissed: threading.Thread | None = None  # a prefetcher that the script has closed the loader on
 
     @property
     def report(self) -> Report | None:
@@ -58,7 +61,7 @@ class Epochs:
             for loop in list(self.open):
                 if not (fetches_ahead and loop.may_still_run):
                     loop.close(cause)
-            interruptions = self._interruptions
+            interruptions, self._opener = self._interruptions, threading.current_thread()
             try:
                 loop = self._new_loop(role, fetches_ahead=fetches_ahead)
             except BaseException as error:
@@ -70,6 +73,8 @@ class Epochs:
 
     def close(self, cause: str | None = None) -> None:
         """With a `cause`, it is an error if the user's loop goes on."""
+        if cause is None and self._opener is not threading.current_thread():
+            self._dismissed = self._opener
         with self.none_beginning():
             for loop in list(self.open):
                 loop.close(cause)
@@ -152,7 +157,7 @@ class Epochs:
             run.effects.refuse_without_loss("")
         control = run.control
         if fetches_ahead:
-            control = side_group(control, f"fetching {next(self._side_groups)}", feed.options.roll_call_timeout)
+            control = self._side_group(control)
         start = self._start()
         # A rank that fetches ahead may be further than another, in steps that none of them has run.
         is_settled = not fetches_ahead or (feed.progress.is_restored and not self.open)
@@ -167,6 +172,18 @@ class Epochs:
         run.start(self._evaluated(role, control) if run.in_job and not run.in_lockstep else (), control)
         epoch = feed.begin_epoch(start, syncs_each_step=not fetches_ahead, ahead_on=control if fetches_ahead else None)
         return Loop(epoch, self, self.watch)
+
+    def _side_group(self, control: ControlGroup) -> ControlGroup:
+        deadline = time.monotonic() + _SECONDS_FOR_A_PREFETCHER
+
+        def give_up_once_closed() -> None:
+            """The other ranks' prefetchers may have stopped, and the script may be waiting for this one to end."""
+            if self._dismissed is threading.current_thread() and time.monotonic() > deadline:
+                self._interruptions += 1
+                raise EpochwiseError("This prefetcher opens no further epoch, because its loader has been closed.")
+
+        name = f"fetching {next(self._side_groups)}"
+        return side_group(control, name, self.feed.options.roll_call_timeout, give_up_once_closed)
 
     def _start(self) -> Position:
         after = self.open[-1].end_as_fetched() if self.open else self.feed.position

@@ -49,12 +49,15 @@ def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable
         return control
 
 
-def side_group(control: ControlGroup, name: str, seconds: float | None) -> ControlGroup:
+def side_group(
+    control: ControlGroup, name: str, seconds: float | None, meanwhile: Callable[[], None] = lambda: None
+) -> ControlGroup:
     """Another group of the same ranks, for another thread. It hears of the same failures."""
     if control.ranks == 1:
         return ControlGroup(control.members)
 
     def require_no_failure(_: float) -> None:
+        meanwhile()
         if (failure := control.failure()) is not None:
             raise failure
 
