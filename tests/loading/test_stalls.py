@@ -1,6 +1,7 @@
 """Stall reports. The stalled record blocks until the test lets it go, so no test depends on a speed."""
 
 import ctypes
+import gc
 import logging
 import os
 import re
@@ -15,7 +16,8 @@ from ignite.engine import Engine, Events
 from monai.data import DataLoader, Dataset
 
 from epochwise import EpochwiseError, PipelineHandler, StallHandler, Stream, ThreadLoader
-from support.ranks import rank, run_ranks
+from epochwise.utils.frames import frame_of
+from support.ranks import rank, run_alone, run_ranks
 from support.toys import Sample, echo, records, trainer_for
 
 
@@ -156,3 +158,21 @@ def keep_rank_1_waiting(validating):
 def test_a_rank_that_is_late_is_named_unless_it_is_validating():
     assert "for rank 0 (busy, but not with loading)" in run_ranks(2, keep_rank_1_waiting, False)[1][0]
     assert run_ranks(2, keep_rank_1_waiting, True) == [[], []]
+
+
+def look_at_a_thread_among_garbage():
+    def look():  # Each call has a new frame, and making its object may start a collection.
+        return frame_of(threading.get_ident()).f_code.co_name
+
+    names = []
+    for number in range(2000):
+        cycle = [threading.local()]  # Freeing this takes the lock that `sys._current_frames` holds.
+        cycle.append(cycle)
+        del cycle
+        gc.set_threshold(number % 7 + 1)
+        names.append(look())
+    return names, gc.isenabled()
+
+
+def test_looking_at_a_thread_does_not_deadlock_with_the_garbage_collector():
+    assert run_alone(look_at_a_thread_among_garbage, seconds=30) == (["frame_of"] * 2000, True)

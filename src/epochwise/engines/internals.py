@@ -1,7 +1,6 @@
 """The private parts of Ignite's `Engine` that epochwise uses. Only instances are changed, never a class of Ignite's."""
 
 import functools
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 from ignite.engine import Engine
 
 from epochwise.utils.code import closure_values, global_values
+from epochwise.utils.frames import frame_of
 
 Fire = Callable[[], None]
 
@@ -52,7 +52,9 @@ def own_step(engine: Engine) -> Any:
 
 def nesting(thread: int) -> int:
     """How many engines run inside each other in a thread."""
-    return sum(frame.f_code is Engine.run.__code__ for frame, _ in traceback.walk_stack(sys._current_frames()[thread]))
+    innermost = frame_of(thread)
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    return sum(frame.f_code is Engine.run.__code__ for frame, _ in stack)
 
 
 def enter_epoch(engine: Engine, batches: Iterator[Any], steps_done: int) -> None:

@@ -1,7 +1,6 @@
 """What all kinds of workers have in common, and the kind that is no worker at all."""
 
 import os
-import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from threading import get_ident
 
 from epochwise.loading.job import Job
 from epochwise.sources.tasks import Result, Task, Whereabouts
+from epochwise.utils.frames import frame_of
 
 
 class Workers:
@@ -48,7 +48,7 @@ class Workers:
 
 
 def stack_of(thread: int | None) -> str:
-    frame = sys._current_frames().get(thread or 0)
+    frame = frame_of(thread or 0)
     return "".join(traceback.format_stack(frame, limit=20)) if frame else ""
 
 

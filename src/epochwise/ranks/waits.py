@@ -2,7 +2,6 @@
 
 import contextlib
 import dis
-import sys
 import threading
 import time
 import traceback
@@ -17,6 +16,7 @@ import torch.distributed as dist
 
 from epochwise.utils.code import is_library_file
 from epochwise.utils.distributed import Progress, Sum, progress_of, users_groups
+from epochwise.utils.frames import frame_of
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _CALLS_MODULE = "torch.distributed.distributed_c10d"
@@ -64,13 +64,13 @@ def exchanging(what: str, group: str, progress: Progress) -> Iterator[None]:
 
 def place_of(thread: int) -> object:
     """Something cheap that stays the same while the thread waits."""
-    frame = sys._current_frames().get(thread)
+    frame = frame_of(thread)
     return _exchanges.get(thread) or (frame and (frame.f_code, frame.f_lasti))
 
 
 def wait_of(thread: int, device: int | None) -> Wait | None:
     """None if the thread is not seen to wait for another rank. `device` is its GPU, if it uses one."""
-    frame = sys._current_frames().get(thread)
+    frame = frame_of(thread)
     if frame is None:
         return None
     if (exchange := _exchanges.get(thread)) is not None:

@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+from epochwise.utils.frames import frame_of
 
 T = TypeVar("T")
 
@@ -120,7 +121,7 @@ class _Turns:
             lock.release()
 
     def _holder_is_blocked(self) -> bool:
-        frame = sys._current_frames().get(self._holder)
+        frame = frame_of(self._holder)
         return frame is None or frame.f_code is threading.Condition.wait.__code__
 
 
