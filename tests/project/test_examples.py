@@ -10,7 +10,8 @@ import pytest
 from monai.bundle import ConfigWorkflow, verify_net_in_out
 
 from support.launching import ROOT, TORCHRUN, finish, python, start
-from support.ranks import free_port, kill_tree, wait_for
+from support.processes import kill_tree
+from support.ranks import free_port, wait_for
 
 sys.path.insert(0, str(ROOT / "examples"))
 from mri_data import read_datalist, write_slabs

@@ -19,7 +19,8 @@ from monai.handlers import CheckpointSaver, EarlyStopHandler
 from epochwise import EpochwiseError, PipelineHandler, SharedCache
 from epochwise.cache.shared import handle_of
 from epochwise.ranks import roll_call
-from support.ranks import family_of, rank, run_alone, run_ranks, start_ranks, survivors, wait_for
+from support.processes import family_of, survivors
+from support.ranks import rank, run_alone, run_ranks, start_ranks, wait_for
 from support.toys import Sample, echo, outcome, records, trainer_for
 
 

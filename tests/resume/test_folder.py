@@ -15,7 +15,8 @@ from monai.data import DataLoader, Dataset, MetaTensor
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, Stream
-from support.ranks import family_of, start_ranks, survivors, wait_for
+from support.processes import family_of, survivors
+from support.ranks import start_ranks, wait_for
 from support.toys import Sample, adam, model, outcome, records, trainer_for, weights
 
 VOXEL, LABEL, NAME = 0.123456789, 0.987654321, "Jane Roe"

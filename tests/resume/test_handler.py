@@ -17,7 +17,8 @@ from monai.data import DataLoader, Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, Stream
-from support.ranks import family_of, rank, run_alone, run_ranks, start_ranks, survivors, wait_for, world
+from support.processes import family_of, survivors
+from support.ranks import rank, run_alone, run_ranks, start_ranks, wait_for, world
 from support.toys import (
     Sample,
     adam,

@@ -12,7 +12,8 @@ from monai.data import DataLoader, Dataset
 
 from epochwise import PipelineHandler, ResumeHandler
 from epochwise.saving import deadline
-from support.ranks import family_of, run_alone, start_ranks, survivors, wait_for
+from support.processes import family_of, survivors
+from support.ranks import run_alone, start_ranks, wait_for
 from support.toys import Sample, records, trainer_for
 
 

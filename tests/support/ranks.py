@@ -17,16 +17,13 @@ from datetime import timedelta
 from multiprocessing import forkserver
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOAD = ["support.warm"]
 # Older Pythons do not give a fork server our `sys.path`, and it ignores a module that it cannot find.
 _TESTS = str(Path(__file__).parents[1])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _TESTS]))
-CONTEXT.set_forkserver_preload(PRELOAD)
 # torch's store asks a name server about each connection, even on loopback, and a lost answer costs five seconds.
 # So the resolver is told to ask nobody, and torch not to warn of that.
 os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
@@ -35,8 +32,16 @@ WITH_LOCAL_RANK = bool(os.environ.get("WITH_LOCAL_RANK"))
 
 # Odd ranks come from a server of their own, so that they have another hash seed, as ranks of a real job do.
 _ODD_SERVER = forkserver.ForkServer()
-_ODD_SERVER.set_forkserver_preload(PRELOAD)
 _STARTING = threading.Lock()  # the choice of a server holds for the whole process
+
+
+def preload(*modules):
+    """Says what the servers import, before the first rank is started."""
+    for server in (CONTEXT, _ODD_SERVER):
+        server.set_forkserver_preload(list(modules))
+
+
+preload("support.warm")
 
 
 @dataclass
@@ -63,10 +68,10 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def join_group():
+def join_group(backend="gloo"):
     if os.environ["RANK"] != "0":  # torch would pause for up to a second if the store were not there yet
         wait_for(lambda: listens(int(os.environ["MASTER_PORT"])))
-    dist.init_process_group("gloo", timeout=timedelta(seconds=600))
+    dist.init_process_group(backend, timeout=timedelta(seconds=600))
 
 
 def rank():
@@ -127,7 +132,7 @@ def run_ranks(count, function, *args, group=True, may_fail=False, seconds=60, **
             process.join(max(deadline - time.monotonic(), 0))
         hung = [index for index, process in enumerate(processes) if process.is_alive()]
         for index in hung:
-            kill_tree(processes[index].pid)
+            processes[index].kill()  # Its workers end with it.
         files = [Path(folder, str(index)) for index in range(count)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
     failures = [each.traceback for each in results if isinstance(each, Failure)]
@@ -143,45 +148,8 @@ def run_alone(function, *args, **kwargs):
     return run_ranks(1, function, *args, group=False, **kwargs)[0]
 
 
-def family_of(processes):
-    """These processes and all that they have started."""
-    family = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            family += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-    return family
-
-
-def survivors(family, seconds):
-    """Waits for the processes to end, and kills and returns those that do not."""
-
-    def is_running(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
-
-    deadline = time.monotonic() + seconds
-    while (left := list(filter(is_running, family))) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    for process in left:
-        kill_tree(process.pid)
-    return left
-
-
 def wait_for(condition, seconds=60, pause=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(pause)
-
-
-def kill_tree(pid):
-    try:
-        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    except psutil.NoSuchProcess:
-        return
-    for process in family:
-        try:
-            process.kill()
-        except psutil.NoSuchProcess:
-            continue

@@ -14,7 +14,8 @@ from support.chaos.loaders import training_loader
 from support.chaos.noise import collect_garbage_at_random
 from support.chaos.starts import SIGNALS
 from support.chaos.volumes import samples_of, wrong_voxels
-from support.ranks import family_of, rank, run_ranks, start_ranks, survivors, wait_for
+from support.processes import family_of, survivors
+from support.ranks import rank, run_ranks, start_ranks, wait_for
 
 
 def infer(plan, layout, checkpoints, log, is_held=False):

@@ -10,7 +10,8 @@ import psutil
 
 from support.chaos.job import Outcome, run_job
 from support.chaos.journal import SIGNAL_SENT, History, read_history
-from support.ranks import Failure, family_of, run_ranks, start_ranks, survivors, wait_for
+from support.processes import family_of, survivors
+from support.ranks import Failure, run_ranks, start_ranks, wait_for
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
