@@ -119,8 +119,8 @@ def test_each_shortcut_can_be_turned_off(name, cache, monkeypatch):
     note(views.ViewCropper, "__call__", "crop_views")
     note(pages, "_libc", "huge_pages")
     monkeypatch.setenv(VARIABLE, name)
-    record = {"image": MetaTensor(torch.rand(1, 800, 800)), "label": MetaTensor(torch.eye(800)[None])}
-    assert_as_in_monai(record, lambda: [pos_neg()], cache)
+    record = {"image": MetaTensor(torch.rand(1, 200, 200)), "label": MetaTensor(torch.eye(200)[None])}
+    assert_as_in_monai(record, lambda: [T.RepeatChanneld(KEYS, 16), pos_neg()], cache)
     if cache.stats()["bytes"] < 800 * 800 * 8:
         used.add("narrow_labels")
     everything = {"label_index", "crop_views", "narrow_labels", "huge_pages"}

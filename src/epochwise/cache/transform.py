@@ -15,6 +15,7 @@ from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Watch
+from epochwise.cache.keys.volumes import NOT_CACHED, holds_a_volume, is_worth_a_hash
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import ABSENT, counts
@@ -59,6 +60,7 @@ class CachedTransform:
     __slots__ = (
         "_handle",
         "_has_other_code",
+        "_hashes_volumes",
         "_leaves",
         "_stretches",
         "_tails",
@@ -108,6 +110,9 @@ class CachedTransform:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
+            return Started(record, 0)
+        if not self._hashes_volumes and holds_a_volume(record):
+            self._handle.warn_once(NOT_CACHED)
             return Started(record, 0)
         try:
             described = describe_record(record, files=self._handle.directory is not None)
@@ -181,6 +186,9 @@ class CachedTransform:
                 break
             self._texts.append(known_texts[index] if known_texts and index < len(known_texts) else text)
             self._has_other_code.append(has_other_code)
+        # A cache on disk may hold the entries of earlier jobs, which must stay hits.
+        cacheable = (leaf.transform for leaf in self._leaves[: len(self._texts)])
+        self._hashes_volumes = self._handle.directory is not None or is_worth_a_hash(cacheable)
         self._cut_at(len(self._texts))
         if self._leaves and not isinstance(first := self._leaves[0].transform, Transform | RandomizableTrait):
             self._handle.warn_once(
