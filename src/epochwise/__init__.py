@@ -3,6 +3,7 @@
 from epochwise.bundle.workflow import BundleWorkflow
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.cache.shared import SharedCache
+from epochwise.cache.wrapper import cached
 from epochwise.check import check
 from epochwise.feed.thread_loader import ThreadLoader
 from epochwise.handlers.parts import CacheHandler, EpochHandler, ShardHandler, StallHandler
@@ -35,6 +36,7 @@ __all__ = [
     "StallHandler",
     "Stream",
     "ThreadLoader",
+    "cached",
     "check",
     "per_sample",
     "prepare",

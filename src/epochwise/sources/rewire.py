@@ -11,10 +11,11 @@ from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.cache.pipeline import leaves, targets_accelerator
 from epochwise.cache.shared import SharedCache, default_cache
 from epochwise.cache.transform import CachedTransform, is_deterministic
+from epochwise.cache.wrapper import CachedPipeline
 from epochwise.sources.indexed import inherits, is_plain, is_runtime_cached, load_of
 from epochwise.sources.load import Load
 from epochwise.utils.messages import warn
-from epochwise.utils.walk import replaced
+from epochwise.utils.walk import reachable, replaced
 
 
 def rewire(dataset: Any, change: Callable[[Any], Any], *, last_only: bool = False) -> Any:
@@ -62,7 +63,7 @@ class Caching:
             track_meta = dataset.track_meta if isinstance(dataset, SharedCacheDataset) else None
             return self._cached(load_of(dataset.data).then(dataset.transform), cache, limit, track_meta)
         if not isinstance(dataset, Load) and not is_plain(dataset):
-            if self._everything:
+            if self._everything and not any(isinstance(each, CachedPipeline) for each in reachable(dataset)):
                 warn(_advice(dataset))
             return dataset
         load = dataset if isinstance(dataset, Load) else load_of(dataset)
@@ -93,7 +94,8 @@ def _advice(dataset: object) -> str:
         remedy = "it has already filled a copy of its own. Pass it runtime_cache=True, or use SharedCacheDataset"
     else:
         remedy = (
-            "its loading is not a plain transform of cheap records. Put the loading into a transform, and use "
-            "epochwise.Stream, SharedCacheDataset or MONAI's Dataset"
+            "its loading is not a plain transform of cheap records. Put the loading into a transform, and wrap that "
+            "in epochwise.cached(transform) in the dataset's __init__. Or use epochwise.Stream, SharedCacheDataset or "
+            "MONAI's Dataset"
         )
     return f"The shared cache cannot serve {name}: {remedy}."

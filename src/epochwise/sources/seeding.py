@@ -11,6 +11,7 @@ from monai.transforms import Randomizable, Transform
 from torch.utils.data import StackDataset
 
 from epochwise.cache.pipeline import is_sequence
+from epochwise.cache.wrapper import CachedPipeline
 from epochwise.order.seeds import derive
 from epochwise.utils.generators import (
     GENERATOR_TYPES,
@@ -113,5 +114,6 @@ def _numbers(things: list[Any], randomizables: list[Any]) -> list[int]:
 
 
 def _draws(thing: object) -> bool:
+    only_passes_seeds_on = is_sequence(thing) or isinstance(thing, CachedPipeline)
     # SmartCacheDataset's generator shuffles its list, and must stay the same on all ranks.
-    return isinstance(thing, Randomizable) and not is_sequence(thing) and not isinstance(thing, SmartCacheDataset)
+    return isinstance(thing, Randomizable) and not only_passes_seeds_on and not isinstance(thing, SmartCacheDataset)

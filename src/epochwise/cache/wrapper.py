@@ -1,0 +1,63 @@
+"""`cached`: the shared cache for a dataset of the user's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from monai.transforms import Compose, InvertibleTransform, Randomizable
+
+from epochwise.cache.dataset import own_copy
+from epochwise.cache.shared import SharedCache, default_cache, handle_of
+from epochwise.cache.transform import CachedTransform
+from epochwise.utils.messages import brief
+
+
+class CachedPipeline(Randomizable, InvertibleTransform):
+    """What `cached` returns. MONAI seeds and inverts it as it would the pipeline inside."""
+
+    def __init__(self, transform: Callable[..., Any], cache: SharedCache) -> None:
+        self._cached = CachedTransform(transform, cache)
+
+    @property
+    def cache(self) -> SharedCache:
+        return self._cached.cache
+
+    def __call__(self, data: Any) -> Any:
+        return self._cached(own_copy(data))
+
+    def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> "CachedPipeline":
+        if isinstance(self._cached.transform, Randomizable):
+            self._cached.transform.set_random_state(seed, state)
+        return self
+
+    def inverse(self, data: Any) -> Any:
+        transform = self._cached.transform
+        return transform.inverse(data) if isinstance(transform, InvertibleTransform) else data
+
+    def walked_parts(self) -> list[object]:
+        return [self._cached]
+
+
+def cached(
+    transform: Sequence[Callable[..., Any]] | Callable[..., Any], cache: SharedCache | None = None
+) -> CachedPipeline:
+    """A pipeline as a callable whose deterministic start runs once per machine, for a dataset of your own.
+
+    Call it once, in the dataset's `__init__`. Give the result a cheap record, such as a file's name: that is the key.
+
+    Args:
+        transform: The pipeline, or a list of transforms. What comes before its first random transform is cached.
+        cache: The store. By default, the job's cache in memory.
+    """
+    if cache is not None and not isinstance(cache, SharedCache):
+        raise TypeError(f"cache must be a SharedCache or None, got {brief(cache)}.")
+    if isinstance(transform, list | tuple) and all(map(callable, transform)):
+        transform = Compose(transform)
+    if not callable(transform):
+        raise TypeError(
+            f"transform must be a callable or a list of them, got {brief(transform)}. Pass the pipeline that your "
+            "dataset applies to each record."
+        )
+    cache = cache or default_cache()
+    handle_of(cache).join_job()
+    return CachedPipeline(transform, cache)
