@@ -29,7 +29,7 @@ def assert_same(found, expected, path="value"):
     """Equal in type, dtype, values and metadata. Only the ids in MONAI's traces may differ."""
     assert type(found) is type(expected), path
     if isinstance(expected, MetaTensor):
-        assert_same(vars(found), vars(expected), path)
+        assert_same(*(dict(sorted(vars(each).items())) for each in (found, expected)), path)
         assert_same(found.as_tensor(), expected.as_tensor(), path)
     elif isinstance(expected, torch.Tensor):
         assert (found.dtype, found.shape, found.requires_grad) == (

@@ -18,7 +18,7 @@ from epochwise.cache.keys.drift import Watch
 from epochwise.cache.keys.volumes import NOT_CACHED, holds_a_volume, is_worth_a_hash
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
-from epochwise.cache.store.handle import ABSENT, counts
+from epochwise.cache.store.handle import ABSENT, Handle, counts
 from epochwise.cache.traces import release_traces
 from epochwise.cache.tracking import differs, one_at_a_time, tracking
 from epochwise.utils.generators import GlobalState
@@ -48,6 +48,20 @@ class Started(NamedTuple):
     value: Any
     done: int  # how many leaves it has been through
     key: bytes | None = None  # if it came out of the cache
+
+
+@dataclass
+class _Entry:
+    """What the shortcuts behind the cache may ask about the record that it has served."""
+
+    handle: Handle
+    key: bytes
+
+    def remember(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
+        return self.handle.remember(self.key, fact, work_out)
+
+    def read_again(self) -> object:
+        return self.handle.peek(self.key)
 
 
 class CachedTransform:
@@ -133,22 +147,22 @@ class CachedTransform:
         value = self._handle.fetch(key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value))
         return Started(value, done, key if counts.served and done == stretches[-1].stop else None)
 
-    def finish(self, started: Started, *, keep_narrow: bool = False) -> Any:
+    def finish(self, started: Started, *, for_stacking: bool = False) -> Any:
         if not differs(self.track_meta):
-            return self._finish(started, keep_narrow=keep_narrow)
+            return self._finish(started, for_stacking=for_stacking)
         with one_at_a_time():
             # Caching may have ended early, but `CacheDataset` would have run all of the deterministic start.
             end = safe_cut(self._leaves, len(list(itertools.takewhile(is_deterministic, self._leaves))))
             if started.done < end:
                 with tracking(self.track_meta):
                     rest = Tail(part(self.transform, started.done, end))
-                    started = Started(rest(started.value, None, keep_narrow=False), end)
-            return self._finish(started, keep_narrow=keep_narrow)
+                    started = Started(rest(started.value, None, for_stacking=False), end)
+            return self._finish(started, for_stacking=for_stacking)
 
-    def _finish(self, started: Started, *, keep_narrow: bool) -> Any:
+    def _finish(self, started: Started, *, for_stacking: bool) -> Any:
         value, done, key = started
-        remember = None if key is None else functools.partial(self._handle.remember, key)
-        return self._tail(done)(value, remember, keep_narrow=keep_narrow)
+        entry = None if key is None else _Entry(self._handle, key)
+        return self._tail(done)(value, entry, for_stacking=for_stacking)
 
     def _tail(self, done: int) -> Tail:
         if done not in self._tails:

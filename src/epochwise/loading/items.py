@@ -46,7 +46,7 @@ class ItemLoader:
         self._skips = skips
         self._collate = spec.collate
         self._seeder: RecordSeeder | None = None
-        self._keeps_labels_narrow = spec.batched and spec.collate in STACKING_COLLATES and not collates_late
+        self._stacks_at_once = spec.batched and spec.collate in STACKING_COLLATES and not collates_late
         self._loads_whole_batches = spec.batched and _has_getitems(load)
         self._getitems_draws = False
 
@@ -65,8 +65,8 @@ class ItemLoader:
         if self._loads_whole_batches:
             return self._whole_batch(self.load, keys, seeds)
         fetch = self.load.__getitem__
-        if self._keeps_labels_narrow and type(self.load) is Load:
-            fetch = self.load.with_narrow_labels
+        if self._stacks_at_once and type(self.load) is Load:
+            fetch = self.load.for_stacking
         return [self._item(key, index, seeds[index], fetch) for index, key in enumerate(keys)]
 
     def one_by_one(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> list[Any]:

@@ -3,13 +3,13 @@
 The function itself gets a stand-in of one voxel for each, so all else that it does stays its own.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from monai.data import MetaTensor, list_data_collate
 
-from epochwise.cache.crops.narrow import NarrowSample, widened
+from epochwise.cache.crops.deferred import Deferred, computed, holder_of
 from epochwise.loading.buffers import Buffers
 from epochwise.utils.batches import outside_worker
 from epochwise.utils.tensors import plain, with_meta
@@ -21,11 +21,11 @@ Path = tuple[Any, ...]
 
 
 def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: list[Any]) -> tuple[Any, Sequence[int]]:
-    """The batch, and the item that each of its samples comes from. Without `buffers`, it only widens labels."""
+    """The batch, and the item that each of its samples comes from. Without `buffers`, the function stacks."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
     stacker = _Stacker(buffers)
     samples = [each for item in items for each in item] if splices else items
-    if _has_large(samples[:1], len(samples)) or not {list, NarrowSample}.isdisjoint(map(type, samples)):
+    if _has_large(samples[:1], len(samples)) or any(type(each) is list or _has_deferred(each) for each in samples):
         samples = stacker.with_stand_ins(samples, ())
     with outside_worker():  # where each small tensor would get a file in shared memory
         batch = collate([samples] if splices else samples)
@@ -44,46 +44,45 @@ class _Stacker:
         self._buffers = buffers
         self.stacks: dict[Path, torch.Tensor] = {}
 
-    def with_stand_ins(self, column: list[Any], path: Path, dtype: torch.dtype | None = None) -> list[Any]:
-        """`column` holds what each sample has at `path`. Its tensors should have `dtype`, if one is given."""
-        kind, dtypes = type(column[0]) if column else None, dict[Hashable, torch.dtype]()
-        if any(type(each) is NarrowSample for each in column):
-            views = [(getattr(each, "dtypes", None), type(each) is NarrowSample and each.keys()) for each in column]
-            alike = views == views[:1] * len(views)
-            kind, dtypes = dict, column[0].dtypes if alike else {}
-            column = [dict(each) if alike else _wide(each) for each in column]
+    def with_stand_ins(self, column: list[Any], path: Path) -> list[Any]:
+        """`column` holds what each sample has at `path`."""
+        kind = type(holder_of(column[0])) if column else None
         if kind in (torch.Tensor, MetaTensor):
-            return self._tensors(column, path, dtype)
+            return self._tensors(column, path)
         if kind not in (dict, list, tuple):
-            return column
+            return list(map(_computed, column))
         keys = list(column[0]) if kind is dict else range(len(column[0]))
         outlines = [type(each) is kind and (each.keys() if kind is dict else len(each)) for each in column]
         if outlines != outlines[:1] * len(outlines):
-            return list(map(_wide, column))
-        parts = [self.with_stand_ins([each[key] for each in column], (*path, key), dtypes.get(key)) for key in keys]
+            return list(map(_computed, column))
+        parts = [self.with_stand_ins([each[key] for each in column], (*path, key)) for key in keys]
         return [dict(zip(keys, row)) if kind is dict else kind(row) for row in zip(*parts)] if parts else column
 
-    def _tensors(self, column: list[Any], path: Path, dtype: torch.dtype | None) -> list[Any]:
-        same = all(type(each) is type(column[0]) and each.layout == torch.strided for each in column)
-        stack = self._stack(list(map(plain, column)), dtype) if same else None
+    def _tensors(self, column: list[Any], path: Path) -> list[Any]:
+        holders = list(map(holder_of, column))
+        same = all(type(each) is type(holders[0]) and each.layout == torch.strided for each in holders)
+        stack = self._stack([each if type(each) is Deferred else plain(each) for each in column]) if same else None
         if stack is None:
-            return [with_meta(plain(each).to(dtype), each) for each in column] if dtype else column
+            return list(map(_computed, column))
         self.stacks[path] = stack
-        return [with_meta(stack.new_zeros([1] * (stack.ndim - 1)), each) for each in column]
+        voxel = stack.new_zeros([1] * (stack.ndim - 1))
+        return [with_meta(voxel, each) for each in holders]
 
-    def _stack(self, tensors: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor | None:
-        first, usual = tensors[0], (False, False, True)
-        if self._buffers is None:
+    def _stack(self, volumes: list[Any]) -> torch.Tensor | None:
+        tensors = [plain(holder_of(each)) for each in volumes]
+        first, dtype, usual = tensors[0], volumes[0].dtype, (False, False, True, False)
+        if self._buffers is None or first.numel() * dtype.itemsize * len(tensors) < _LARGE:
             return None
-        if first.nbytes * len(tensors) < _LARGE or any(
-            (x.is_nested, x.requires_grad, x.is_cpu) != usual for x in tensors
-        ):
+        if any((x.is_nested, x.requires_grad, x.is_cpu, x.is_quantized) != usual for x in tensors):
             return None
-        if first.is_quantized or any(x.shape != first.shape or (not dtype and x.dtype != first.dtype) for x in tensors):
+        if any(x.shape != first.shape for x in tensors) or any(each.dtype != dtype for each in volumes):
             return None
-        stack: Any = self._buffers.empty((len(tensors), *first.shape), dtype or first.dtype)
-        for index, each in enumerate(() if stack is None else tensors):
-            stack[index].copy_(each)
+        stack = self._buffers.empty((len(tensors), *first.shape), dtype)
+        for row, each in () if stack is None else zip(stack, volumes):
+            if isinstance(each, Deferred):
+                each.write_to(row)
+            else:
+                row.copy_(each)
         return stack
 
 
@@ -92,7 +91,9 @@ def _has_large(sample: object, count: int) -> bool:
     return any(plain(each).nbytes * count >= _LARGE for each in tensors)
 
 
-def _wide(value: object) -> Any:
-    if type(value) is list:
-        return list(map(_wide, value))
-    return widened(dict(value), value.dtypes) if type(value) is NarrowSample else value
+def _has_deferred(sample: Any) -> bool:
+    return type(sample) is dict and Deferred in map(type, sample.values())
+
+
+def _computed(value: object) -> Any:
+    return value.computed() if type(value) is Deferred else computed(value)

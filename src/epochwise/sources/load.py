@@ -29,11 +29,11 @@ class Load:
             return self.record(key)
         return (self.cached_for(key) or self.transform)(own_copy(self.record(key)))
 
-    def with_narrow_labels(self, key: object) -> Any:
-        """`self[key]` for `collate_into`, which widens labels itself."""
+    def for_stacking(self, key: object) -> Any:
+        """`self[key]` for `collate_into`, which computes deferred volumes as it copies them into the batch."""
         if (cached := self.cached_for(key)) is None:
             return self[key]
-        return cached.finish(cached.start(own_copy(self.record(key))), keep_narrow=True)
+        return cached.finish(cached.start(own_copy(self.record(key))), for_stacking=True)
 
     def __len__(self) -> int:
         return len(self.data)

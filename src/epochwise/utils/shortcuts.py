@@ -10,9 +10,13 @@ VARIABLE = "EPOCHWISE_SHORTCUTS_OFF"
 NAMES = (
     "batch_buffers",
     "crop_views",
+    "deferred_voxels",
     "huge_pages",
+    "idle_transforms",
     "label_index",
     "narrow_labels",
+    "numpy_masks",
+    "remapping",
 )
 
 

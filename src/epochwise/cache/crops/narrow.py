@@ -14,12 +14,6 @@ _SMALLEST = 2**14  # voxels
 _CHUNK = 2**18
 
 
-class NarrowSample(dict[Hashable, Any]):
-    """A finished sample whose labels are widened as they are copied into their batch."""
-
-    dtypes: dict[Hashable, torch.dtype]
-
-
 def narrowed(record: Any, keys: Iterable[Hashable]) -> Any:
     """The record itself if nothing can be saved."""
     found = {key: each for key in keys if type(record) is dict and (each := _narrow(record.get(key))) is not None}

@@ -113,6 +113,12 @@ class Handle:
         self._count(hit=True)
         return value
 
+    def peek(self, key: bytes) -> Any:
+        """The entry, or None if there is none. It counts as neither a hit nor a miss."""
+        store = self._usable_store()
+        value = ABSENT if store is None else self._read(store, key)
+        return None if value is ABSENT else value
+
     def mark(self, fact: str) -> bool:
         """Tell the job's other processes on this machine a fact. False if it was known."""
         try:
