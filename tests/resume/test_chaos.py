@@ -28,3 +28,6 @@ def test_these_seeds_cover_each_source_both_drivers_and_a_signal():
     assert {plan.source for plan in plans} == set(SOURCES)
     assert {plan.driver for plan in plans} == {"engine", "loop"}
     assert any(plan.is_stopped for plan in plans)
+    cached = [plan for plan in plans if plan.source != "opaque" and plan.layouts[0].cache != "off"]
+    assert any(plan.normalises for plan in cached)
+    assert any(plan.helper for plan in cached)

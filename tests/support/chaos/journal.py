@@ -83,7 +83,7 @@ def read_history(folder):
         for line in map(json.loads, whole_lines):
             if line["kind"] == "step":
                 step = history.steps.setdefault(line["number"], Step(line["epoch"]))
-                step.rows += [(Sample(number, tuple(corner)), mask) for (number, corner), mask in line["rows"]]
+                step.rows += [(Sample(number, *map(tuple, place)), mask) for (number, *place), mask in line["rows"]]
             elif line["kind"] == "score":
                 history.scores.setdefault(line["number"], []).append(line["value"])
             else:

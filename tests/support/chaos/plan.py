@@ -40,6 +40,9 @@ class Plan:
     crop: str
     image_key: bool
     crops: int  # from each record
+    augments: bool  # flips, a quarter turn, a scale, a shift and a rotation that never fires follow the crop
+    normalises: bool  # the nonzero voxels of each sample
+    helper: bool  # the record has a volume that is not cropped, and that each sample writes into
     window: int  # steps whose gradients are accumulated
     invariant: bool
     scheduler: str | None  # it moves after each "step" or "epoch"
@@ -101,6 +104,9 @@ def draw_plan(seed):
         validation=draw.choice([None, "step", "epoch"]),
         save_every=draw.choice([None, 1, 2]),
         layouts=tuple(layouts),
+        augments=(augments := draw.random() < 0.6),
+        normalises=augments and draw.random() < 0.4,
+        helper=draw.random() < 0.4,
     )
 
 

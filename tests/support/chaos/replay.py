@@ -1,6 +1,6 @@
 """The oracle: a stock loop in one process, which trains on the samples that a job's journals name.
 
-It makes their voxels anew. It takes the job's word only for what was drawn: the order, the corners and the masks.
+It makes their voxels anew. It takes the job's word only for what was drawn: the order, the crops and the masks.
 """
 
 from dataclasses import dataclass

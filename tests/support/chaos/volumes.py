@@ -1,4 +1,4 @@
-"""The records' voxels, and the stock MONAI transforms that crop them. Nothing here knows epochwise."""
+"""The records' voxels, and the stock MONAI transforms that crop and augment them. Nothing here knows epochwise."""
 
 import functools
 import math
@@ -15,11 +15,14 @@ _LARGE = 256 * 1024  # bytes
 _SIDE = 32
 _MARGIN = (4, 4, 8)  # by which a volume is larger than its crop
 _SPACING = 1009  # between the places at which two records begin in the strip
+_FACTOR, _OFFSET = 0.5, 3.0
+_HELPER_SHAPE = (1, 41, 40, 40)  # This is just over 256 KB.
 
 
 class Sample(NamedTuple):
     id: int
-    corner: tuple[int, ...]  # of the crop, within the record's volume
+    corner: tuple[int, ...]  # where the sample's first voxel is within the record's volume
+    axes: tuple[int, ...] = (1, 2, 3)  # the volume's axis along each of the sample's, negative if it runs backwards
 
 
 def crop_shape(plan):
@@ -54,26 +57,46 @@ def _typed(image, label, label_type):
 
 def voxels_of(sample, plan):
     """The image and the label that this sample must have."""
-    box = [slice(start, start + size) for start, size in zip(sample.corner, crop_shape(plan))]
-    image, label = (each[(slice(None), *box)] for each in _stretches(sample.id, volume_shape(plan)))
-    return _typed(image, label, plan.label_type)
+    image, label = _typed(
+        *(_cut(each, sample, plan) for each in _stretches(sample.id, volume_shape(plan))), plan.label_type
+    )
+    if plan.augments and sample.id not in VALIDATION_IDS:
+        image = image * (1 + _FACTOR) + _OFFSET
+        if plan.normalises:
+            image = T.NormalizeIntensity(nonzero=True)(image).as_subclass(torch.Tensor)
+    return image, label
+
+
+def _cut(volume, sample, plan):
+    volume = volume.permute(0, *map(abs, sample.axes))
+    for place, (axis, size) in enumerate(zip(sample.axes, crop_shape(plan)), 1):
+        first = sample.corner[abs(axis) - 1]
+        volume = (
+            volume.narrow(place, first, size) if axis > 0 else volume.narrow(place, first - size + 1, size).flip(place)
+        )
+    return volume.contiguous()
 
 
 def samples_of(batch):
-    """What a batch says that it holds. A crop notes its corner in the affine, which travels apart from the voxels."""
-    affines = batch["image"].affine.reshape(-1, 4, 4)
-    corners = affines[:, :3, 3].long().tolist()
-    return [Sample(number, tuple(corner)) for number, corner in zip(batch["id"].tolist(), corners, strict=True)]
+    """What a batch says that it holds. Crops, flips and turns are in the affine, which travels on its own."""
+    affines = batch["image"].affine.reshape(-1, 4, 4).round().long()
+    corners = affines[:, :3, 3].tolist()
+    axes = (torch.tensor([1, 2, 3]) @ affines[:, :3, :3]).tolist()
+    return [
+        Sample(number, *map(tuple, place)) for number, *place in zip(batch["id"].tolist(), corners, axes, strict=True)
+    ]
 
 
 def wrong_voxels(batch, plan):
-    """A line for each tensor of a sample that is not what its id and its corner say."""
+    """A line for each tensor of a sample that is not what its id and its affine say."""
     lines = []
     for row, sample in enumerate(samples_of(batch)):
         for key, expected in zip(KEYS, voxels_of(sample, plan)):
             found = batch[key].as_subclass(torch.Tensor)[row]
             if found.dtype != expected.dtype or not torch.equal(found, expected):
                 lines.append(f"the {key} of record {sample.id}")
+        if "helper" in batch and batch["helper"][row] != sample.id + 1:
+            lines.append(f"the helper of record {sample.id}")
     return lines
 
 
@@ -102,7 +125,30 @@ def training_transform(plan):
         crop = T.RandSpatialCropSamplesd(KEYS, shape, plan.crops)
     else:
         crop = T.RandSpatialCropd(KEYS, shape)
-    return T.Compose([Scan(plan), crop])
+    before, after = ([T.Lambda(_with_helper)], [T.Lambdad("helper", _counted_up)]) if plan.helper else ([], [])
+    return T.Compose([Scan(plan), *before, crop, *after, *_augmentations(plan)])
+
+
+def _with_helper(record):
+    return record | {"helper": torch.full(_HELPER_SHAPE, float(record["id"]))}
+
+
+def _counted_up(helper):
+    """One more than the record's id, unless another sample has written into the same memory."""
+    return helper.add_(1).max().item()
+
+
+def _augmentations(plan):
+    if not plan.augments:
+        return []
+    return [
+        *(T.RandFlipd(KEYS, 0.5, axis) for axis in range(3)),
+        T.RandRotate90d(KEYS, 0.5),
+        T.RandRotated("image", 0.3, prob=0),
+        T.RandScaleIntensityd("image", (_FACTOR, _FACTOR), prob=1),
+        T.RandShiftIntensityd("image", (_OFFSET, _OFFSET), prob=1),
+        *([T.NormalizeIntensityd("image", nonzero=True)] if plan.normalises else []),
+    ]
 
 
 def validation_transform(plan):
