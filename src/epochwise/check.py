@@ -16,7 +16,26 @@ from epochwise.utils.messages import brief, collecting, require_count, require_s
 
 @dataclass
 class CheckReport:
-    """What `check` found. Counts are those of the worst epoch."""
+    """What `check` found. The counts of lost and repeated records are those of the worst epoch.
+
+    Attributes:
+        records: How many records all ranks together got in the first epoch.
+        steps: How many steps each rank had in the first epoch.
+        lost: How many records reached no rank.
+        repeated: How many records came once too often.
+        uneven_ranks: The ranks have different numbers of steps, so DDP would hang without epochwise.
+        ranks_disagree: The ranks see different data, or see it in different orders.
+        not_repeatable: A second run gave another order.
+        same_shuffle: Every epoch is shuffled in the same way.
+        cannot_restart: An epoch was empty, or a later one raised an error.
+        notes: The warnings that came up, and what could not be checked.
+        bad_records: With `load=True`, each record that failed to load, with its error.
+        ok: Whether no fault was found.
+
+    Example:
+        report = epochwise.check(lambda: DataLoader(files), world_size=2, handlers=False)
+        assert report.repeated == len(files)  # Without epochwise, both ranks would read every record.
+    """
 
     records: int
     steps: list[int]  # of each rank, in the first epoch
@@ -67,20 +86,25 @@ def check(
     max_steps: int = 100_000,
     load: bool = False,
 ) -> CheckReport:
-    """Go through a loader as each of `world_size` ranks would, print a short table, and return the findings.
+    """Find lost and repeated records before you train, by going through a loader as each rank would, in one process.
 
-    Where a dataset splits into records and a transform, the transform is run only with `load=True`.
+    It prints a short table and returns a `CheckReport`. If the dataset is made of records and a transform, the
+    transform runs only with `load=True`.
 
     Args:
-        make_loader: Builds the loader afresh: `f()`, `f(rank)` or `f(rank, world_size)`. Meanwhile,
-            `torch.distributed.get_rank()` and `get_world_size()` answer for the simulated rank.
+        make_loader: A function that builds the loader afresh: `f()`, `f(rank)` or `f(rank, world_size)`. While it
+            runs, `torch.distributed.get_rank()` and `get_world_size()` answer for the simulated rank.
         world_size: The number of ranks to simulate.
-        handlers: Judge the loader under a `PipelineHandler`. If false, judge it as it is.
+        handlers: Whether to judge the loader as it would run under a `PipelineHandler`, or as it is.
         epochs: How many epochs to go through.
-        presharded: As for `ShardHandler`.
-        key: Maps a record to its identity. An opaque dataset whose items are random needs it.
-        max_steps: Stop each epoch here. Lost records are then not counted.
+        presharded: As for `PipelineHandler`.
+        key: A function from a record to its identity. An `IterableDataset` of your own needs it if its items are
+            random.
+        max_steps: Stop each epoch after this many steps. Lost and repeated records are then not counted.
         load: Also load every record once, with a progress bar, and list those that fail.
+
+    Example:
+        assert epochwise.check(lambda: DataLoader(files, batch_size=2, shuffle=True), world_size=4).ok
     """
     if not callable(make_loader):
         raise TypeError(f"make_loader must be a function that builds the loader, got a {type(make_loader).__name__}.")

@@ -43,10 +43,16 @@ class BundleWorkflow(ConfigWorkflow):
     Args:
         config_file: As for MONAI's `ConfigWorkflow`.
         resume_dir: Gives the trainer a `ResumeHandler` with this folder.
-        resume_every: That handler's `every`.
+        resume_every: Makes that handler also save after every so many steps.
         pipeline_options: Options for each `PipelineHandler`, such as `{"cache": True}`. A value may be a reference
             or an expression, as in the config.
         **kwargs: `ConfigWorkflow`'s arguments, and overrides of the config.
+
+    Example:
+        workflow = epochwise.BundleWorkflow("configs/train.json", workflow_type="train", resume_dir="checkpoints")
+        workflow.initialize()
+        workflow.run()
+        workflow.finalize()
     """
 
     def __init__(

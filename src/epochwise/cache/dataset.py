@@ -30,16 +30,20 @@ def own_copy(record: object) -> Any:
 
 
 class SharedCacheDataset(Dataset):
-    """A MONAI `Dataset` whose deterministic transforms run once per machine. It needs no engine.
+    """A replacement for MONAI's `CacheDataset` that keeps one copy for each machine. It needs no engine or handler.
 
-    It fills as it is read. Neither building nor reading it is a collective, so some ranks may leave it alone.
+    It fills as it is read. Building or reading it never waits for other ranks, so some ranks may leave it alone.
 
     Args:
         data: The records, such as a datalist.
         transform: The pipeline. What comes before its first random transform is cached.
-        cache: The store. By default, the job's cache in memory.
+        cache: The `SharedCache` to use. `None` means the job's cache in memory.
         cache_rate: The share of the records to cache, from the first on.
         cache_num: The most records to cache.
+
+    Example:
+        dataset = epochwise.SharedCacheDataset(files, transforms)
+        first = dataset[0]
     """
 
     def __init__(
@@ -74,7 +78,11 @@ class SharedCacheDataset(Dataset):
         return min(self.set_num, int(len(self.data) * self.set_rate), len(self.data))
 
     def set_data(self, data: Sequence[Any]) -> None:
-        """Use other records. Those that were cached before are still hits."""
+        """Replace the records. Those that were cached before are still found in the cache.
+
+        Args:
+            data: The new records.
+        """
         self.data = data
 
     def warm(self, num_workers: int | None = None, *, progress: bool = True) -> None:

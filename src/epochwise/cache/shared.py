@@ -8,18 +8,21 @@ from epochwise.utils.messages import brief, is_path, require_count
 
 
 class SharedCache:
-    """Deterministic results, computed once per machine and read without a copy.
+    """Holds the results of deterministic transforms, once for all ranks and workers of a machine.
 
     Args:
-        max_bytes: The most that the cache holds. By default it takes up to half of the free memory, or, on
-            disk, the free space. A full cache stops admitting, and loading goes on uncached.
-        directory: Keeps the cache on disk, across jobs. Without it the cache is in shared memory, and is
-            freed when its last process ends. In one job, all caches in memory with the same `max_bytes`
-            are the same store.
+        max_bytes: The most that the cache may hold. `None` allows half of the free memory, or, on disk, the free
+            space. Records that no longer fit are loaded without the cache.
+        directory: A folder that keeps the cache on disk, across jobs. `None` keeps it in shared memory, until its
+            last process ends. In one job, all caches in memory with the same `max_bytes` hold the same entries.
         types: Your own classes that a cache on disk may hold. Reading it builds nothing but these,
             tensors, arrays and plain data.
-        version: Part of every key. Change it after a change that keys cannot see, such as to an environment
-            variable or a file that a transform reads by itself.
+        version: A value that goes into every cache key. Change it after a change that epochwise cannot see, such as
+            to an environment variable or to a file that a transform opens by itself.
+
+    Example:
+        cache = epochwise.SharedCache(directory="cache", max_bytes=50 * 2**30)
+        handler = epochwise.PipelineHandler(cache=cache)
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class SharedCache:
         self._handle = Handle(max_bytes, folder, types, version)
 
     def stats(self) -> dict[str, int]:
-        """`entries` and `bytes` of the whole store, and the `hits` and `misses` of this object in this process."""
+        """Return `entries` and `bytes` of the whole cache, and `hits` and `misses` of this object in this process."""
         return {**self._handle.data().totals()._asdict(), "hits": self._handle.hits, "misses": self._handle.misses}
 
     def clear(self) -> None:
@@ -54,7 +57,7 @@ class SharedCache:
         self._handle.clear()
 
     def close(self) -> None:
-        """Let go of the store. Memory is freed once no process holds it. Using the cache opens it again."""
+        """Release the cache. Its memory is freed once no process holds it. Using the cache opens it again."""
         self._handle.close()
 
     def __enter__(self) -> "SharedCache":

@@ -15,15 +15,28 @@ from epochwise.utils.messages import brief, require_count, require_switch
 
 
 class ThreadLoader(ThreadedLoader):
-    """Loads on threads, which start at once and share the process's memory. It works with or without handlers.
+    """A `DataLoader` whose workers are threads, which start at once and share the process's memory.
 
-    The batches do not depend on the number of threads: each thread has its own copy of the transforms, and
-    each record its own seed. Only transforms that draw from a global generator cannot be seeded, as all
-    threads share it. An error is raised in the caller, and no thread outlives the iteration.
+    It works with or without `PipelineHandler`. The batches do not depend on the number of threads, because each thread
+    has its own copy of the transforms, and each record its own seed. The exception is a transform that draws from a
+    global generator, which all threads share. An error is raised in the caller, and no thread outlives the loop.
 
-    The arguments are `DataLoader`'s. As in MONAI's loader, `collate_fn` defaults to `list_data_collate`.
-    At most `prefetch_factor` batches per thread are loaded ahead. `persistent_workers` has no effect, as
-    threads start at once.
+    Args:
+        dataset: As for `DataLoader`.
+        batch_size: As for `DataLoader`.
+        shuffle: As for `DataLoader`.
+        num_workers: The number of threads.
+        sampler: As for `DataLoader`.
+        batch_sampler: As for `DataLoader`.
+        collate_fn: As for `DataLoader`. `None` means MONAI's `list_data_collate`.
+        drop_last: As for `DataLoader`.
+        pin_memory: As for `DataLoader`.
+        generator: As for `DataLoader`.
+        prefetch_factor: The most batches that each thread loads ahead.
+        persistent_workers: It has no effect, as threads start at once.
+
+    Example:
+        batches = list(epochwise.ThreadLoader(Dataset(files, transforms), batch_size=2, num_workers=4))
     """
 
     def __init__(

@@ -12,18 +12,21 @@ from epochwise.utils.messages import brief
 
 
 class EpochHandler(Handler):
-    """Makes each epoch one whole pass, keeps ranks in step, and saves the position in the engine's checkpoints.
+    """The part of `PipelineHandler` that makes each epoch one whole pass over the data.
+
+    It also keeps the ranks in step, and puts the position in the data into the engine's `state_dict`.
 
     Args:
-        restart: Returns what you would hand to `engine.run`. It is called for each pass after the first.
-        uneven: What a rank does when it has fewer records than the others: `"exact"` weighs gradients and
-            runs fillers, `"drop"` stops all ranks, `"pad"` repeats records, and `"free"` lets each rank go at
-            its own pace. `"auto"` is `"exact"` for a MONAI trainer or with `network`, and `"free"` for a MONAI
-            evaluator.
-        network: The module or modules that are trained, if the engine has no `.network`.
-        epoch_length: Steps per epoch. A pass then runs on across epochs, and restarts inside one.
-        roll_call_timeout: Seconds to wait for the other ranks when the engine first runs. By default as long
-            as the process group would, with a warning after 45 s.
+        restart: As for `PipelineHandler`.
+        uneven: As for `PipelineHandler`.
+        network: As for `PipelineHandler`.
+        epoch_length: As for `PipelineHandler`.
+        roll_call_timeout: As for `PipelineHandler`.
+
+    Example:
+        engine = Engine(train_step)
+        epochwise.EpochHandler(restart=lambda: iter(loader)).attach(engine)
+        engine.run(iter(loader), max_epochs=2)
     """
 
     def __init__(
@@ -46,13 +49,18 @@ class EpochHandler(Handler):
 
 
 class ShardHandler(Handler):
-    """Deals records to ranks and workers, reshuffles each epoch, and seeds each record's random transforms.
+    """The part of `PipelineHandler` that splits the records between ranks and workers.
+
+    It also shuffles anew in each epoch, and seeds the random transforms of each record.
 
     Args:
-        seed: By default rank 0's, as `set_determinism` or `torch.manual_seed` left it, or the checkpoint's.
-        presharded: Each rank's data is its own already, so it is not dealt again.
-        key: Maps a record to its identity, for records such as paths that differ by machine.
-        group: The process group whose ranks share the data. By default all.
+        seed: As for `PipelineHandler`.
+        presharded: As for `PipelineHandler`.
+        key: As for `PipelineHandler`.
+        group: As for `PipelineHandler`.
+
+    Example:
+        epochwise.ShardHandler(seed=7).attach(Engine(train_step))
     """
 
     def __init__(
@@ -68,12 +76,15 @@ class ShardHandler(Handler):
 
 
 class CacheHandler(Handler):
-    """Routes deterministic transforms through a `SharedCache`, which it puts on `engine.state.runtime_cache`.
+    """The part of `PipelineHandler` that caches the results of the deterministic transforms.
 
     Args:
-        cache: By default the job's cache in memory, which trainer and evaluator share.
-        device_bytes: How much of each rank's accelerator memory may hold deterministic results, if the
-            pipeline moves its data there before the first random transform.
+        cache: The `SharedCache` to use. `None` means the job's cache in memory, which the trainer and the evaluator
+            share. You find the cache on `engine.state.runtime_cache`.
+        device_bytes: As for `PipelineHandler`.
+
+    Example:
+        epochwise.CacheHandler(epochwise.SharedCache(max_bytes=2**30)).attach(Engine(train_step))
     """
 
     def __init__(self, cache: SharedCache | None = None, *, device_bytes: int = 0) -> None:
@@ -83,11 +94,16 @@ class CacheHandler(Handler):
 
 
 class StallHandler(Handler):
-    """Says who is stuck, on what, and where in the code. Slow steps and long validations are not stalls.
+    """The part of `PipelineHandler` that reports a late batch, with the rank, the worker, the record and the stack.
+
+    Only the time spent waiting for a batch counts. Slow steps and long validations do not.
 
     Args:
-        warn_after: Seconds of waiting for one batch after which a report is logged. None logs none.
-        abort_after: Seconds after which the workers are ended and an error with that report is raised.
+        warn_after: As for `PipelineHandler`.
+        abort_after: As for `PipelineHandler`.
+
+    Example:
+        epochwise.StallHandler(warn_after=60, abort_after=600).attach(Engine(train_step))
     """
 
     def __init__(self, warn_after: float | None = WARN_AFTER, abort_after: float | None = None) -> None:

@@ -18,16 +18,21 @@ from epochwise.utils.messages import EpochwiseError
 
 
 class ResumeHandler:
-    """Saves all that a job needs, and starts from it if it is there. Attach it to the trainer on every rank.
+    """Saves checkpoints of the whole job, and continues from the latest one when the job starts again.
 
-    It saves after each epoch, before each validation, and on SIGTERM or Ctrl-C. It needs a `PipelineHandler`.
+    Attach it on every rank, beside a `PipelineHandler`. It saves after each epoch, before each validation, and on
+    SIGTERM or Ctrl-C.
 
     Args:
-        directory: Where the checkpoints are kept. Rank 0 writes, and every rank must be able to read.
-        every: Also save every so many steps. An evaluator saves every so many cases of each rank.
-        parts: More state, by name: anything with `state_dict` and `load_state_dict`, a tensor, a random generator, or
-            a dict or list, which is filled in place. A plain Ignite engine names its networks and optimizers here.
-            None leaves out the part that was found under that name.
+        directory: The folder for the checkpoints. Rank 0 writes to it, and every rank must be able to read it.
+        every: Also save after every so many steps. An evaluator saves after every so many cases of each rank.
+        parts: More state to save, by name: anything with `state_dict` and `load_state_dict`, a tensor, a random
+            generator, or a dict or list, which is filled in place. A plain Ignite engine names its networks and
+            optimizers here. A value of `None` leaves out the part that the handler has found under that name.
+
+    Example:
+        handlers = [epochwise.PipelineHandler(), epochwise.ResumeHandler("checkpoints", every=500)]
+        SupervisedTrainer(device, 2, loader, network, optimizer, loss, train_handlers=handlers).run()
     """
 
     def __init__(
@@ -38,7 +43,11 @@ class ResumeHandler:
         self._built: Mapping[str, Any] = {}  # a bundle's items by id, which format 1 refers to
 
     def attach(self, engine: Engine) -> None:
-        """In any order with other handlers."""
+        """Attach this handler. Its order among the engine's other handlers does not matter.
+
+        Args:
+            engine: The trainer, or an evaluator that runs inference.
+        """
         adapter = adapter_of(engine)
         if adapter.make_hooks not in (None, self._begin):
             raise ValueError("An engine takes one ResumeHandler, and this one has it already.")

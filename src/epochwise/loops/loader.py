@@ -34,12 +34,20 @@ from epochwise.utils.messages import EpochwiseError, brief, collecting, require_
 def prepare(
     loader: Any, *, network: torch.nn.Module | Sequence[torch.nn.Module] | None = None, **options: Any
 ) -> "PreparedLoader":
-    """Wrap the loader of a loop that has no engine. Each `for` over the result is one epoch. Call it on every rank.
+    """Give a loop without an engine all that `PipelineHandler` gives an engine. Call it on every rank.
+
+    It returns a `PreparedLoader`. Each `for` over that is one epoch.
 
     Args:
-        loader: Any data that an engine takes.
+        loader: A `DataLoader`, or any other iterable of batches.
         network: The module or modules that the loop trains. For evaluation, pass `uneven="free"` instead.
-        **options: Those of `PipelineHandler`.
+        **options: Any other option of `PipelineHandler`.
+
+    Example:
+        for batch in epochwise.prepare(loader, network=network, cache=True):
+            optimizer.zero_grad()
+            loss(network(batch["image"]), batch["label"]).backward()
+            optimizer.step()
     """
     caller = sys._getframe(1)
     name = f"the loader prepared at {Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
@@ -47,11 +55,17 @@ def prepare(
 
 
 def steps_per_epoch(loader: Any, **options: Any) -> int | None:
-    """The steps that an epoch will have on these ranks, or None if that cannot be known before it has run.
+    """Return the number of steps that an epoch will have on these ranks, or `None` if it cannot be known beforehand.
+
+    Use it in place of `len(loader)`, which does not know that the records will be split between ranks.
 
     Args:
         loader: The data, as the engine will get it.
-        **options: Those that its `PipelineHandler` will get. With `presharded=True`, call it on every rank.
+        **options: The options that the engine's `PipelineHandler` will get. With `presharded=True`, call this function
+            on every rank.
+
+    Example:
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10 * epochwise.steps_per_epoch(loader))
     """
     if options.get("uneven", "auto") == "auto":
         options["uneven"] = "exact"
@@ -59,9 +73,15 @@ def steps_per_epoch(loader: Any, **options: Any) -> int | None:
 
 
 class PreparedLoader:
-    """What `prepare` returns. Other attributes, such as `dataset` and `batch_size`, are the loader's own.
+    """The loader that `prepare` returns. Attributes such as `dataset` and `batch_size` are those of your own loader.
 
-    Under `with`, an error in the block reaches the other ranks by name, and the workers end with the block.
+    `len` gives the number of steps in an epoch, or raises a `TypeError` if that cannot be known beforehand. Use the
+    loader in a `with` block to have the workers end with the block, and an error in it raised on the other ranks too.
+
+    Example:
+        with epochwise.prepare(loader, uneven="free") as prepared:
+            ids = [each for batch in prepared for each in batch["id"].tolist()]
+            print(prepared.gather(ids), prepared.report)
     """
 
     def __init__(self, loader: Any, options: dict[str, Any], name: str = "the prepared loader") -> None:
@@ -119,13 +139,9 @@ class PreparedLoader:
         self.close()
 
     def steps(self) -> Iterator[FetchedStep]:
-        """One epoch, as steps that have been fetched and not begun. It is for code that fetches ahead.
+        """Yield one epoch as `FetchedStep` objects, for code that fetches batches before it trains on them.
 
-        Any number of them may be fetched before the first runs, also by another thread. Run each once, in their order:
-
-            for step in prefetch(loader.steps()):
-                with step:
-                    train(step.batch)
+        You may fetch any number of steps ahead, also in another thread. Run each once and in order, by `with step:`.
         """
         for loop in [each for each in self._epochs.open if each.was_left_to_another_thread]:
             loop.close()
@@ -139,9 +155,12 @@ class PreparedLoader:
         return loop is not None and loop.running is not None and loop.running.step.filler
 
     def step_loss(self, loss: torch.Tensor | float) -> StepLoss | None:
-        """The mean of `loss` over the real samples of all ranks. Call it on every rank, inside the step.
+        """Return the mean loss over the samples of all ranks, for logging. Call it on every rank, inside the step.
 
-        It waits for nothing. The result does when it is read, by `float(...)`, `.item()` or formatting.
+        The call does not wait for the other ranks. Reading the result does, by `float(...)`, `.item()` or formatting.
+
+        Args:
+            loss: This rank's loss in the running step, as one number.
         """
         loop = self._running_loop()
         if loop is None or loop.running is None or not is_loss(loss):
@@ -154,12 +173,14 @@ class PreparedLoader:
         return dict(self._epochs.report or {})
 
     def epochs(self, count: int, start: int = 1) -> Iterator[int]:
-        """Of `count` epochs in all, numbered from `start`, yields those that this loader has yet to go through.
+        """Yield the epoch numbers. After a resume, it starts at the epoch that was interrupted.
 
-        After a resume, it begins with the epoch that was interrupted.
-
-        After `load_state_dict` of a state from an epoch's last step, that epoch comes again with no steps, so that the
+        If you have loaded a `state_dict` from an epoch's last step, that epoch comes again with no steps, so that the
         code after the inner loop still runs for it.
+
+        Args:
+            count: The number of epochs of the whole job, including those that this loader has been through.
+            start: The number of the job's first epoch.
         """
         require_count("count", count, 0)
         require_count("start", start, 0)
@@ -186,16 +207,16 @@ class PreparedLoader:
     def resume(
         self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
     ) -> None:
-        """Go on from the checkpoint in `directory`, if there is one, and save there from now on. Call it on every rank.
+        """Load the checkpoint in `directory`, if there is one, and save there from now on. Call it on every rank.
 
         It saves after each epoch of `epochs`, before each epoch's last step, and on SIGTERM or Ctrl-C.
 
         Args:
-            directory: Where the checkpoints are kept. Every rank must be able to read it.
-            every: Also save every so many steps. With `uneven="free"`, every so many cases of each rank.
-            parts: All other state, by name: optimizers, schedulers, scalers and anything else with a `state_dict`,
-                tensors, MONAI's metrics, and dicts and lists, which are filled in place. The networks that a training
-                loader was prepared with are saved in any case. None leaves out the part of that name.
+            directory: The folder for the checkpoints. Every rank must be able to read it.
+            every: Also save after every so many steps. With `uneven="free"`, it counts the cases of each rank.
+            parts: All other state to save, by name: optimizers, schedulers, scalers and anything else with a
+                `state_dict`, tensors, MONAI's metrics, and dicts and lists, which are filled in place. The networks
+                that you passed to `prepare` for training are saved without this. A value of `None` leaves a part out.
         """
         if isinstance(parts, Mapping):
             parts = {name: MetricRows(each) if isinstance(each, Cumulative) else each for name, each in parts.items()}
@@ -234,7 +255,7 @@ class PreparedLoader:
         return gather(values, latest.seen if latest else [], control)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, the same on every rank. It counts the steps that have been begun, the running one included."""
+        """Return the position in the data, for a saver of your own. A step that is running counts as done."""
         loop, counted = self._running_loop(), self._epochs.counted
         if loop is not None:
             if not loop.epoch.fetches_ahead:
@@ -249,7 +270,11 @@ class PreparedLoader:
         return {KEY: self._feed.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`, on any number of ranks. Call it on every rank."""
+        """Continue from a saved position, also on another number of ranks. Call it on every rank.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+        """
         if not isinstance(state_dict, Mapping) or KEY not in state_dict:
             raise ValueError(f"load_state_dict takes what state_dict() returned, got {brief(state_dict)}.")
         self._epochs.restore(Position.from_plain(state_dict[KEY]))

@@ -24,11 +24,16 @@ _SECONDS_FOR_AN_ANSWER = 1.0
 
 
 class FetchedStep:
-    """A step that has been fetched and not begun. Run it once, and in its order, by `with step:`.
+    """A step that `PreparedLoader.steps` has fetched. Run it once, and in its order, by `with step:`.
 
     Attributes:
-        batch: Its batch. You may replace it, for example by a copy on the GPU.
+        batch: The step's batch. You may replace it, for example by a copy on the GPU.
         filler: Whether the batch is a repeat, which this rank runs only to keep up with the others.
+
+    Example:
+        for step in ThreadBuffer(epochwise.prepare(loader, network=network).steps()):
+            with step:
+                loss(network(step.batch["image"]), step.batch["label"]).backward()
     """
 
     def __init__(self, loop: "Loop", step: Step, number: int, *, is_last: bool) -> None:

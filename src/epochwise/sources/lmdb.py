@@ -95,11 +95,15 @@ class LMDBRecords(Dataset):
 
     Args:
         path: The database's folder, or its file.
-        decode: Turns a value's bytes into a record.
-        keys: Which values to read, and in which order. By default all, in key order. It may be a list of
-            keys, or a function from an index to a key, such as `lambda i: f"{i:08d}"`.
+        decode: A function that turns a value's bytes into a record. `None` leaves the bytes as they are.
+        keys: Which values to read, and in which order. It may be a list of keys, or a function from an index to a
+            key, such as `lambda i: f"{i:08d}"`. `None` reads all values, in the order of their keys.
         exclude: Bookkeeping keys that are not records, such as `"__len__"`.
-        length: How many records a `keys` function gives. By default, the entries that are not excluded.
+        length: How many records a `keys` function gives. `None` counts the entries that are not excluded.
+
+    Example:
+        records = epochwise.LMDBRecords("scans.lmdb", pickle.loads, exclude=["__len__"])
+        first = records[0]
     """
 
     def __init__(

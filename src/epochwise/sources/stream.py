@@ -32,16 +32,20 @@ from epochwise.utils.messages import EpochwiseError, brief, require_count, warn
 
 
 class Stream(IterableDataset):
-    """An `IterableDataset` of cheap records, such as file names, and the transform that loads them.
+    """A dataset of unknown length, made of cheap records, such as file names, and the transform that loads them.
 
-    With the handlers, each record goes to one worker of one rank before the transform runs. Without them it
-    splits itself between a loader's workers, but not between ranks.
+    Under `PipelineHandler` or `prepare`, each record goes to one worker of one rank before the transform runs. Without
+    them, the stream splits itself between a loader's workers, but not between ranks.
 
     Args:
         source: An iterable, or a function that returns a fresh one: `f()` or `f(epoch)`. Epochs count from 1.
             It must give the same records in the same order on every rank.
         transform: A callable or a list of them, applied to each record.
         shuffle: The size of the shuffle buffer. 0 keeps the order.
+
+    Example:
+        stream = epochwise.Stream(lambda: iter(files), transforms, shuffle=1000)
+        batches = list(DataLoader(stream, batch_size=2))
     """
 
     def __init__(
@@ -88,22 +92,25 @@ class Stream(IterableDataset):
         lanes: int | None = None,
         retries: int = 0,
     ) -> "Stream":
-        """A stream that is too big for each rank to scan: each reader opens only its own shards.
+        """Make a stream from shards, such as tar files. Each rank opens only its own shards.
 
-        The order of the shards changes each epoch. Without `lanes`, which records share a step depends on the
-        numbers of ranks and workers.
+        The order of the shards changes each epoch. Without `lanes`, the batches depend on the numbers of ranks and
+        workers.
 
         Args:
             shards: The same list on every rank, such as sorted paths.
             read: `read(shard)` yields that shard's records, in the same order each time.
             transform: As for `Stream`.
             shuffle: The size of each reader's shuffle buffer.
-            sizes: The records in each shard, to balance the first pass. Later passes use the sizes found.
-                A shard that ends before its size is a warning, or an error if it is a tar stream that is cut off.
-            lanes: Read the shards in this many lanes, each with its own buffer. Then the steps are the same on any
-                number of ranks that divides it, with any workers.
+            sizes: The number of records in each shard, to balance the first pass. Later passes use the sizes found.
+                A shard that ends early gets a warning, or an error if it is a tar stream that is cut off.
+            lanes: Divide the shards into this many fixed sequences, each with its own shuffle buffer. The steps are
+                then the same on any number of ranks that divides `lanes`, with any number of workers.
             retries: How often in a row a shard is opened again after its reader has failed, with a pause that
                 doubles from a quarter of a second.
+
+        Example:
+            stream = epochwise.Stream.from_shards([files[:4], files[4:]], iter, transforms, lanes=2)
         """
         if isinstance(shards, str | bytes | os.PathLike) or not isinstance(shards, Iterable):
             raise TypeError(
@@ -131,7 +138,11 @@ class Stream(IterableDataset):
         return stream
 
     def set_epoch(self, epoch: int) -> None:
-        """For loops without the handlers: the epoch that `f(epoch)` gets, and that the shuffle is seeded with."""
+        """Set the epoch by hand. Only a loop that uses neither `PipelineHandler` nor `prepare` needs this.
+
+        Args:
+            epoch: The number that the source function gets, and that the shuffle is seeded with.
+        """
         self._told[0] = epoch
 
     def __iter__(self) -> Iterator[Any]:

@@ -29,14 +29,19 @@ _calls: "weakref.WeakKeyDictionary[Running, Counter[str]]" = weakref.WeakKeyDict
 
 @uncompiled
 def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
-    """`draw(*tensors)`, with random numbers that do not depend on how the batch is split between ranks.
+    """Return `draw(*tensors)`, with random numbers that do not depend on how the batch is split between ranks.
 
     Under `invariant=True`, `draw` gets one sample at a time, as a batch of one, with the global generators seeded
     for that sample. The results are concatenated. Elsewhere it is called once.
 
     Args:
-        draw: Such as `torch.randn_like`.
-        *tensors: One or more, each with this rank's samples along its first axis.
+        draw: A function that draws random numbers, such as `torch.randn_like`.
+        *tensors: One or more tensors, each with this rank's samples along its first axis.
+
+    Example:
+        for batch in epochwise.prepare(loader, network=network, invariant=True):
+            noisy = batch["image"] + epochwise.per_sample(torch.randn_like, batch["image"])
+            loss(network(noisy), batch["label"]).backward()
     """
     if not tensors or not all(torch.is_tensor(each) and each.ndim for each in tensors):
         raise TypeError("per_sample takes a function and at least one tensor with the samples on its first axis.")

@@ -23,14 +23,20 @@ _SUMS_OF_PARTS = (losses.DiceCELoss, losses.DiceFocalLoss, losses.GeneralizedDic
 
 
 class GlobalLoss(torch.nn.Module):
-    """Gives a loss the value and gradient that it has in one process, on the whole step. Call it on every rank.
+    """Computes a loss over the samples of all ranks, with the value and gradient of one process. Call it on every rank.
 
-    Each tensor argument must have this rank's samples, or rows of them, along its first axis. Bind other tensors
-    with `functools.partial`. Outside a step on several ranks, such as in evaluation, it just calls the loss.
+    Use it for a loss that is not a mean over samples, such as Dice with `batch=True`. Each tensor argument must have
+    this rank's samples, or rows of them, along its first axis. Bind other tensors with `functools.partial`. Outside a
+    training step on several ranks, such as in evaluation, it just calls the loss.
 
     Args:
         loss: A module or a function. For MONAI's Dice family and for cross-entropy, ranks exchange a few sums.
-            For any other, they exchange its arguments.
+            For any other loss, they exchange its arguments.
+
+    Example:
+        whole_loss = epochwise.GlobalLoss(torch.nn.MSELoss(reduction="sum"))
+        for batch in epochwise.prepare(loader, network=network, invariant=True):
+            whole_loss(network(batch["image"]), batch["label"]).backward()
     """
 
     def __init__(self, loss: Callable[..., Any]) -> None:

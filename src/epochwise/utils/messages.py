@@ -21,7 +21,14 @@ _collecting = threading.local()
 
 
 class EpochwiseError(RuntimeError):
-    """An epoch could not be made right. The message names the cause and the remedy."""
+    """The `RuntimeError` that is raised when an epoch cannot be made right. Its message names the cause and the remedy.
+
+    Example:
+        try:
+            list(epochwise.prepare(DataLoader(Dataset(["missing.nii"], LoadImage()))))
+        except epochwise.EpochwiseError as error:
+            print(error)
+    """
 
 
 def warn(text: str) -> None:
