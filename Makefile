@@ -6,7 +6,7 @@ RANKS ?= 2
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all lint docs bench package chaos ray oldest newest
+.PHONY: demo test test-slow test-all lint docs reference bench package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
@@ -30,6 +30,9 @@ lint: $(VENV)/has-lint
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --strict
+
+reference: $(VENV)/has-docs
+	$(BIN)/python docs/make_reference.py
 
 bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
