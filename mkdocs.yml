@@ -1,33 +1,41 @@
 site_name: epochwise
 site_description: Whole epochs, exact ranks and one shared cache for PyTorch-Ignite and MONAI engines.
 theme: readthedocs
+exclude_docs: "*.py"
 nav:
-  - Getting started: index.md
-  - Plain loops: loops.md
-  - Epochs: epochs.md
-  - Ranks: ranks.md
-  - Cache: cache.md
-  - Resume: resume.md
-  - Inference: inference.md
-  - Loaders: loaders.md
-  - Bundles: bundles.md
-  - Clusters: clusters.md
-  - Moving over: moving.md
-  - Symptom to cause: symptoms.md
-  - Architecture: architecture.md
-  - Benchmarks: benchmarks.md
-  - API reference: api.md
+  - Start: index.md
+  - Concepts: concepts.md
+  - Tutorials:
+      - A MONAI engine: tutorial-engine.md
+      - A plain loop: tutorial-loop.md
+      - A bundle: tutorial-bundle.md
+  - Your job:
+      - Engines: engines.md
+      - Plain loops: loops.md
+      - Prefetchers and other loops: loop-shapes.md
+      - Bundles: bundles.md
+      - Moving over: moving.md
+  - Your data:
+      - Datasets and loaders: loaders.md
+      - Data of unknown length: epochs.md
+      - Shards: shards.md
+      - The cache: cache.md
+  - Several processes:
+      - Training: ranks.md
+      - The same model: same-model.md
+      - Evaluation: evaluation.md
+      - Clusters: clusters.md
+  - Resuming:
+      - Training: resume.md
+      - What is saved: checkpoints.md
+      - Inference: inference.md
+  - Finding a fault:
+      - Checking and logging: monitoring.md
+      - Hangs: hangs.md
+      - Errors and remedies: symptoms.md
+  - Look-up:
+      - Reference: api.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
 validation:
   anchors: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            show_root_heading: true
-            show_source: false
-            show_bases: false
-            merge_init_into_class: true
-            filters: ["!^_", "!^check_worker"]

@@ -1,9 +1,11 @@
-"""Runs the snippets of the manual and the README, each page in one process and from top to bottom."""
+"""Runs the snippets of the manual, each page in one process and from top to bottom, and checks what it quotes."""
 
+import ast
 import json
 import os
 import pickle
 import re
+import runpy
 
 import lmdb
 import pytest
@@ -16,7 +18,19 @@ from support.launching import ROOT
 from support.ranks import run_alone, run_ranks
 from support.toys import Sample, adam, model, records, wrapped
 
-PAGES = sorted(path for path in (ROOT / "docs").glob("*.md") if "```python" in path.read_text())
+DOCS = ROOT / "docs"
+PAGES = sorted(
+    path for path in DOCS.glob("*.md") if "```python" in path.read_text() and not path.stem.startswith("tutorial-")
+)
+# What the reference's preface says that its examples take for granted.
+REFERENCE_NAMES = """
+import pickle, torch, epochwise
+from ignite.engine import Engine
+from monai.data import DataLoader, Dataset, ThreadBuffer
+from monai.engines import SupervisedTrainer
+from monai.transforms import LoadImage
+loader = DataLoader(Dataset(files, transforms), batch_size=2)
+"""
 
 
 def blocks(page, language):
@@ -42,7 +56,6 @@ def run_snippets(folder, snippets):
     names = readers_own_names()
     for snippet in snippets:
         exec(snippet, names)
-    return names["trainer"].state.data_report if "trainer" in names else None
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -50,21 +63,52 @@ def test_the_manuals_snippets_run(tmp_path, page):
     with lmdb.open(str(tmp_path / "scans.lmdb")) as database, database.begin(write=True) as transaction:
         for key, value in ((b"00000000", {"id": 0}), (b"00000001", {"id": 1}), (b"__len__", 2)):
             transaction.put(key, pickle.dumps(value))
-    run_alone(run_snippets, tmp_path, blocks(page, "python"))
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/train.json").write_text('{"run": []}')
+    snippets = blocks(page, "python")
+    if page.stem == "api":
+        snippets = [REFERENCE_NAMES + snippet for snippet in snippets]
+    run_alone(run_snippets, tmp_path, snippets)
     for folder in tmp_path.glob("logs/*"):
         events = EventAccumulator(str(folder)).Reload()
         (tag,) = (tag for tag in events.Tags()["scalars"] if tag.endswith("/records"))
         assert [event.value for event in events.Scalars(tag)] == [7]
-    assert page.stem != "index" or len(list(tmp_path.glob("logs/*"))) == 2
+    assert page.stem != "monitoring" or len(list(tmp_path.glob("logs/*"))) == 2
 
 
-def test_the_readmes_example_runs_on_two_ranks(tmp_path):
-    change, loop = blocks(ROOT / "README.md", "diff")
-    imports = "import epochwise\nfrom monai.data import *\nfrom monai.engines import *\n"
-    after = "".join(line[1:] for line in (change + loop).splitlines(keepends=True) if not line.startswith("-"))
-    check = "assert loader.report['records'] == 7"
-    for report in run_ranks(2, run_snippets, tmp_path, [imports + after, check]):
-        assert (report["records"], report["cache_hits"]) == (7, 7)
+def test_the_check_of_your_own_job_passes_for_the_same_job_only(tmp_path):
+    (snippet,) = blocks(DOCS / "same-model.md", "python")
+    run_alone(run_snippets, tmp_path, [snippet])
+    run_ranks(2, run_snippets, tmp_path, [snippet])
+    larger_steps = snippet.replace("4 // idist.get_world_size()", "4")
+    for failure in run_ranks(2, run_snippets, tmp_path, [larger_steps], may_fail=True):
+        assert "not close" in failure.message
+
+
+def test_the_reference_is_up_to_date():
+    reference = runpy.run_path(str(DOCS / "make_reference.py"))["reference"]()
+    assert (DOCS / "api.md").read_text() == reference, "Run `make reference`."
+
+
+def texts_in(path):
+    """The strings of a source file that are not docstrings. Each field of an f-string becomes "…"."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            yield node.value
+
+
+def test_each_message_among_the_symptoms_is_in_the_code():
+    texts = "\n".join(text for path in (ROOT / "src").rglob("*.py") for text in texts_in(path))
+    messages = (DOCS / "symptoms.md").read_text().split("\n## ")[1]
+    _, _, *cells = [line.split("|")[1] for line in messages.splitlines() if line.startswith("|")]
+    quotes = [re.findall('"(.+?)"', cell) for cell in cells]
+    assert quotes and all(quotes)
+    patterns = [".+".join(map(re.escape, quote.split("…"))) for row in quotes for quote in row]
+    assert [pattern for pattern in patterns if not re.search(pattern, texts)] == []
 
 
 def test_the_config_entry_builds():
