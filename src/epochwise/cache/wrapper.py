@@ -41,13 +41,18 @@ class CachedPipeline(Randomizable, InvertibleTransform):
 def cached(
     transform: Sequence[Callable[..., Any]] | Callable[..., Any], cache: SharedCache | None = None
 ) -> CachedPipeline:
-    """A pipeline as a callable whose deterministic start runs once per machine, for a dataset of your own.
+    """Return a pipeline whose deterministic transforms run once per machine, for a dataset class of your own.
 
-    Call it once, in the dataset's `__init__`. Give the result a cheap record, such as a file's name: that is the key.
+    Call it once, in the dataset's `__init__`. Then call the result with a cheap record, such as a file's name, because
+    the cache finds its entries by the record.
 
     Args:
         transform: The pipeline, or a list of transforms. What comes before its first random transform is cached.
-        cache: The store. By default, the job's cache in memory.
+        cache: The `SharedCache` to use. `None` means the job's cache in memory.
+
+    Example:
+        load = epochwise.cached(transforms)
+        first = load(files[0])
     """
     if cache is not None and not isinstance(cache, SharedCache):
         raise TypeError(f"cache must be a SharedCache or None, got {brief(cache)}.")
