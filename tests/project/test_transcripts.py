@@ -14,7 +14,7 @@ import sys
 
 import pytest
 
-from support.launching import ROOT, TORCHRUN, python
+from support.launching import ROOT, TORCHRUN, finish, start
 from support.ranks import free_port, listens, run_ranks, wait_for
 
 TUTORIALS = sorted((ROOT / "docs").glob("tutorial-*.md"))
@@ -66,7 +66,8 @@ def as_main(folder, arguments):
 
 
 def printed_by(ranks, folder, arguments):
-    return "".join(run_ranks(ranks, as_main, folder, arguments, group=False))
+    """Rank 0 comes last, as it prints the result after what the others log."""
+    return "".join(reversed(run_ranks(ranks, as_main, folder, arguments, group=False)))
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *TUTORIALS], ids=lambda page: page.stem)
@@ -82,8 +83,8 @@ def test_a_page_shows_what_its_scripts_print(tmp_path, page):
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/tutorial-bundle.md"], ids=lambda page: page.stem)
 def test_the_last_command_of_a_page_runs_under_torchrun(tmp_path, page):
     *_, (ranks, arguments, shown) = commands_of(page, tmp_path)
-    printed = python(*TORCHRUN, "--master_port", free_port(), "--nproc_per_node", ranks, *arguments, cwd=tmp_path)
-    assert_shows("...\n" + shown.replace("\n", "\n...\n"), printed)  # torchrun's messages may come anywhere.
+    job = start(*TORCHRUN, "--master_port", free_port(), "--nproc_per_node", ranks, *arguments, cwd=tmp_path)
+    assert_shows("...\n" + shown.replace("\n", "\n...\n"), finish(job))  # torchrun's messages may come anywhere.
 
 
 @pytest.mark.slow
