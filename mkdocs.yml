@@ -1,6 +1,7 @@
 site_name: epochwise
 site_description: Whole epochs, exact ranks and one shared cache for PyTorch-Ignite and MONAI engines.
 theme: readthedocs
+extra_css: [style.css]
 exclude_docs: "*.py"
 nav:
   - Start: index.md
