@@ -18,7 +18,7 @@ PREFACE = """\
 <!-- `make reference` writes this file from the docstrings. Edit those. -->
 # Reference
 
-These are all the public names, and the three types that they return. Nothing below the top level of the package is
+These are all the public names, and three types that you get from them. Nothing below the top level of the package is
 public. Each handler has `attach(engine)`, and serves one engine. [Concepts](concepts.md) explains the words.
 
 In the examples, `files`, `transforms`, `loader`, `network`, `optimizer`, `loss`, `device` and `train_step` are your
