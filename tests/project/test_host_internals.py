@@ -1,5 +1,6 @@
 """Each private name of another library that epochwise uses. If one of these fails, that library has changed."""
 
+import multiprocessing
 import subprocess
 import sys
 import warnings
@@ -118,6 +119,15 @@ def test_torchs_loader_modules_and_tensors():
     assert [process.is_alive() for process in processes] == [False, False]
     assert len(batch_norms([torch.nn.Sequential(torch.nn.BatchNorm3d(1), torch.nn.SyncBatchNorm(1))])) == 2
     assert times_written(torch.zeros(1).add_(1)) == 1
+
+
+def test_workers_are_shut_down_although_the_lock_of_their_event_is_held_for_ever():
+    iterator = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+    holder = multiprocessing.Process(target=iterator._workers_done_event._cond.acquire)
+    holder.start()
+    holder.join()
+    _shut_down(iterator)
+    assert not iterator._workers[0].is_alive()
 
 
 def test_monais_datasets_have_the_methods_that_we_check_or_extend():

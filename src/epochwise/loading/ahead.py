@@ -23,7 +23,7 @@ def map_ahead(
     if targets_accelerator(load):
         yield from map_here(load, keys)
         return
-    options = spec.options | {"persistent_workers": False, "prefetch_factor": 1}
+    options = spec.options | {"persistent_workers": False, "prefetch_factor": 1, "pin_memory": False}
     own = replaced(spec, source=Scanned(load, spec.source.dataset), batched=False, collate=None, options=options)
     pool, sent = WorkerPool(), deque[object]()
 

@@ -6,7 +6,7 @@ A batch belongs to whoever holds it, so a buffer is filled again only when nobod
 - A loan is tied to the tensor's storage, which every view, array and autograd graph keeps alive.
 - No memory is ever wiped. A buffer that is given up is only forgotten, and is freed with its last user.
 
-Buffers are never pinned, so a copy to a GPU has read one by the time that the call returns.
+These buffers are never pinned, so a copy to a GPU has read one by the time that the call returns.
 """
 
 import math

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from monai.data import set_track_meta
 
 from epochwise.cache.store.handle import counts
@@ -32,6 +33,7 @@ class Job:
         self.dataset = spec.source.dataset
         self.context = context
         self.stage = stage  # with one, the training process finishes the records and collates them
+        self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
         self._epoch = spec.epoch
 

@@ -17,6 +17,7 @@ from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceMemory, DeviceStage
 from epochwise.loading.job import Job
+from epochwise.loading.pinning import PinnedBuffers
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.loading.threads import ThreadWorkers
 from epochwise.loading.workers import Workers
@@ -85,8 +86,8 @@ class WorkerPool:
         if spec.threads and any(differs(each.track_meta) for each in reachable(load) if type(each) is CachedTransform):
             count = 0  # The cached part changes MONAI's flag while it runs, and all threads share that flag.
         job = Job(spec, load, source.for_workers(config), stage, skips=config.skips)
-        if count == 0 or spec.threads:
-            job.assembler.buffers = self._buffers
+        if count == 0 or spec.threads or (job.pins and source.collates_late):  # The training process collates.
+            job.assembler.buffers = PinnedBuffers() if job.pins else self._buffers
         if count == 0:
             return Workers(job)
         if spec.threads:

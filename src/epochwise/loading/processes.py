@@ -1,17 +1,14 @@
 """Worker processes. torch's `DataLoader` runs them, with all the options of the user's loader."""
 
 import contextlib
-import copy
 import ctypes
 import faulthandler
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -22,17 +19,17 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
-from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, Ticket, WorkerBuffers
+from epochwise.loading.parcels import Parcel
+from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, WorkerBuffers
 from epochwise.loading.workers import Workers, process_state
 from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.codec import Unstorable, decode, encode
-from epochwise.utils.messages import EpochwiseError, causes
+from epochwise.utils.messages import EpochwiseError
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
 _GRACE_SECONDS = 1.0
+_MOMENT_SECONDS = 0.01
 _SLOTS = 3  # per worker: its pid, then the job's whereabouts
-
-Parcel = tuple[bytes, list[torch.Tensor | Ticket]]
 
 
 class ProcessWorkers(Workers):
@@ -47,7 +44,7 @@ class ProcessWorkers(Workers):
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
         self._lifeline = remote.lifeline = Lifeline(context)
         self._buffers = ReceivedBuffers()
-        remote.buffer_channel = self._buffers.workers_end
+        remote.buffer_channel, remote.receiver = self._buffers.workers_end, self._buffers.number
         remote.copied = context.get_start_method() != "fork"
         self._tasks = _Tasks(self._buffers)
         own: dict[str, Any] = {
@@ -55,6 +52,7 @@ class ProcessWorkers(Workers):
             "collate_fn": _as_it_is,
             "batch_size": None,
             "sampler": self._tasks,
+            "pin_memory": job.pins,
         }
         self._loader: DataLoader[Parcel] = DataLoader(remote, num_workers=count, **options | own)
         self._iterator: Any = None
@@ -65,8 +63,8 @@ class ProcessWorkers(Workers):
             self._iterator = iter(self._loader)
         for parcel in self._iterator:
             self._lifeline.pass_on_ctrl_c()
-            result, chain = decode(parcel[0], None, outside=self._buffers.redeem(parcel[1]))
-            result.error = _rebuilt(chain) if chain else None
+            result = parcel.open() if isinstance(parcel, Parcel) else parcel  # The pinning thread opens them.
+            self._buffers.settle()
             yield result
         if self._tasks.error is not None:
             raise self._tasks.error
@@ -145,6 +143,7 @@ class _Remote(Dataset):
         self.copied = False
         self.lifeline: Lifeline
         self.buffer_channel: socket.socket | None = None
+        self.receiver = 0
         self.shared: WorkerBuffers | None = None
 
     def __getitem__(self, packed: tuple[bytes, Receipt]) -> Parcel:
@@ -152,12 +151,11 @@ class _Remote(Dataset):
         if self.shared is not None:
             self.shared.take_back(receipt)
         result = self.job.run(decode(task, None))
-        chain, result.error = _portable(result.error), None
         try:
-            return _pack((result, chain), self.shared)
+            return Parcel.of(result, self.shared, self.receiver)
         except Unstorable as reason:
             error = EpochwiseError(f"A batch must be picklable to leave its worker, but {reason}.")
-            return _pack((Result(), _portable(error)), None)
+            return Parcel.of(Result(error=error), None, self.receiver)
 
 
 def _start_worker(worker: int) -> None:
@@ -203,8 +201,9 @@ def _shut_down(iterator: Any) -> None:
     processes, deadline = _disown(iterator), time.monotonic() + _GRACE_SECONDS
     if not iterator._shutdown:
         with contextlib.suppress(ValueError):  # at exit, the queues may be closed
-            if all(process.is_alive() for process in processes):  # a dead one may hold the event's lock
-                iterator._workers_done_event.set()
+            _end_pinning(iterator)
+            if all(process.is_alive() for process in processes):
+                _set_unless_locked(iterator._workers_done_event)
                 for inbox in iterator._index_queues:
                     inbox.put(None)
                 for process in processes:
@@ -215,38 +214,28 @@ def _shut_down(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
+def _end_pinning(iterator: Any) -> None:
+    """Before the workers end. If one ended in the middle of a result, the thread would wait for the rest for ever."""
+    thread = vars(iterator).pop("_pin_memory_thread", None)  # Without this attribute, torch does not wait for it.
+    if thread is None:
+        return
+    iterator._pin_memory_thread_done_event.set()
+    if thread is threading.current_thread():  # The garbage collector may close a loader in any thread.
+        return
+    results = iterator._worker_result_queue
+    results.cancel_join_thread()
+    thread.join(_MOMENT_SECONDS)
+    if thread.is_alive():
+        results.put((None, None))  # This wakes a thread that is waiting for a result.
+        thread.join(_GRACE_SECONDS)
+
+
+def _set_unless_locked(event: Any) -> None:
+    """A worker that is killed while it looks at the event holds its lock for ever. `set` would wait for that lock."""
+    if event._cond.acquire(timeout=_GRACE_SECONDS):
+        event._flag.release()
+        event._cond.release()
+
+
 def _as_it_is(parcel: Parcel) -> Parcel:
     return parcel
-
-
-def _pack(value: object, buffers: WorkerBuffers | None) -> Parcel:
-    """Large tensors go through shared memory. Each costs a descriptor, so the dozens of small ones in MONAI's
-    metadata go as bytes. A small view is copied, or it would take its whole volume along."""
-    large: list[torch.Tensor] = []
-    data = b"".join(encode(value, None, large))
-    return data, [(buffers and buffers.hand_over(each)) or _trimmed(each) for each in large]
-
-
-def _trimmed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
-
-
-def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:
-    """Pickling drops an error's cause and traceback, and some errors do not survive it."""
-    chain = []
-    for each in causes(error) if error else ():
-        try:
-            twin = pickle.loads(pickle.dumps(copy.copy(each)))
-        except Exception:
-            twin = RuntimeError(f"{type(each).__name__}: {each}")
-        chain.append((twin, "".join(traceback.format_tb(each.__traceback__))))
-    return chain
-
-
-def _rebuilt(chain: list[tuple[BaseException, str]]) -> BaseException:
-    for (error, _), (cause, _) in zip(chain, chain[1:]):  # noqa: RUF007
-        error.__cause__ = cause
-    innermost, where = chain[-1]
-    innermost.__context__ = RuntimeError(f"It was raised in a worker process, at:\n{where}")
-    innermost.__suppress_context__ = False
-    return chain[0][0]

@@ -5,11 +5,11 @@ import functools
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from epochwise.loading.ahead import map_ahead
+from epochwise.loading.pinning import pinned
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.order.seeds import derive
@@ -18,7 +18,6 @@ from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import Collated, Delivery, Fetched, Items, RecordFailed, Result, Task
 from epochwise.utils.messages import warn
-from epochwise.utils.walk import map_leaves
 
 
 class BatchReader:
@@ -82,7 +81,7 @@ class BatchReader:
             rows = [slots[row] for row in rows]
             failures = {slots[index]: text for index, text in failures.items()}
         return Batch(
-            data=map_leaves(collated.data, _pinned) if self._pins_memory() else collated.data,
+            data=collated.data,
             loaded=bool(rows),
             records=records,
             rows=rows,
@@ -110,11 +109,8 @@ class BatchReader:
                 items = [loader.guarded(index, finish, item) for index, item in enumerate(items)]
             elif self.config.seeds_records:  # `collate_fn` may draw
                 loader.seeder.seed(derive(self.config.record_seed, "collate", *places[0]))
-            return job.assembler.collate(items)
-
-    def _pins_memory(self) -> bool:
-        wanted = self.workers.job.stage is None and self.spec.options.get("pin_memory")
-        return bool(wanted) and torch.cuda.is_available()
+            collated = job.assembler.collate(items)
+        return pinned(collated) if job.pins else collated
 
     def _with_news(self, tasks: Iterable[Task]) -> Iterator[Task]:
         for number, task in enumerate(tasks):
@@ -131,7 +127,3 @@ def _own_records(fetched: Fetched, rows: Sequence[int], failures: int) -> int:
         return fetched.records
     present = len(set(rows))
     return present if fetched.own_items is None else min(present, fetched.own_items - failures)
-
-
-def _pinned(leaf: object) -> Any:
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf

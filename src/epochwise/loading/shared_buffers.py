@@ -19,6 +19,7 @@ import mmap
 import os
 import socket
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,6 +33,10 @@ from epochwise.utils.messages import EpochwiseError
 _IS_SUPPORTED = sys.platform == "linux"
 _CLOSE_ON_EXEC = 1
 _LONGEST_MESSAGE = 32
+
+# A result names its receiver by a number, because torch's pinning thread has nothing but the result.
+_receivers: "weakref.WeakValueDictionary[int, ReceivedBuffers]" = weakref.WeakValueDictionary()
+_receiver_numbers = itertools.count()
 
 # Each gets one entry for each fork. A list's `append` is one call into C, so no other thread can come between.
 _forks_begun: list[None] = []
@@ -107,9 +112,15 @@ class WorkerBuffers(Buffers):
 
 
 class ReceivedBuffers:
-    """The training process's side, for all workers of a loader. Results must be redeemed in the order of the tasks."""
+    """The training process's side, for all workers of a loader.
+
+    Another thread may redeem results, in any order. The training thread settles them in the order of the tasks.
+    """
 
     def __init__(self) -> None:
+        self.number = next(_receiver_numbers)
+        _receivers[self.number] = self
+        self._lock = threading.RLock()
         self.workers_end: socket.socket | None = None
         self._own_end: socket.socket | None = None
         if _IS_SUPPORTED:
@@ -119,31 +130,40 @@ class ReceivedBuffers:
         self._loans: dict[int, tuple[Loan, int]] = {}  # each with the forks that had ended before it began
         self._tasks = self._settled = 0
 
+    @staticmethod
+    def with_number(number: int) -> "ReceivedBuffers":
+        return _receivers[number]
+
     def receipt(self) -> Receipt:
         """For the next task."""
-        # Loans are looked at before forks, so that a fork during a loan is counted by the time that the loan has ended.
-        ended = [number for number, (loan, _) in self._loans.items() if loan.has_ended]
-        lost = [number for number, (_, forks) in self._loans.items() if forks != len(_forks_begun)]
-        for number in set(ended) - set(lost):
-            del self._loans[number]
-        self._tasks += 1
-        return Receipt(self._tasks - 1, self._settled, list(self._loans), lost)
+        with self._lock:
+            # Loans are looked at first, so that a fork during a loan is counted by the time that the loan has ended.
+            ended = [number for number, (loan, _) in self._loans.items() if loan.has_ended]
+            lost = [number for number, (_, forks) in self._loans.items() if forks != len(_forks_begun)]
+            for number in set(ended) - set(lost):
+                del self._loans[number]
+            self._tasks += 1
+            return Receipt(self._tasks - 1, self._settled, list(self._loans), lost)
 
     def redeem(self, tensors: Sequence[torch.Tensor | Ticket]) -> list[torch.Tensor]:
-        """The large tensors of the next result."""
-        self._read_news()
-        redeemed = [self._lend(each) if isinstance(each, Ticket) else each for each in tensors]
+        """The large tensors of a result."""
+        with self._lock:
+            self._read_news()
+            return [self._lend(each) if isinstance(each, Ticket) else each for each in tensors]
+
+    def settle(self) -> None:
+        """The next task's result has been redeemed."""
         self._settled += 1
-        return redeemed
 
     def abandon_unread(self) -> None:
         """A new pass begins, and what is left of the last one will never be redeemed."""
         self._settled = self._tasks
 
     def close(self) -> None:
-        self._memory.clear()
-        for end in filter(None, (self._own_end, self.workers_end)):
-            end.close()
+        with self._lock:
+            self._memory.clear()
+            for end in filter(None, (self._own_end, self.workers_end)):
+                end.close()
 
     def _lend(self, ticket: Ticket) -> torch.Tensor:
         if ticket.buffer not in self._memory:

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from epochwise.loading.items import TRACK_META_RACE
 from epochwise.loading.job import Job
-from epochwise.loading.workers import Workers, stack_of
+from epochwise.loading.workers import Workers, run_here, stack_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.code import mentions
@@ -40,8 +40,10 @@ class ThreadWorkers(Workers):
         self._aborted = False
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        gpu = torch.cuda.current_device() if self.job.pins or torch.cuda.is_initialized() else None
         for index, boxes in enumerate(zip(self._jobs, self._inboxes, self._outboxes)):
-            self._threads.append(threading.Thread(target=_work, args=boxes, name=f"epochwise-{index}", daemon=True))
+            name = f"epochwise-{index}"
+            self._threads.append(threading.Thread(target=_work, args=(*boxes, gpu), name=name, daemon=True))
             self._threads[-1].start()
         waiting: deque[int] = deque()
         numbered = enumerate(tasks)
@@ -76,10 +78,14 @@ class ThreadWorkers(Workers):
             self._threads.pop().join()
 
 
-def _work(job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]") -> None:
+def _work(
+    job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]", gpu: int | None
+) -> None:
+    if gpu is not None:
+        torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, whichever GPU its rank has.
     while (task := inbox.get()) is not None and not job.loader.stopping:
         try:
-            outbox.put(job.run(task))
+            outbox.put(run_here(job, task))
         except BaseException as error:  # such as `sys.exit` in a transform, which would end only this thread
             outbox.put(Result(error=error))
     job.reader = iter(())

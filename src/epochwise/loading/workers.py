@@ -7,6 +7,7 @@ from pathlib import Path
 from threading import get_ident
 
 from epochwise.loading.job import Job
+from epochwise.loading.pinning import with_pinned_batch
 from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.frames import frame_of
 
@@ -23,7 +24,7 @@ class Workers:
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
         """The results, in the order of the tasks."""
-        return map(self.job.run, tasks)
+        return (run_here(self.job, task) for task in tasks)
 
     def whereabouts(self, worker: int) -> Whereabouts:
         return self.job.whereabouts
@@ -45,6 +46,12 @@ class Workers:
     def end_pass(self) -> None:
         """Let go of all that was loaded ahead."""
         self.job.reader = iter(())
+
+
+def run_here(job: Job, task: Task) -> Result:
+    """For any thread of the training process. A worker process cannot pin memory."""
+    result = job.run(task)
+    return with_pinned_batch(result) if job.pins else result
 
 
 def stack_of(thread: int | None) -> str:

@@ -1,0 +1,67 @@
+"""A worker process's result on its way to the training process."""
+
+import copy
+import pickle
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from epochwise.loading.pinning import with_pinned_batch
+from epochwise.loading.shared_buffers import ReceivedBuffers, Ticket, WorkerBuffers
+from epochwise.sources.tasks import Result
+from epochwise.utils.codec import decode, encode
+from epochwise.utils.messages import causes
+
+
+@dataclass
+class Parcel:
+    """Large tensors go through shared memory. The dozens of small ones in MONAI's metadata go as bytes, because each
+    tensor in shared memory costs a file descriptor."""
+
+    data: bytes
+    large: list[torch.Tensor | Ticket]
+    receiver: int  # the number of the training process's `ReceivedBuffers`
+
+    @classmethod
+    def of(cls, result: Result, buffers: WorkerBuffers | None, receiver: int) -> "Parcel":
+        chain, result.error = _portable(result.error), None
+        large: list[torch.Tensor] = []
+        data = b"".join(encode((result, chain), None, large))
+        return cls(data, [(buffers and buffers.hand_over(each)) or _trimmed(each) for each in large], receiver)
+
+    def open(self) -> Result:
+        large = ReceivedBuffers.with_number(self.receiver).redeem(self.large)
+        result, chain = decode(self.data, None, outside=large)
+        result.error = _rebuilt(chain) if chain else None
+        return result
+
+    def pin_memory(self) -> Result:
+        """torch's pinning thread calls this as soon as the parcel arrives, so the training thread has nothing to do."""
+        return with_pinned_batch(self.open())
+
+
+def _trimmed(tensor: torch.Tensor) -> torch.Tensor:
+    """A small view is copied, or it would take its whole volume along."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
+
+
+def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:
+    """Pickling drops an error's cause and traceback, and some errors do not survive it."""
+    chain = []
+    for each in causes(error) if error else ():
+        try:
+            twin = pickle.loads(pickle.dumps(copy.copy(each)))
+        except Exception:
+            twin = RuntimeError(f"{type(each).__name__}: {each}")
+        chain.append((twin, "".join(traceback.format_tb(each.__traceback__))))
+    return chain
+
+
+def _rebuilt(chain: list[tuple[BaseException, str]]) -> BaseException:
+    for (error, _), (cause, _) in zip(chain, chain[1:]):  # noqa: RUF007
+        error.__cause__ = cause
+    innermost, where = chain[-1]
+    innermost.__context__ = RuntimeError(f"It was raised in a worker process, at:\n{where}")
+    innermost.__suppress_context__ = False
+    return chain[0][0]
