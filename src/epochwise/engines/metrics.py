@@ -80,17 +80,22 @@ class EpochMetrics:
         pooled = {name: pool.pooled([part[name] for part in parts]) for name, pool in self._pools.items() if parts}
         return {"pooled": pooled, "others": [others for _, others in everyone]}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """The first rank takes over all that is pooled. Of other metrics, each rank takes its own."""
+    def load_state_dict(self, saved: dict[str, Any], *, is_on_devices: bool) -> None:
+        """The first rank takes over all that is pooled. Of other metrics, each rank takes its own.
+
+        Checkpoints before format 3 do not say where a tensor was, so there it goes to the metric's device.
+        """
         rank = self._control.rank
         for name, pool in self._pools.items():
             if rank == 0 and name in saved["pooled"]:
-                pool.take(_on_device(saved["pooled"][name], self._device_of(pool)))
+                state = saved["pooled"][name]
+                pool.take(state if is_on_devices else _on_device(state, self._device_of(pool)))
                 self._had_records = True
         for index, metric in enumerate(self._others):
             theirs = saved["others"][0 if isinstance(metric, RunningAverage) else rank :]
             if theirs and len(theirs[0]) == len(self._others):
-                vars(metric).update(_on_device(theirs[0][index], metric._device))
+                tallies = theirs[0][index]
+                vars(metric).update(tallies if is_on_devices else _on_device(tallies, metric._device))
 
     def own_state(self) -> dict[str, Any]:
         """What the metrics have seen on this rank. It waits for nobody."""
@@ -101,10 +106,10 @@ class EpochMetrics:
         self._had_records = saved["had records"]
         for name, pool in self._pools.items():
             if name in saved["pools"]:
-                pool.take_own(_on_device(saved["pools"][name], self._device_of(pool)))
+                pool.take_own(saved["pools"][name])
         if len(saved["others"]) == len(self._others):
             for metric, tallies in zip(self._others, saved["others"]):
-                vars(metric).update(_on_device(tallies, metric._device))
+                vars(metric).update(tallies)
 
     def _device_of(self, pool: Pool) -> Any:
         if pool.holder is pool.owner:

@@ -117,22 +117,28 @@ class ControlGroup:
         return self.collect(self.post([own]), purpose)[:, 0].tolist()
 
     def exchange(self, value: T, purpose: str = _AT_A_STEP) -> list[T]:
-        """Every rank's value, tensors on the CPU. It waits for all ranks."""
+        """Every rank's value. It waits for all ranks. Tensors arrive as they do in `broadcast`."""
         if self.ranks == 1:
             return [value]
-        data = _pack(value)
+        data = self._pack(value)
         sizes = self.numbers(len(data), purpose)
         rows = self.collect(self.post(np.pad(data, (0, max(sizes) - len(data)))))
-        return [_unpack(row[:size]) for row, size in zip(rows, sizes)]
+        return [self._unpack(row[:size]) for row, size in zip(rows, sizes)]
 
     def broadcast(self, value: T, source: int) -> T:
         """Tensors arrive on this rank's device of the type that they were on."""
-        data = _pack(value if self.rank == source else None)
+        data = self._pack(value if self.rank == source else None)
         size = self.numbers(len(data))[source]
         data = data if self.rank == source else np.empty(size, np.uint8)
         number = self._count_round()
         self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source), number, _AT_A_STEP)
-        return _unpack(data, lambda kind: self.devices.get(kind, kind))
+        return self._unpack(data)
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replace a CPU tensor's values by their sums over all ranks. It waits for all ranks."""
+        if self.ranks > 1:
+            number = self._count_round()
+            self._wait(_groups[id(self)].allreduce([tensor]), number, _AT_A_STEP)
 
     def go_on_without(self, sent: Round) -> None:
         """This rank leaves in mid-step and does not wait for `sent`. Others that are inside DDP will never answer."""
@@ -199,6 +205,23 @@ class ControlGroup:
             return self.ranks > 1 and self.store.check([f"withdrawn from {self.label}"])
         return False
 
+    def _pack(self, value: object) -> np.ndarray:
+        large: list[torch.Tensor] = []  # and those that are on an accelerator
+        entry = b"".join(encode(value, None, large))  # The codec is quicker than torch with many small tensors.
+        if not large:
+            return np.frombuffer(bytearray(entry), np.uint8)
+        for tensor in large:
+            self.devices.setdefault(tensor.device.type, tensor.device)
+        file = io.BytesIO()
+        torch.save((entry, large, [each.device.type for each in large]), file)
+        return np.frombuffer(file.getbuffer(), np.uint8)
+
+    def _unpack(self, data: np.ndarray) -> Any:
+        if data[:2].tobytes() != b"PK":  # All that torch saves begins with these letters.
+            return decode(data.tobytes(), None)
+        entry, large, kinds = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
+        return decode(entry, None, outside=[each.to(self.devices.get(kind, kind)) for each, kind in zip(large, kinds)])
+
     def _count(self, name: str) -> int:
         return self.store.add(name, 0)
 
@@ -254,20 +277,3 @@ def _release(key: int, pid: int, latest: list[Round]) -> None:
         if not wait_until(lambda: all(each.arrived() for each in latest), _GRACE_SECONDS):
             disconnect(_groups[key])
         del _groups[key]
-
-
-def _pack(value: object) -> np.ndarray:
-    file = io.BytesIO()
-    large: list[torch.Tensor] = []
-    entry = b"".join(encode(value, None, large))  # the codec is quicker with many small tensors
-    if not large:
-        return np.frombuffer(bytearray(entry), np.uint8)
-    torch.save((entry, large, [each.device.type for each in large]), file)
-    return np.frombuffer(file.getbuffer(), np.uint8)
-
-
-def _unpack(data: np.ndarray, place: Callable[[str], Any] | None = None) -> Any:
-    if data[:2].tobytes() != b"PK":  # which starts what torch saves
-        return decode(data.tobytes(), None)
-    entry, large, kinds = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
-    return decode(entry, None, outside=[each.to(place(kind)) for each, kind in zip(large, kinds)] if place else large)

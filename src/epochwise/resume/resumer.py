@@ -244,7 +244,7 @@ class Resumer(EngineHooks):
         lacking = extra.get("metrics that lack records", [])
         if "metrics" in extra:
             is_whole = all(name in extra["metrics"]["pooled"] for name in lacking)
-            self._adapter.resume_metrics(extra["metrics"], is_whole=is_whole)
+            self._adapter.resume_metrics(extra["metrics"], is_whole=is_whole, is_on_devices=checkpoint.format >= 3)
         if lacking and self._control.rank == 0:
             warn(
                 f"A checkpoint holds no record's content, so for this one epoch {', '.join(map(repr, lacking))} lacks "

@@ -61,7 +61,7 @@ def drop(value: Any) -> None:
 
 def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices: bool = True) -> Any:
     """`unknown` says what becomes of a value of a type that is not known here. No tensor is copied."""
-    if type(value) in _BASIC:
+    if type(value) in _BASIC or (type(value) is dict and _TAG in value):  # A tagged value is plain already.
         return value
     inner = functools.partial(to_plain, unknown=unknown, with_devices=with_devices)
     if isinstance(value, torch.Tensor):
