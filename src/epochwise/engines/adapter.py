@@ -225,8 +225,8 @@ class Adapter:
         """The metrics and savers, by the names that `save_metrics` has for them."""
         return self._epoch_metrics().owners
 
-    def resume_metrics(self, saved: dict[str, Any], *, is_whole: bool = True) -> None:
-        self._epoch_metrics().load_state_dict(saved)
+    def resume_metrics(self, saved: dict[str, Any], *, is_whole: bool, is_on_devices: bool) -> None:
+        self._epoch_metrics().load_state_dict(saved, is_on_devices=is_on_devices)
         if is_whole:
             self._resumed_at = None  # Each of them has seen batches.
 
@@ -318,11 +318,12 @@ class Adapter:
         fire()  # first, as a handler may add a term to the loss
         self._loss, self._loss_seen = loss_in(self._engine.state.output), True
         if self._running is not None:
-            weigh_loss(self._running, self._loss)
+            has_scaler = getattr(self._engine, "scaler", None) is not None
+            weigh_loss(self._running, self._loss, may_overflow=has_scaler)
 
     def _backward_completed(self, fire: Fire) -> None:
         if self._running is not None:
-            self._running.loss_is_weighed = False
+            self._running.weight_left = None
         fire()
 
     def _iteration_completed(self, fire: Fire) -> None:

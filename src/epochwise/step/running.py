@@ -49,7 +49,9 @@ class Running:
     optimizers: set[int] = field(default_factory=set)  # the ids of those that have begun to step
     had_forward: bool = False  # These two are noted only where a loop is watched.
     had_backward: bool = False
-    loss_is_weighed: bool = False  # In a backward pass: the weight is on the loss, so parameters need none.
+    weight_left: float | None = None  # In the backward pass of a weighed loss: the factor that parameters still need.
+    hooked: set[int] = field(default_factory=set)  # the ids of the tensors whose gradients it scales
+    hooks: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # They are removed after the step.
     layers: dict[int, tuple[str, Around]] = field(default_factory=dict)  # by a module's id: its name and its stand-in
     global_loss: str | None = None  # the name of the one that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.
@@ -85,7 +87,8 @@ class Running:
     @property
     def pending_weight(self) -> float:
         """In a backward pass: the factor that this rank's gradients have yet to get."""
-        return 1.0 if any(each.loss_is_weighed for each in _open) else self.step.weight
+        left = weight_left()
+        return self.step.weight if left is None else left
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -119,6 +122,11 @@ class Running:
 def open_steps() -> list[Running]:
     """The newest last."""
     return list(_open)
+
+
+def weight_left() -> float | None:
+    """None unless the running backward pass comes from a loss that has been weighed."""
+    return next((each.weight_left for each in _open if each.weight_left is not None), None)
 
 
 def steps_in_force() -> list[Running]:

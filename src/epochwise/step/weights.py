@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.step.running import Running, open_steps
-from epochwise.step.sharding import fsdp_modules, is_sharded
+from epochwise.step.running import Running, open_steps, weight_left
+from epochwise.step.sharding import fsdp_modules, is_sharded, unknown_wrapper
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import hookable
 
@@ -33,11 +33,11 @@ def ddp_groups(networks: Sequence[torch.nn.Module]) -> list[dist.ProcessGroup]:
 
 @contextmanager
 def weighing(running: Running) -> Iterator[None]:
-    """Around a step whose ranks differ in their samples. Each parameter's gradient is scaled, unless the loss's is."""
+    """Around a step whose ranks differ in their samples. Each parameter's gradient is scaled."""
     networks = running.setting.networks
-    hooked: set[int] = set()
+    hooked = running.hooked
     reached: set[int] = set()
-    with ExitStack() as hooks:
+    with running.hooks as hooks:
 
         def hook_parameters(module: torch.nn.Module, _: object = None) -> None:
             for parameter in module.parameters():
@@ -64,15 +64,40 @@ def weighing(running: Running) -> Iterator[None]:
         )
 
 
-def weigh_loss(running: Running, loss: object) -> None:
-    """For a step that shows its loss before the backward pass. `running.loss_is_weighed` must be reset after that."""
+def weigh_loss(running: Running, loss: object, *, may_overflow: bool) -> None:
+    """For a step that shows its loss before the backward pass. `running.weight_left` must be reset after that.
 
-    def scaled(gradient: torch.Tensor) -> torch.Tensor:
-        running.loss_is_weighed = True
-        return gradient * running.step.weight
+    A rank's weight is its share of the samples times the number of ranks. If the backward pass may overflow in
+    float16, the loss gets only the share, so that the pass has the values of one process. The parameters get the rest.
+    """
+    if not (running.is_weighed and isinstance(loss, torch.Tensor) and loss.requires_grad):
+        return
+    left = len(running.step.counts) if may_overflow and not unknown_wrapper(running.setting.networks) else 1
 
-    if running.step.weight != 1.0 and isinstance(loss, torch.Tensor) and loss.requires_grad:
-        loss.register_hook(scaled)
+    def weigh(gradient: torch.Tensor) -> torch.Tensor:
+        running.weight_left = left
+        return gradient * (running.step.weight / left)
+
+    def finish(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient if gradient is None or running.weight_left is None else gradient * running.weight_left
+
+    loss.register_hook(weigh)
+    # The step may train more than the networks, such as a loss with parameters.
+    for leaf in _leaves_of_graph(loss) if left != 1 else ():
+        if not any(id(leaf) in each.hooked for each in open_steps()):
+            running.hooked.add(id(leaf))
+            running.hooks.enter_context(leaf.register_hook(finish))
+
+
+def _leaves_of_graph(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    nodes = [tensor.grad_fn] if tensor.grad_fn is not None else []
+    seen = set(nodes)
+    for node in nodes:
+        if node.name() == "torch::autograd::AccumulateGrad":
+            yield node.variable  # type: ignore[attr-defined]
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        nodes += earlier
 
 
 @contextmanager
@@ -94,12 +119,12 @@ def _scaled(running: Running, parameter: int, reached: set[int], gradient: torch
     steps = open_steps()
     if len(steps) > 1 and _deciding_step(running, parameter, steps) is not running:
         return gradient
-    weight, is_weighed = running.step.weight, any(each.loss_is_weighed for each in steps)
+    weight, left = running.step.weight, weight_left()
     if weight != 0:
-        return gradient if is_weighed else gradient * weight
-    if is_weighed and not gradient.is_sparse:
+        return gradient * (weight if left is None else left)
+    if left is not None and not gradient.is_sparse:
         # Zero times NaN is NaN. What is finite came from other ranks, through SyncBatchNorm, and stays.
-        return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0)
+        return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0) * left
     return gradient.clone().zero_()
 
 
