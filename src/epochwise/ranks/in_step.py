@@ -42,9 +42,11 @@ class StepChannel:
             rows = torch.from_numpy(self.send(purpose, raw_bytes(own))().copy())
             return rows.view(own.dtype).view(self.ranks, *own.shape).to(own.device)
         self.check(purpose, own.nbytes)
-        everyone = own.new_empty((self.ranks, *own.shape))
-        dist.all_gather(list(everyone), own, self.device_group)
-        return everyone
+        data = own.view(-1).view(torch.uint8)  # NCCL lacks some dtypes, such as int16.
+        everyone = data.new_empty((self.ranks, len(data)))
+        if len(data):
+            dist.all_gather(list(everyone), data, self.device_group)
+        return everyone.view(-1).view(own.dtype).view(self.ranks, *own.shape)
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Every rank's value, of any size."""

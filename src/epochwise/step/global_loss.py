@@ -123,8 +123,9 @@ def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor,
     with overridden(loss, {"reduction": "sum"}):
         summed = plain(call(scores, target))
     counted = plain(target) != loss.ignore_index
-    mass = counted.sum() if loss.weight is None else loss.weight[plain(target)[counted].long()].sum()
-    summed, mass = _total(running, torch.stack([summed, mass.to(summed.dtype)]))
+    # Ignored targets are multiplied away. Picking the others out by their mask would make the host wait for a GPU.
+    masses = counted if loss.weight is None else loss.weight[(plain(target) * counted).long()] * counted
+    summed, mass = _total(running, torch.stack([summed, masses.sum().to(summed.dtype)]))
     return summed / mass if loss.reduction == "mean" else summed
 
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -59,7 +59,18 @@ def _connected_again(store: Any) -> "dist.Store":
 def device_group(group: object) -> "dist.ProcessGroup | None":
     """The user's process group, if it runs over NCCL. `group` is as the handlers take it."""
     chosen = dist.group.WORLD if group is None else group
-    return chosen if isinstance(chosen, dist.ProcessGroup) and "nccl" in dist.get_backend(chosen) else None
+    if not isinstance(chosen, dist.ProcessGroup):
+        return None
+    # `get_backend` would say "undefined" for a group that was started without naming one.
+    return chosen if "nccl" in dist.get_backend_config(chosen) else None
+
+
+def group_of(members: list[int]) -> "dist.ProcessGroup":
+    """One of torch's groups with just these ranks. It is made if there is none, so all of them must call this."""
+    for group in users_groups():
+        if dist.get_process_group_ranks(group) == members:
+            return group
+    return cast(dist.ProcessGroup, dist.new_group(members, use_local_synchronization=True))
 
 
 def users_groups() -> list[dist.ProcessGroup]:
