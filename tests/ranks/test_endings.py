@@ -163,3 +163,14 @@ def stall_with_many_descriptors():
 
 def test_a_stall_is_reported_with_over_a_thousand_open_descriptors():
     assert run_alone(stall_with_many_descriptors) == []
+
+
+def join_after_an_error_of_nccl():
+    server = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 1, True, multi_tenant=True)
+    server.set("exception_dump", "rank 1")
+    dist.init_process_group("gloo", "epochwise://")
+    return server.check(["exception_dump"])
+
+
+def test_a_new_attempt_does_not_see_the_signal_by_which_nccl_aborted_the_last():
+    assert run_ranks(1, join_after_an_error_of_nccl, group=False) == [False]

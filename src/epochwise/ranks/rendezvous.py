@@ -50,4 +50,6 @@ def _rendezvous(url: str, timeout: timedelta = timedelta(minutes=30), **_: Any) 
     handshake = Handshake(dist.PrefixStore("epochwise attempt", store), range(size), rank)
     if not wait_until(handshake.is_complete, timeout.total_seconds()):
         raise EpochwiseError(f"All ranks must join the process group, but {handshake.absent()} did not in {timeout}.")
+    # After an error, NCCL sets this key outside any prefix. A later attempt would take it for its own, and abort.
+    store.delete_key("exception_dump")
     yield dist.PrefixStore(handshake.checksum, store), rank, size
