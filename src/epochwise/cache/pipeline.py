@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from monai.transforms import Compose, EnsureType, LazyTrait, ToDevice, ToTensor
+from monai.transforms import Compose, EnsureType, LazyTrait, ToDevice, ToTensor, Transform
+from monai.transforms.smooth_field.array import SmoothField
 
 from epochwise.utils.walk import reachable, replaced
+
+_RESAMPLING_MODULES = ("monai.transforms.spatial.", "monai.transforms.smooth_field.")
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,14 @@ def _applies_pending_first(leaf: Leaf) -> bool:
 
 
 def targets_accelerator(root: object) -> bool:
-    """Whether a transform or dataset holds a transform that moves data off the CPU."""
-    movers = (each for each in reachable(root) if isinstance(each, ToDevice | EnsureType | ToTensor))
-    return any(isinstance(each.device, int) or torch.device(each.device or "cpu").type != "cpu" for each in movers)
+    """Whether a transform or dataset holds a transform that moves data off the CPU, or computes there."""
+    devices = (vars(each).get("device") for each in reachable(root) if _works_on_its_device(each))
+    return any(isinstance(each, int) or torch.device(each or "cpu").type != "cpu" for each in devices)
+
+
+def _works_on_its_device(thing: object) -> bool:
+    """A resampling transform, such as `RandAffined(device=...)`, keeps that option in the parts that it holds."""
+    if not isinstance(thing, Transform | SmoothField):
+        return False
+    resamples = any(kind.__module__.startswith(_RESAMPLING_MODULES) for kind in type(thing).__mro__)
+    return resamples or isinstance(thing, ToDevice | EnsureType | ToTensor)
