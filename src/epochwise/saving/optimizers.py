@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import reduce
-from operator import add
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import Part
 from epochwise.saving.plain import Devices, checksum, drop, from_plain, to_plain
 from epochwise.step.sharding import is_sharded
+from epochwise.utils.tensors import plain
 
 
 class Optimizer(Part):
@@ -36,7 +36,7 @@ class Optimizer(Part):
         applies its momentum and weight decay only to parameters that have a gradient.
         """
         present = {index: each.grad for index, each in enumerate(self.trained) if each.grad is not None}
-        pending = {} if has_stepped else _mean_over_ranks(present, control)
+        pending = {} if has_stepped else _mean_over_ranks(present, self.trained, control)
         zeros = [index for index, each in present.items() if index not in pending and not each.is_sparse]
         self._additions = {"gradients": pending, "zero gradients": zeros}
         if self._groups() != self._groups_at_start:
@@ -93,12 +93,28 @@ class Optimizer(Part):
         return [list(map(id, group["params"])) for group in self.thing.param_groups]
 
 
-def _mean_over_ranks(own: dict[int, torch.Tensor], control: ControlGroup) -> dict[int, torch.Tensor]:
+def _mean_over_ranks(
+    own: dict[int, torch.Tensor], trained: list[torch.Tensor], control: ControlGroup
+) -> dict[int, torch.Tensor]:
     """Under `no_sync` each rank has gradients of its own. Their mean gives the same step on any layout."""
     whole = {index: each for index, each in own.items() if not is_sharded(each)}
     if control.ranks == 1 or len(set(control.exchange(repr([each.sum().item() for each in whole.values()])))) == 1:
         return own
-    everyone = control.exchange(whole)
-    indices = sorted({index for each in everyone for index in each})
-    sums = {index: reduce(add, (each[index] for each in everyone if index in each)) for index in indices}
-    return own | {index: total / len(everyone) for index, total in sums.items()}
+    sparse = {index: each for index, each in whole.items() if each.is_sparse}
+    everyone = control.exchange((list(whole.keys() - sparse.keys()), sparse))
+    dense = sorted({index for indices, _ in everyone for index in indices})  # A rank may not have used a parameter.
+    gradients = [whole[index] if index in whole else torch.zeros_like(trained[index]) for index in dense]
+    sums = dict(zip(dense, _added_up(gradients, control)))
+    for _, theirs in everyone:
+        sums.update({index: sums[index] + each if index in sums else each for index, each in theirs.items()})
+    return own | {index: (total / control.ranks).to(trained[index].dtype) for index, total in sums.items()}
+
+
+def _added_up(tensors: list[torch.Tensor], control: ControlGroup) -> list[torch.Tensor]:
+    """In one all-reduce, so that no rank holds the tensors of all ranks."""
+    if not tensors:
+        return []
+    dtype = reduce(torch.promote_types, (each.dtype for each in tensors), torch.float32)
+    flat = torch.cat([plain(each).detach().to("cpu", dtype).flatten() for each in tensors])
+    control.add_up(torch.view_as_real(flat) if flat.is_complex() else flat)
+    return [part.view(each.shape) for part, each in zip(flat.split([each.numel() for each in tensors]), tensors)]
