@@ -2,15 +2,16 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
 from ignite.metrics import Loss
 from monai.data import DataLoader, Dataset
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
-from support.ranks import run_ranks, world
-from support.toys import Sample, adam, gap, model, outcome, records
+from support.ranks import rank, run_ranks, world
+from support.toys import Sample, adam, chunks, gap, model, outcome, plain_loop, records, samples_for
 
 PAIR = {"prepare_batch": lambda batch, **_: (batch["image"], batch["label"])}
 
@@ -90,3 +91,35 @@ def train_unknown_wrappers():
 
 def test_a_wrapper_that_cannot_be_weighed_is_refused_by_name():
     assert all("With DeepSpeedEngine" in each for each in run_ranks(2, train_unknown_wrappers))
+
+
+def train_in_pairs(folder, crash):
+    """Two jobs side by side, of which only the second has checkpoints."""
+    pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    group, network = pairs[rank() // 2], model()
+    fully_shard(network, mesh=DeviceMesh.from_group(group, "cpu"))
+    optimizer = adam(network)
+    loader = prepare(DataLoader(Dataset(records(14), Sample()), batch_size=3), network=network, group=group)
+    if rank() >= 2:
+        loader.resume(folder, every=1, parts={"optimizer": optimizer})
+    for _ in loader.epochs(1):
+        for batch in loader:
+            if crash in batch["id"] // 6:
+                return None
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(network(batch["image"]), batch["label"]).backward()
+            optimizer.step()
+    return torch.cat([each.full_tensor().flatten() for each in network.parameters()]).detach()
+
+
+def stop_and_go_on_in_pairs(folder):
+    train_in_pairs(folder, crash=1)
+    found = train_in_pairs(folder, crash=-1)
+    dist.barrier()  # Rank 0 serves the store that the other pair needs.
+    return found
+
+
+def test_the_shards_of_a_checkpoint_are_saved_and_loaded_by_the_jobs_own_group(tmp_path):
+    expected = plain_loop(samples_for([chunks(range(14), 6)]))
+    assert all(gap(found, expected) < 1e-9 for found in run_ranks(4, stop_and_go_on_in_pairs, tmp_path))
+    assert list(tmp_path.glob("shards-*"))

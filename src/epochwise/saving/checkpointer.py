@@ -234,7 +234,7 @@ class Checkpointer:
             self.holdings.require_all_in(states, path)
             shards = content.get("shards")
             try:
-                states = load_shards(states, self.holdings.parts, shards and self.folder / shards)
+                states = load_shards(states, self.holdings.parts, shards and self.folder / shards, self.control)
             except OSError as error:
                 self._files.reject(path, error)
                 continue

@@ -11,6 +11,7 @@ import torch
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import Part
 from epochwise.step.sharding import is_sharded
+from epochwise.utils.distributed import group_of
 from epochwise.utils.messages import EpochwiseError, summary
 
 _TAG = "epochwise shard"
@@ -31,7 +32,7 @@ def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> 
         return states, None
     name = control.exchange(f"shards-{secrets.token_hex(6)}")[0]
     try:
-        _checkpointing().save(spread, checkpoint_id=folder / name)
+        _checkpointing().save(spread, checkpoint_id=folder / name, **_ranks_of(control))
     except _checkpointing().CheckpointException as error:
         shutil.rmtree(folder / name, ignore_errors=True)
         raise EpochwiseError(
@@ -41,7 +42,9 @@ def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> 
     return states, name
 
 
-def load_shards(states: dict[str, Any], parts: Mapping[str, Part], folder: Path | None) -> dict[str, Any]:
+def load_shards(
+    states: dict[str, Any], parts: Mapping[str, Part], folder: Path | None, control: ControlGroup
+) -> dict[str, Any]:
     """The states with the tensors that `save_shards` took out, spread as this job's are where it has them."""
     wanted: dict[str, Any] = {}
 
@@ -55,7 +58,7 @@ def load_shards(states: dict[str, Any], parts: Mapping[str, Part], folder: Path 
     states = _map(states, (), put_in)
     if wanted:
         try:
-            _checkpointing().load(wanted, checkpoint_id=folder)
+            _checkpointing().load(wanted, checkpoint_id=folder, **_ranks_of(control))
         except _checkpointing().CheckpointException as error:
             raise OSError(f"its shards in {folder} cannot be read") from error
     return states
@@ -83,6 +86,11 @@ def remove_shards(folder: Path, keep: list[str | None]) -> None:
     for path in folder.glob("shards-" + "[0-9a-f]" * 12):
         if path.name not in keep:
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _ranks_of(control: ControlGroup) -> dict[str, Any]:
+    """Without these options, torch would wait for all ranks of the default group."""
+    return {"no_dist": True} if control.ranks == 1 else {"process_group": group_of(control.members)}
 
 
 def _checkpointing() -> Any:
