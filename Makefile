@@ -6,7 +6,7 @@ RANKS ?= 2
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all lint docs reference bench package chaos ray oldest newest
+.PHONY: demo test test-slow test-all test-gpu lint docs reference bench package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
@@ -21,6 +21,10 @@ test-slow: $(VENV)/has-test
 # Both of those in one run, which starts its processes only once.
 test-all: $(VENV)/has-test
 	$(PYTEST) $(ARGS)
+
+# On real CUDA if there is a GPU, and else on the stand-in, which needs g++.
+test-gpu: $(VENV)/has-test
+	$(BIN)/pytest -o addopts= --confcutdir tests/gpu tests/gpu $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

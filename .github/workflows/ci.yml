@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs, test, test-slow, package, oldest, newest, ray]
+        targets: [lint docs, test, test-gpu, test-slow, package, oldest, newest, ray]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,3 +23,5 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: make ${{ matrix.targets }}
+        env:  # The stand-in for CUDA needs torch's CPU build.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -13,8 +13,6 @@ from support.ranks import rank, run_ranks
 from support.toys import Log, Sample, batches_of, jitter, logged, records, trainer_for, weights
 from support.volumes import loading, write_volumes
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 
 class PretendToDevice(T.ToDevice):
     """Targets CUDA as far as anyone can see, but keeps the values where a test can read them."""
@@ -166,35 +164,3 @@ def borrow_a_filler():
 
 def test_a_borrowed_filler_is_on_the_device_of_the_other_batches():
     assert run_ranks(2, borrow_a_filler) == [("meta", "cpu")] * 2
-
-
-class NoteCuda(T.Transform):
-    def __call__(self, record):
-        return record | {"worker touched CUDA": torch.cuda.is_initialized()}
-
-
-@needs_gpu
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-@pytest.mark.parametrize("device_bytes", [0, 2**20])
-def test_cuda_transforms_with_workers(context, device_bytes, capfd):
-    torch.zeros(1, device="cuda")
-
-    def images(device):
-        steps = [Sample(), NoteCuda(), T.ToDeviced("image", device), T.RandFlipd("image", 0.5)]
-        loader = D.DataLoader(
-            D.Dataset(records(6), steps), batch_size=2, num_workers=2, multiprocessing_context=context, pin_memory=True
-        )
-        return batches_of(loader, PipelineHandler(seed=0, cache=True, device_bytes=device_bytes), epochs=2)
-
-    for found, expected in zip(images("cuda"), images("cpu"), strict=True):
-        assert found["image"].is_cuda
-        assert torch.equal(found["image"].cpu(), expected["image"])
-        assert not found["worker touched CUDA"].any()
-    assert "CUDA warning" not in capfd.readouterr().err
-
-
-@needs_gpu
-@pytest.mark.parametrize("loader", [D.DataLoader, ThreadLoader])
-def test_pin_memory(loader):
-    batches = batches_of(loader(D.Dataset(records(2), Sample()), num_workers=1, pin_memory=True), PipelineHandler())
-    assert [batch["image"].is_pinned() for batch in batches] == [True, True]

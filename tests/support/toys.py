@@ -141,8 +141,8 @@ def augmented():
 
 
 def model(*, norm=False):
-    with torch.random.fork_rng():
-        torch.manual_seed(1)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(1)
         middle = [torch.nn.BatchNorm1d(5)] if norm else []
         layers = [torch.nn.Flatten(), torch.nn.Linear(6, 5), *middle, torch.nn.Tanh(), torch.nn.Linear(5, 1)]
         return torch.nn.Sequential(*layers).double()

@@ -1,0 +1,36 @@
+"""Runs a job on GPUs: on real ones if there are any, and else on the stand-in for CUDA."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from support.ranks import join_group, run_ranks
+
+IS_REAL = "support.standin" not in sys.modules and torch.cuda.is_available()
+NCCL = "nccl" if IS_REAL else "standin_nccl"
+_GPUS = torch.cuda.device_count() if IS_REAL else 2
+
+needs_the_stand_in = pytest.mark.skipif(IS_REAL, reason="only the stand-in can count or show this")
+needs_two_gpus = pytest.mark.skipif(_GPUS < 2, reason="needs a second GPU")
+
+
+def run_on_gpus(count, function, *args, backend="by count", first_gpu=0, **kwargs):
+    """As `run_ranks`. Ranks talk over NCCL, unless they must share a real GPU, which only gloo allows."""
+    if backend == "by count":
+        backend = "gloo" if IS_REAL and count > _GPUS else NCCL
+    return run_ranks(count, _main, backend, first_gpu, function, *args, group=False, seconds=120, **kwargs)
+
+
+def _main(backend, first_gpu, function, *args, **kwargs):
+    assert torch.cuda.is_available(), "the stand-in could not be loaded: importing support.standin shows why"
+    torch.cuda.set_device((first_gpu + int(os.environ["RANK"])) % _GPUS)
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    join_group(backend)
+    torch.manual_seed(0)
+    return function(*args, **kwargs)
+
+
+def own_gpu():
+    return torch.device("cuda", torch.cuda.current_device())
