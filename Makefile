@@ -5,6 +5,7 @@ CONSTRAINTS ?= constraints.txt
 RANKS ?= 2
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+DEVICE_TESTS = -m pytest -o addopts= --confcutdir tests/gpu tests/gpu $(ARGS)
 
 .PHONY: demo test test-slow test-all test-gpu lint docs reference bench package chaos ray oldest newest
 
@@ -23,8 +24,11 @@ test-all: $(VENV)/has-test
 	$(PYTEST) $(ARGS)
 
 # On real CUDA if there is a GPU, and else on the stand-in, which needs g++.
-test-gpu: $(VENV)/has-test
-	$(BIN)/pytest -o addopts= --confcutdir tests/gpu tests/gpu $(ARGS)
+# If $(PYTHON) already has the libraries and sees a GPU, it runs the tests, and nothing is installed.
+test-gpu:
+	@if $(PYTHON) -c 'import ignite, monai, pytest, torch; assert torch.cuda.is_available()' 2>/dev/null; \
+	then PYTHONPATH=$(CURDIR)/src $(PYTHON) $(DEVICE_TESTS); \
+	else $(MAKE) $(VENV)/has-test && $(BIN)/python $(DEVICE_TESTS); fi
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -25,6 +25,7 @@ nav:
       - Training: ranks.md
       - The same model: same-model.md
       - Evaluation: evaluation.md
+      - GPUs: gpus.md
       - Clusters: clusters.md
   - Resuming:
       - Training: resume.md

@@ -1,6 +1,8 @@
 """Runs the snippets of the manual, each page in one process and from top to bottom, and checks what it quotes."""
 
 import ast
+import contextlib
+import io
 import json
 import os
 import pickle
@@ -74,6 +76,19 @@ def test_the_manuals_snippets_run(tmp_path, page):
         (tag,) = (tag for tag in events.Tags()["scalars"] if tag.endswith("/records"))
         assert [event.value for event in events.Scalars(tag)] == [7]
     assert page.stem != "monitoring" or len(list(tmp_path.glob("logs/*"))) == 2
+
+
+def run_as_a_script(folder, source):
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(source, {"__name__": "__main__"})
+    return output.getvalue()
+
+
+def test_the_script_for_gpus_runs_on_cpus_too(tmp_path):
+    (script,) = blocks(DOCS / "gpus.md", "python")
+    on_cpus = script.replace("torch.cuda.is_available()", "False")
+    assert run_ranks(2, run_as_a_script, tmp_path, on_cpus, group=False)[0] == blocks(DOCS / "gpus.md", "text")[0]
 
 
 def test_the_check_of_your_own_job_passes_for_the_same_job_only(tmp_path):
