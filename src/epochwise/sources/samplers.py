@@ -38,6 +38,8 @@ def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[object]:
     whole = inherits(sampler, RandomSampler, "__iter__") and len(sampler) == len(sampler.data_source)
     if whole and not sampler.replacement:
         return permutation(len(sampler), seed)
+    if type(sampler) in (list, tuple, range):  # It draws nothing, and isolating it would cost time for each index.
+        return iter(sampler)
     sampler = _with_generator(sampler, seed)
     announce_epoch(sampler, number)
     if type(sampler).__module__.startswith("torch.") and _inner(sampler) is None:
