@@ -1,5 +1,6 @@
 """The shortcuts for augmentations give stock MONAI's voxels, metadata and layout in memory, and leave its draws."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -11,7 +12,7 @@ from monai import transforms as T
 from monai.data import Dataset, MetaTensor, list_data_collate
 
 from epochwise import SharedCache, SharedCacheDataset
-from epochwise.cache.crops import deferral, first_crop, idle, masks
+from epochwise.cache.crops import deferral, first_crop, idle, masks, views
 from epochwise.cache.transform import CachedTransform
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.stacking import collate_into
@@ -24,8 +25,8 @@ SIZES = {(40, 44, 42): (28, 28, 28), (41, 40, 42): (24, 30, 26), (270, 280): (15
 
 
 class Case(T.Transform):
-    def __init__(self, shape=(40, 44, 42), dtype=torch.float32, twins=False):
-        self.shape, self.dtype, self.twins = shape, dtype, twins
+    def __init__(self, shape=(40, 44, 42), dtype=torch.float32, twins=False, meta=None):
+        self.shape, self.dtype, self.twins, self.meta = shape, dtype, twins, meta
 
     def __call__(self, index):
         generator = torch.Generator().manual_seed(index)
@@ -34,7 +35,7 @@ class Case(T.Transform):
         affine = torch.eye(len(self.shape) + 1, dtype=torch.float64)
         affine[:-1] += torch.rand(affine[:-1].shape, generator=generator)
         volumes = {"image": image, "label": label, "helper": label.float().expand(3, *self.shape) / 2}
-        record = {key: MetaTensor(each.clone(), affine, {"pixdim": np.ones(8)}) for key, each in volumes.items()}
+        record = {key: MetaTensor(each.clone(), affine, copy.deepcopy(self.meta)) for key, each in volumes.items()}
         return record | {"label": record["image"]} if self.twins else record
 
 
@@ -46,6 +47,8 @@ def add_one_in_place(volume):
 CROPS = {
     "none": lambda size: T.RandFlipd("helper", 0),
     "plain": lambda size: T.RandSpatialCropd(KEYS, size),
+    "any size": lambda size: T.RandSpatialCropd(KEYS, size, random_size=True),
+    "centred": lambda size: T.RandSpatialCropd(KEYS, size, random_center=False),
     "samples": lambda size: T.RandSpatialCropSamplesd(KEYS, size, 2),
     "pos/neg": lambda size: T.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=2),
     "by helper": lambda size: T.RandCropByLabelClassesd(KEYS, "helper", size, num_samples=2, warn=False),
@@ -80,7 +83,11 @@ STEPS = {
 def pipelines(draw):
     shape = draw(st.sampled_from(list(SIZES)))
     dtype = draw(st.sampled_from([torch.float32, torch.float32, torch.uint8, torch.int64]))
-    case = Case(shape, dtype, twins=draw(st.sampled_from([False, False, False, True])))
+    twins, meta = (
+        draw(st.sampled_from([False, False, False, True])),
+        draw(st.sampled_from([None, {"pixdim": np.ones(8)}])),
+    )
+    case = Case(shape, dtype, twins, meta)
     crop, lazy = draw(st.sampled_from(list(CROPS))), draw(st.sampled_from([False, False, None]))
     steps = draw(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.sampled_from([KEYS, KEYS, "image"])), min_size=2))
     return case, crop, steps[:6], lazy
@@ -151,6 +158,7 @@ def test_a_sample_can_be_inverted_by_the_users_own_transforms(cache):
     for seed in range(3):
         ours, stock = (pipeline_of(Case(), "plain", steps, seed=seed) for _ in range(2))
         assert_same(ours.inverse(SharedCacheDataset([1], ours, cache)[0]), stock.inverse(Dataset([1], stock)[0]))
+    assert views._matches[T.RandSpatialCrop], "MONAI's traces have changed, so the views are not used"
 
 
 def test_a_volume_in_a_buffer_that_is_used_again_is_not_deferred_until_the_batch(cache):

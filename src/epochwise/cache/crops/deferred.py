@@ -3,6 +3,7 @@
 MONAI makes a new volume for each of these steps, and the batch is one more copy. Here they take one pass together.
 """
 
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,18 +51,24 @@ class Deferred:
         if not self.flipped and not self.arithmetic:
             target.copy_(source)
             return
-        # torch has no views that run backwards, and numpy has.
+        # torch has no views that run backwards, and numpy has. But along the last axis, torch's flip is quicker.
+        last = source.ndim - 1
+        by_torch = last in self.flipped and source.stride(last) == 1
         voxels, into = np.flip(source.numpy(), tuple(self.flipped)), target.numpy()
-        if not self.arithmetic:
+        if not self.arithmetic and not by_torch:
             np.copyto(into, voxels)
             return
-        rows = max(_SLAB // voxels[0, 0].size, 1)
-        for channel in range(len(voxels)):
-            for start in range(0, voxels.shape[1], rows):
-                slab = into[channel, start : start + rows]
-                np.copyto(slab, voxels[channel, start : start + rows])
-                for operation, number in self.arithmetic:
-                    operation(torch.from_numpy(slab), number)
+        size, rows = source.shape[1], max(_SLAB // source.shape[2:].numel(), 1)
+        for channel, start in itertools.product(range(len(source)), range(0, size, rows)):
+            stop = min(start + rows, size)
+            slab = target[channel, start:stop]
+            if by_torch:
+                window = slice(size - stop, size - start) if 1 in self.flipped else slice(start, stop)
+                slab.copy_(source[channel, window].flip([axis - 1 for axis in self.flipped]))
+            else:
+                np.copyto(into[channel, start:stop], voxels[channel, start:stop])
+            for operation, number in self.arithmetic:
+                operation(slab, number)
 
 
 def holder_of(volume: Any) -> Any:

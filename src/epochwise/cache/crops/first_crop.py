@@ -67,8 +67,9 @@ class FirstCrop(StandIn):
         if lists is not None:
             names = [name for name in _INDEX_KEYS if hasattr(crop, name)]
             record = record | dict(zip(names, lists if len(names) == 2 else [lists]))
-            cropper = ViewCropper(crop.cropper) if is_on("crop_views") else crop.cropper
-            crop = replaced(crop, cropper=cropper, **{name: name for name in names})
+            crop = replaced(crop, **{name: name for name in names})
+        if (lists is not None or type(crop.cropper) is T.RandSpatialCrop) and is_on("crop_views"):
+            crop = replaced(crop, cropper=ViewCropper(crop.cropper))
         result = crop(record, lazy=lazy)
         for sample in result if isinstance(result, list) else [result]:
             sample.update({key: Deferred(sample[key], dtype) for key, dtype in dtypes.items()})

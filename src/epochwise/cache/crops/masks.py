@@ -1,4 +1,4 @@
-"""`NormalizeIntensityd(nonzero=True)` spends most of its time in `volume[mask]`, to read and to write.
+"""`NormalizeIntensityd(nonzero=True)` spends most of its time on masks: in making them, and in `volume[mask]`.
 
 torch first lists the coordinates of each chosen voxel. numpy does without, and takes the same voxels in the same order.
 """
@@ -6,6 +6,7 @@ torch first lists the coordinates of each chosen voxel. numpy does without, and 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from monai import transforms as T
 from monai.data import MetaTensor
@@ -16,6 +17,7 @@ from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain
 
 NORMALIZATIONS: dict[type, dict[str, type]] = {T.NormalizeIntensityd: {"normalizer": T.NormalizeIntensity}}
+_COMPARISONS: dict[object, np.ufunc] = {torch.Tensor.ne: np.not_equal, torch.Tensor.__eq__: np.equal}
 
 
 class Normalization(StandIn):
@@ -30,22 +32,33 @@ class _NumpyMasks(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if kwargs:
+            return func(*args, **kwargs)
         if func is torch.Tensor.__getitem__ and _is_mask_of(args[1], args[0]):
-            return _read(*args)
+            return _as_result(_array(args[0])[_array(args[1])], func, args)
         if func is torch.Tensor.__setitem__ and _is_mask_of(args[1], args[0]) and _fills(args[2], args[1]):
             return _write(*args)
-        return func(*args, **kwargs or {})
+        if func in _COMPARISONS and _is_array(args[0], torch.float32) and type(args[1]) is int and args[1] == 0:
+            return _as_result(_COMPARISONS[func](_array(args[0]), 0), func, args)
+        if func is torch.Tensor.any and len(args) == 1 and _is_array(args[0], torch.bool):
+            return _as_result(_array(args[0]).any(), func, args)
+        return func(*args)
 
 
-def _read(volume: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    chosen = torch.from_numpy(plain(volume).numpy()[plain(mask).numpy()])
-    if type(volume) is not MetaTensor:
-        return chosen
-    return MetaTensor.update_meta([chosen.as_subclass(MetaTensor)], torch.Tensor.__getitem__, (volume, mask), {})[0]
+def _as_result(values: Any, func: Callable[..., Any], args: tuple[Any, ...]) -> torch.Tensor:
+    """With the metadata that `func` would have given it."""
+    result = torch.from_numpy(np.asarray(values))
+    if type(args[0]) is not MetaTensor:
+        return result
+    return MetaTensor.update_meta([result.as_subclass(MetaTensor)], func, args, {})[0]
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return plain(tensor).numpy()
 
 
 def _write(volume: torch.Tensor, mask: torch.Tensor, values: torch.Tensor) -> None:
-    plain(volume).numpy()[plain(mask).numpy()] = plain(values).numpy()
+    _array(volume)[_array(mask)] = _array(values)
     torch.autograd.graph.increment_version(plain(volume))  # A crop that follows must see that it has been written to.
 
 
@@ -56,7 +69,7 @@ def _is_mask_of(mask: Any, volume: Any) -> bool:
 
 
 def _fills(values: Any, mask: torch.Tensor) -> bool:
-    return _is_array(values, torch.float32) and plain(values).shape == (int(plain(mask).count_nonzero()),)
+    return _is_array(values, torch.float32) and plain(values).shape == (np.count_nonzero(_array(mask)),)
 
 
 def _is_array(value: Any, dtype: torch.dtype) -> bool:
