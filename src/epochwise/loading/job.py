@@ -11,6 +11,7 @@ from monai.data import set_track_meta
 from epochwise.cache.store.handle import counts
 from epochwise.loading.assembly import Assembler
 from epochwise.loading.device import DeviceStage
+from epochwise.loading.heap import WorkerHeap
 from epochwise.loading.items import ItemLoader
 from epochwise.order.steps import Place
 from epochwise.sources.epochs import datasets_with_epochs
@@ -35,6 +36,7 @@ class Job:
         self.stage = stage  # with one, the training process finishes the records and collates them
         self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
+        self.heap: WorkerHeap | None = None  # Only a worker process has one.
         self._epoch = spec.epoch
 
     @property
@@ -66,6 +68,8 @@ class Job:
         except Exception as error:
             result = Result(error=error)
         fetched = replace(result.fetched, hits=counts.hits - hits, misses=counts.misses - misses)
+        if self.heap is not None:
+            self.heap.after_task(fetched.hits, fetched.misses)
         return replace(result, fetched=fetched, notes=notes)
 
     def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Items | Collated:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from epochwise.loading.heap import WorkerHeap
 from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.parcels import Parcel
@@ -171,6 +172,7 @@ def _start_worker(worker: int) -> None:
     slots[0] = os.getpid()
     remote.job.loader.whereabouts = Whereabouts(slots[1:])
     remote.job.assembler.transforms_are_copies = remote.copied
+    remote.job.heap = WorkerHeap()
     _show_dataset(remote.job.dataset)
     if remote.users_init is not None:
         remote.users_init(worker)

@@ -11,12 +11,14 @@ NAMES = (
     "batch_buffers",
     "crop_views",
     "deferred_voxels",
+    "flip_traces",
     "huge_pages",
     "idle_transforms",
     "label_index",
     "narrow_labels",
     "numpy_masks",
     "remapping",
+    "worker_heap",
 )
 
 
