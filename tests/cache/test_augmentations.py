@@ -12,7 +12,7 @@ from monai import transforms as T
 from monai.data import Dataset, MetaTensor, list_data_collate
 
 from epochwise import SharedCache, SharedCacheDataset
-from epochwise.cache.crops import deferral, first_crop, idle, masks, views
+from epochwise.cache.crops import deferral, first_crop, flips, idle, masks, views
 from epochwise.cache.transform import CachedTransform
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.stacking import collate_into
@@ -21,7 +21,8 @@ from epochwise.utils.shortcuts import VARIABLE
 from support.volumes import assert_same
 
 KEYS = ("image", "label")
-SIZES = {(40, 44, 42): (28, 28, 28), (41, 40, 42): (24, 30, 26), (270, 280): (150, 150)}  # of a volume and its crop
+# The shape of a volume, and that of its crop.
+SIZES = {(40, 44, 42): (28, 28, 28), (41, 40, 42): (24, 30, 26), (270, 280): (150, 150), (20, 21): (9, 8)}
 
 
 class Case(T.Transform):
@@ -117,7 +118,7 @@ def our_batch(pipeline, cache):
     return collate_into(Buffers(), list_data_collate, [load.for_stacking(0), load.for_stacking(1)])[0]
 
 
-@settings(max_examples=50)
+@settings(max_examples=50, phases=["generate"])
 @given(pipelines(), st.integers(0, 99))
 def test_samples_and_batches_are_monais(recipe, seed):
     ours, stock = (pipeline_of(*recipe, seed) for _ in range(2))
@@ -129,10 +130,13 @@ def test_samples_and_batches_are_monais(recipe, seed):
         assert_same(outcome(lambda: our_batch(ours, cache)), outcome(lambda: list_data_collate([stock(1), stock(2)])))
 
 
-@pytest.mark.parametrize("name", ["", "all", "deferred_voxels", "idle_transforms", "numpy_masks", "remapping"])
+@pytest.mark.parametrize(
+    "name", ["", "all", "deferred_voxels", "flip_traces", "idle_transforms", "numpy_masks", "remapping"]
+)
 def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
     functions = {
         "deferred_voxels": (deferral, "deferred"),
+        "flip_traces": (flips, "noted"),
         "idle_transforms": (idle, "skipped"),
         "numpy_masks": (masks, "_write"),
         "remapping": (first_crop, "_copies"),
@@ -149,8 +153,9 @@ def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
     steps = [(each, KEYS) for each in ("write helper", "flip last", "turn", "rotate", "zoom", "shift", "normalise")]
     ours, stock = (pipeline_of(Case(), "by helper", steps) for _ in range(2))
     assert_same(our_batch(ours, cache), list_data_collate([stock(1), stock(2)]))
-    assert functions.keys() - used == {"": set(), "all": functions.keys()}.get(name, {name})
-    assert all(idle._matches.values()), "MONAI's traces have changed, so transforms that do not fire are not skipped"
+    unused = {"": set(), "all": functions.keys(), "deferred_voxels": {name, "flip_traces"}}
+    assert functions.keys() - used == unused.get(name, {name})
+    assert all([*idle._matches.values(), *flips._matches.values()]), "MONAI's traces have changed"
 
 
 def test_a_sample_can_be_inverted_by_the_users_own_transforms(cache):

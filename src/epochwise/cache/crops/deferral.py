@@ -12,7 +12,9 @@ import torch
 from monai import transforms as T
 from monai.transforms.utils import map_spatial_axes
 
+from epochwise.cache.crops import flips
 from epochwise.cache.crops.deferred import Deferred, holder_of
+from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import is_row_major, plain, with_meta, without_voxels
 
 _SMALLEST = 2**14  # voxels
@@ -33,10 +35,12 @@ Record = dict[Hashable, Any]
 def can_defer(transform: Any, record: Record) -> bool:
     volumes = [_as_deferred(record[key]) for key in transform.keys]
     sources = [plain(each.source) for each in volumes]
-    if any(each.dtype not in _IN_NUMPY or each.numel() < _SMALLEST or each.is_neg() for each in sources):
+    if any(each.dtype not in _IN_NUMPY or each.is_neg() for each in sources):
         return False
     if type(transform) is T.RandFlipd:
         return True
+    if any(each.numel() < _SMALLEST for each in sources):
+        return False
     if type(transform) is T.RandRotate90d:  # After a second turn, MONAI may lay the voxels out anew.
         return transform.max_k <= 3 and all(map(is_row_major, sources))
     if any(each.dtype != torch.float32 for each in volumes):
@@ -53,10 +57,16 @@ def can_defer(transform: Any, record: Record) -> bool:
 
 def deferred(transform: Any, run: Callable[[Record], Record], record: Record) -> Record:
     """`run` calls the transform, which has drawn already and fires."""
-    result = run(record | {key: without_voxels(holder_of(record[key])) for key in transform.keys})
+
+    def by_monai() -> Record:
+        return run(record | {key: without_voxels(holder_of(record[key])) for key in transform.keys})
+
+    is_noted_here = is_on("flip_traces") and flips.can_note(transform, record)
+    holders = flips.noted(transform, by_monai, record) if is_noted_here else by_monai()
+    result = dict(record)
     for key in transform.keys:
         volume = _after(transform, _as_deferred(record[key]))
-        result[key] = replace(volume, source=with_meta(plain(volume.source), result[key]))
+        result[key] = replace(volume, source=with_meta(plain(volume.source), holders[key]))
     return result
 
 
@@ -65,10 +75,9 @@ def _after(transform: Any, volume: Deferred) -> Deferred:
         return volume.then((torch.Tensor.mul_, 1 + transform.scaler.factor))
     if type(transform) is T.RandShiftIntensityd:
         return volume.then((torch.Tensor.add_, _drawn_offset(transform.shifter)))
-    rank = plain(volume.source).ndim
     if type(transform) is T.RandFlipd:
-        return volume.flip(*map_spatial_axes(rank, transform.flipper.spatial_axis))
-    first, second = map_spatial_axes(rank, transform.spatial_axes)
+        return volume.flip(*flips.axes_of(transform, volume.source))
+    first, second = map_spatial_axes(plain(volume.source).ndim, transform.spatial_axes)
     turns = _drawn_turns(transform)
     if turns == 2:
         return volume.flip(first, second)

@@ -14,6 +14,7 @@ import torch
 from epochwise.utils.tensors import plain, with_meta
 
 _SLAB = 2**17  # voxels. A slab stays in the processor's cache from its copy to its last operation.
+_SMALL = 2**14  # voxels. Below this, the calls into torch cost more than they save.
 
 Operation = tuple[Callable[[torch.Tensor, float], object], float]  # It works in place.
 
@@ -53,7 +54,7 @@ class Deferred:
             return
         # torch has no views that run backwards, and numpy has. But along the last axis, torch's flip is quicker.
         last = source.ndim - 1
-        by_torch = last in self.flipped and source.stride(last) == 1
+        by_torch = last in self.flipped and source.stride(last) == 1 and source.numel() > _SMALL
         voxels, into = np.flip(source.numpy(), tuple(self.flipped)), target.numpy()
         if not self.arithmetic and not by_torch:
             np.copyto(into, voxels)

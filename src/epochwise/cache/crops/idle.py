@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from monai import transforms as T
-from monai.utils import TraceKeys
 
+from epochwise.cache.crops.bookkeeping import trace
 from epochwise.cache.crops.deferred import Deferred, computed, holder_of
 from epochwise.utils.tensors import plain
 
@@ -54,8 +54,7 @@ def _checked(transform: Any, run: Callable[[Record], Record], record: Record) ->
 def _traces_after(transform: Any, volume: Any) -> list[dict[Any, Any]]:
     if not isinstance(transform, T.TraceableTransform):
         return list(volume.applied_operations)
-    details = {TraceKeys.ORIG_SIZE: tuple(plain(volume).shape[1:]), TraceKeys.LAZY: False, TraceKeys.EXTRA_INFO: {}}
-    return [*volume.applied_operations, transform.get_transform_info() | details]
+    return [*volume.applied_operations, trace(transform.get_transform_info(), tuple(plain(volume).shape[1:]), {})]
 
 
 def _dtype_of(volume: Any) -> torch.dtype:

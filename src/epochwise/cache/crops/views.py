@@ -3,18 +3,15 @@
 MONAI makes the first sample of a process, and this is used only if it has made the very same of it.
 """
 
-import copy
 from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaObj, MetaTensor, get_track_meta
-from monai.data.utils import affine_to_spacing
+from monai.data import MetaObj, MetaTensor
 from monai.transforms import Crop, LazyTrait, Randomizable, RandSpatialCrop
 from monai.utils import TraceKeys, fall_back_tuple
 
-from epochwise.cache.keys.describe import Describer, Undescribable
-from epochwise.cache.traces import release_traces
+from epochwise.cache.crops.bookkeeping import description, has_usual_meta, trace
 from epochwise.utils.tensors import plain
 
 _matches: dict[type, bool] = {}  # by kind of cropper
@@ -33,7 +30,7 @@ class ViewCropper(Randomizable, LazyTrait):
 
     def __call__(self, volume: Any, randomize: bool, lazy: bool) -> Any:
         cropper, kind = self.cropper, type(self.cropper)
-        if lazy or not _matches.get(kind, True) or not cropper.tracing or not _is_usual(volume):
+        if lazy or not _matches.get(kind, True) or not cropper.tracing or not has_usual_meta(volume):
             return cropper(volume, randomize=randomize, lazy=lazy)
         is_single = kind is RandSpatialCrop
         if is_single and not (cropper.random_center and len(_drawn_slices(cropper)) == plain(volume).ndim - 1):
@@ -55,7 +52,7 @@ class ViewCropper(Randomizable, LazyTrait):
         for number, center in enumerate(cropper.centers):
             view = _view(volume, Crop.compute_slices(roi_center=center, roi_size=size), inner)
             view.meta.update({"patch_index": number, "crop_center": center})
-            view.applied_operations.append(_trace(info, shape, view.applied_operations.pop()))
+            view.applied_operations.append(trace(info, shape, view.applied_operations.pop()))
             views.append(view)
         return views
 
@@ -70,7 +67,7 @@ def _view(volume: Any, slices: tuple[slice, ...], info: dict[Any, Any]) -> MetaT
     shift[: len(edges), -1] = [start for start, _ in edges]
     view.meta["affine"] = torch.from_numpy(affine @ shift)
     cropped = [edge for (start, stop), whole in zip(edges, shape) for edge in (start, whole - stop)]
-    view.applied_operations.append(_trace(info, shape, {"cropped": cropped}))
+    view.applied_operations.append(trace(info, shape, {"cropped": cropped}))
     return view
 
 
@@ -78,30 +75,5 @@ def _drawn_slices(cropper: RandSpatialCrop) -> tuple[slice, ...]:
     return cropper._slices
 
 
-def _trace(info: dict[Any, Any], shape: tuple[int, ...], extra: dict[Any, Any]) -> dict[Any, Any]:
-    return info | {TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: False, TraceKeys.EXTRA_INFO: extra}
-
-
-def _is_usual(volume: object) -> bool:
-    if type(volume) is not MetaTensor or not get_track_meta() or volume.pending_operations or volume.is_batch:
-        return False
-    affine: Any = volume.meta.get("affine")
-    values = plain(volume)
-    fits = type(affine) is torch.Tensor and affine.dtype == torch.float64 and affine.shape == (values.ndim,) * 2
-    fits = fits and values.is_cpu and getattr(volume, "spatial_ndim", values.ndim - 1) == values.ndim - 1
-    return fits and ("pixdim" not in volume.meta or _is_up_to_date(volume.meta["pixdim"], affine.numpy()))
-
-
-def _is_up_to_date(pixdim: Any, affine: np.ndarray) -> bool:
-    """Else some releases of MONAI would change it. In 2D they always do, as they take the origin for a third axis."""
-    is_3d = type(pixdim) is np.ndarray and len(affine) == 4
-    return is_3d and np.array_equal(pixdim[1:4], affine_to_spacing(affine).astype(pixdim.dtype))
-
-
 def _description(samples: list[Any]) -> str | None:
-    held = [dict(sorted(copy.deepcopy(vars(each)).items())) for each in samples]
-    release_traces(held)
-    try:
-        return Describer().text([held, [(each.shape, each.stride(), each.data_ptr()) for each in samples]])
-    except Undescribable:
-        return None
+    return description([(vars(each), each.shape, each.stride(), each.data_ptr()) for each in samples])

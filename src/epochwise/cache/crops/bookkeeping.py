@@ -1,0 +1,51 @@
+"""What the shortcuts that write MONAI's metadata themselves have in common."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor, get_track_meta
+from monai.utils import TraceKeys
+
+from epochwise.cache.keys.describe import Describer, Undescribable
+from epochwise.cache.traces import release_traces
+from epochwise.utils.tensors import plain
+
+
+def trace(info: dict[Any, Any], shape: tuple[int, ...], extra: dict[Any, Any]) -> dict[Any, Any]:
+    return info | {TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: False, TraceKeys.EXTRA_INFO: extra}
+
+
+def has_usual_meta(volume: object) -> bool:
+    """Whether a crop or a flip changes nothing of it but the affine and the traces."""
+    if type(volume) is not MetaTensor or not get_track_meta() or volume.pending_operations or volume.is_batch:
+        return False
+    affine: Any = volume.meta.get("affine")
+    values = plain(volume)
+    fits = type(affine) is torch.Tensor and affine.dtype == torch.float64 and affine.shape == (values.ndim,) * 2
+    fits = fits and values.is_cpu and getattr(volume, "spatial_ndim", values.ndim - 1) == values.ndim - 1
+    return fits and ("pixdim" not in volume.meta or _is_up_to_date(volume.meta["pixdim"], affine.numpy()))
+
+
+def description(value: object) -> str | None:
+    """The same for equal metadata, whichever copy of a transform has left its traces."""
+    value = copy.deepcopy(value)
+    release_traces(value)
+    try:
+        return _Sorted().text(value)
+    except Undescribable:
+        return None
+
+
+class _Sorted(Describer):
+    def mapping(self, value: Any) -> str:
+        return super().mapping(dict(sorted(value.items(), key=lambda item: str(item[0]))))
+
+
+def _is_up_to_date(pixdim: Any, affine: np.ndarray) -> bool:
+    """Else some releases of MONAI would change it. In 2D they always do, as they take the origin for a third axis."""
+    if type(pixdim) is not np.ndarray or len(affine) != 4:
+        return False
+    spacing = np.sqrt(np.square(affine[:3, :3]).sum(0))
+    return bool(spacing.all()) and pixdim[1:4].tolist() == spacing.astype(pixdim.dtype).tolist()
