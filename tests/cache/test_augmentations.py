@@ -118,7 +118,7 @@ def our_batch(pipeline, cache):
     return collate_into(Buffers(), list_data_collate, [load.for_stacking(0), load.for_stacking(1)])[0]
 
 
-@settings(max_examples=50, phases=["generate"])
+@settings(max_examples=50)
 @given(pipelines(), st.integers(0, 99))
 def test_samples_and_batches_are_monais(recipe, seed):
     ours, stock = (pipeline_of(*recipe, seed) for _ in range(2))
@@ -156,6 +156,12 @@ def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
     unused = {"": set(), "all": functions.keys(), "deferred_voxels": {name, "flip_traces"}}
     assert functions.keys() - used == unused.get(name, {name})
     assert all([*idle._matches.values(), *flips._matches.values()]), "MONAI's traces have changed"
+
+
+@pytest.mark.parametrize("step", ["write", "normalise"])
+def test_a_write_into_labels_that_overlap(step, cache):
+    ours, stock = (pipeline_of(Case(), "pos/neg", [(step, KEYS)]) for _ in range(2))
+    assert_same(SharedCacheDataset([1], ours, cache)[0], stock(1))
 
 
 def test_a_sample_can_be_inverted_by_the_users_own_transforms(cache):

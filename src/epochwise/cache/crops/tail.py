@@ -20,6 +20,8 @@ from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import leaves_of, reachable, replaced
 
+_ONLY_READING = ("monai.transforms.spatial.", "monai.transforms.croppad.", "monai.transforms.utility.")
+
 
 class Tail:
     def __init__(self, transform: Any) -> None:
@@ -29,7 +31,7 @@ class Tail:
         if crop is not None and sum(leaf.transform is crop.transform for leaf in flat) > 1:
             crop = None
         is_next = crop is not None and crop is flat[0] and not crop.lazy and "applies pending" not in crop.context
-        self._narrow_keys = flat[0].transform.keys if is_next else ()
+        self._narrow_keys = _keys_to_narrow(flat[0].transform, flat[1:]) if is_next else ()
         steps = [
             FirstCrop(leaf.transform, is_first=is_next) if leaf is crop else _stand_in_for(leaf.transform)
             for leaf in flat
@@ -68,6 +70,21 @@ def _stand_in_for(transform: object) -> object:
     if is_stock(transform, AUGMENTATIONS):
         return Augmentation(transform)
     return Normalization(transform) if is_stock(transform, NORMALIZATIONS) else transform
+
+
+def _keys_to_narrow(crop: Any, later: list[Leaf]) -> tuple[Hashable, ...]:
+    """MONAI's samples share the voxels where they overlap, and widened ones do not. A write would show that."""
+    if getattr(crop.cropper, "num_samples", 1) == 1:
+        return crop.keys
+    return tuple(key for key in crop.keys if not any(_may_write(leaf, key) for leaf in later))
+
+
+def _may_write(leaf: Leaf, key: Hashable) -> bool:
+    transform, module = leaf.transform, type(leaf.transform).__module__
+    if module.startswith("monai.transforms.") and isinstance(transform, T.MapTransform) and key not in transform.keys:
+        return False
+    only_reads = type(transform) in AUGMENTATIONS or module.startswith(_ONLY_READING)
+    return not (only_reads and _is_monais_own(leaf))
 
 
 def _waiting_rule(later: list[object], narrow_keys: tuple[Hashable, ...]) -> Callable[[Hashable, Deferred], bool]:
