@@ -1,1 +1,1 @@
-"""The passes and the position of one job. It knows no engine."""
+"""The passes, epochs and position of one job. Nothing here depends on an engine."""

@@ -26,13 +26,13 @@ class Epoch:
     steps: int = 0
     cut_short: bool = False
     shuffled: bool = False
-    by_chance: bool = False  # its sampler draws with weights or replacement
+    by_chance: bool = False  # whether the sampler draws with weights or replacement
     error: Exception | None = None
 
 
 @dataclass
 class _Identify:
-    """Stands in for `collate_fn`."""
+    """A `collate_fn` that returns a number for the identity of each record, in place of a batch."""
 
     key: Callable[[Any], Any] | None
     batched: bool
@@ -48,7 +48,10 @@ class DryRun:
     def __init__(
         self, ranks: int, *, handlers: bool, presharded: bool, key: Callable[[Any], Any] | None, max_steps: int
     ) -> None:
-        self._ranks, self._handlers, self._presharded, self._key = ranks, handlers, presharded, key
+        self._ranks = ranks
+        self._handlers = handlers
+        self._presharded = presharded
+        self._key = key
         self._max_steps = max_steps
         self._rank_seeds = True
         self._bare: tuple[Any, Any] = None, None  # a loader, and its copy without the transform
@@ -56,7 +59,7 @@ class DryRun:
     def settle_seeds(self, as_rank: Callable[[int, Callable[[Any], Evidence]], Evidence]) -> None:
         """Find out, as a job would, whether presharded ranks each get a seed of their own for the order.
 
-        `as_rank(rank, look)` gives `look` that rank's loader.
+        `as_rank(rank, look)` calls `look` with that rank's loader, and returns the result.
         """
         if not (self._handlers and self._presharded) or self._ranks == 1:
             return
@@ -71,14 +74,15 @@ class DryRun:
         return self._epoch(loader, PassConfig(0, PassPosition(epoch), rank, self._ranks, deal), whole=False)
 
     def read_whole(self, loader: Any, epoch: int) -> Epoch:
-        """All that the source holds: one rank, no workers, nothing dropped."""
+        """Read every record of the source, as one rank with no workers that drops nothing."""
         return self._epoch(loader, PassConfig(0, PassPosition(epoch), deal=True), whole=True)
 
     def bad_records(self, loader: Any) -> list[str]:
-        """Load all that the source holds, one record at a time, with the loader's own workers."""
+        """Load every record singly, with the loader's own workers, and return the errors of those that fail."""
         opener, config = Opener(), PassConfig(0, PassPosition(1), deal=True, seeded=True, skips=True)
         spec = opener.spec(loader, config)
-        most = None if spec.source.length else self._max_steps * (spec.batch_size or 1)  # it may be endless
+        # A source without a length may be endless.
+        most = None if spec.source.length else self._max_steps * (spec.batch_size or 1)
         spec = replace(spec, source=spec.source.every_record(), batch_size=spec.batch_size and 1, collate=_nothing)
         spec.drop_last, spec.repeats = False, 1
         bad: list[str] = []
@@ -125,7 +129,8 @@ class DryRun:
         yield from (batch.data for batch in Opener().read(spec, config) if batch.records)
 
     def _stock(self, loader: DataLoader[Any], spec: LoaderSpec) -> Iterator[list[int]]:
-        if self._bare[0] is not loader:  # one copy serves all epochs, as a dataset may count them
+        # One copy serves all epochs, because a dataset may count how often it is iterated.
+        if self._bare[0] is not loader:
             dataset = replaced(loader.dataset, transform=None) if spec.source.separable else loader.dataset
             own = {"collate_fn": _Identify(self._key, spec.batch_size is not None), "drop_last": spec.drop_last}
             workers = 0 if spec.threads else spec.workers

@@ -30,11 +30,11 @@ class _Ending(NamedTuple):
     stop: int
     is_whole: int
     found_empty_pass: int
-    has_left: int  # It has gone on without waiting for the others.
+    has_left: int  # whether it has moved on without waiting for the other ranks
 
 
 class Epoch:
-    """Its user calls, in this order: (fetch, running, agree_after_step)*, and then `end` or `leave`.
+    """One epoch. Call `fetch`, `running` and `agree_after_step` for each step, and then `end` or `leave`.
 
     With `fetches_ahead`, any number of steps may be fetched before the first of them runs, also by another thread.
     """
@@ -42,11 +42,13 @@ class Epoch:
     def __init__(self, progress: Progress, fetcher: Fetcher, fetching: Fetching, *, fetches_ahead: bool) -> None:
         self.run, self.journal, self.fetching = fetching.run, fetching.journal, fetching
         self.fetches_ahead = fetches_ahead
-        self._progress, self._fetcher = progress, fetcher
+        self._progress = progress
+        self._fetcher = fetcher
         self._holds_fetcher = True  # Once this is false, the next epoch may be fetching.
         self._began = time.perf_counter()
         self._sent_counts: Round | None = None
-        self._draws: dict[str, int] = {}  # by the layer's name: a checksum of how often it has drawn in each step
+        # For each layer's name, a checksum of how often the layer has drawn random numbers in each step.
+        self._draws: dict[str, int] = {}
         fetcher.begin_epoch(fetching)
 
     @property
@@ -59,25 +61,28 @@ class Epoch:
 
     @property
     def is_over(self) -> bool:
-        """Whether its last step has run."""
+        """Whether the epoch's last step has run."""
         self.journal.catch_up()
         return self.fetching.is_over_at(self.position)
 
     @property
     def report(self) -> Report | None:
-        """None until this rank has sent its counts. It waits for those of the others."""
+        """The epoch's report, or None before `send_counts`. Reading it waits for the counts of the other ranks."""
         return None if self._sent_counts is None else report_of(self._counts(), self.run.role)
 
     def fetch(self, *, pause: bool = False) -> Step | None:
-        """None when there is no more. With `pause`, also once before the data starts again."""
+        """The next step, or None when the epoch has no more. With `pause`, also None once before each new pass."""
         return self._fetcher.next_step(self.fetching, pause=pause)
 
     def stop_fetching(self, *, failed: bool = False) -> None:
-        """No more steps will be fetched. Those that have been may still run."""
+        """End the fetching for this epoch. Steps that are already fetched may still run."""
         if not self._holds_fetcher:
             return
         self._fetcher.take_counts(self.fetching)
-        self._fetcher.close_pass() if failed else self._fetcher.abandon_pass(self.run)
+        if failed:
+            self._fetcher.close_pass()
+        else:
+            self._fetcher.abandon_pass(self.run)
         self._holds_fetcher = False
 
     def replace_data(self, data: object) -> None:
@@ -92,13 +97,14 @@ class Epoch:
 
     @contextlib.contextmanager
     def running(self, step: Step, *, retries: bool = False) -> Iterator[Running]:
-        """Around the user's code for the next step: the effects go on, then off, and then the step counts as done.
+        """Wrap the user's code for the next step: turn the effects on and off, and then count the step as done.
 
         With `retries`, a step that raises before any optimizer has begun does not count, so a resume runs it again.
         """
         self.journal.catch_up()
         self.run.watchdog.step_began = time.monotonic()
-        running, has_failed = None, True
+        running = None
+        has_failed = True
         try:
             with self.run.effects.around(step, self.position.iteration + 1) as running:
                 yield running
@@ -106,8 +112,10 @@ class Epoch:
             self._note_draws(running)
         finally:
             self.run.watchdog.step_began = None
-            if running is not None and not (retries and has_failed and not running.optimizers):
-                self.journal.commit()
+            if running is not None:
+                will_retry = retries and has_failed and not running.optimizers
+                if not will_retry:
+                    self.journal.commit()
 
     def agree_after_step(self) -> int:
         """The request to stop that all ranks act on now, or 0."""
@@ -117,11 +125,12 @@ class Epoch:
         if not self._status_follows:
             return self.run.agree()
         stop = self._fetcher.open_pass.lockstep.agree_on_stop(self.run.stop)
-        self.run.stop = 0 if stop else self.run.stop
+        if stop:
+            self.run.stop = 0
         return stop
 
     def cut_short(self, *, failed: bool = False) -> None:
-        """The steps that have not run never will."""
+        """End the epoch early, and discard the steps that were fetched but have not run."""
         goes_on = self._holds_fetcher and self._fetcher.state is PassState.OPEN
         self.stop_fetching(failed=failed)
         self.journal.forget_unrun()
@@ -130,7 +139,7 @@ class Epoch:
             self.journal.catch_up()
 
     def send_counts(self) -> None:
-        """For the report. Call it any time after the last step has been fetched. Only the first call counts."""
+        """Send this rank's counts for the report, at any time after the last fetch. Later calls do nothing."""
         if self._sent_counts is not None:
             return
         if self._holds_fetcher:
@@ -140,8 +149,12 @@ class Epoch:
         self._sent_counts = self.run.control.post(astuple(replace(own, skipped=len(position.skipped))))
 
     def end(self, stop: int = 0, *, needs_steps: bool = False) -> int:
-        """Wait for the other ranks, and return what they ask for. `needs_steps`: the run is measured in steps."""
-        run, sent = self.run, self._send_ending(stop, has_left=False)
+        """Wait for the other ranks to end the epoch, and return their combined request to stop.
+
+        `needs_steps` says that the run is measured in steps, so that an empty pass is an error.
+        """
+        run = self.run
+        sent = self._send_ending(stop, has_left=False)
         position = self.position
         endings = [_Ending(*row) for row in run.control.collect(sent, "to end the epoch").tolist()]
         counts = self._counts()
@@ -157,8 +170,12 @@ class Epoch:
         return functools.reduce(operator.or_, (each.stop for each in endings))
 
     def leave(self) -> Round:
-        """End the epoch after the latest step, without waiting for the other ranks. Returns what they will answer."""
-        run, was_over = self.run, self.is_over
+        """End the epoch after the latest step, without waiting for the other ranks.
+
+        Returns the exchange in which they will say how they ended it.
+        """
+        run = self.run
+        was_over = self.is_over
         if run.in_lockstep and self._status_follows:
             self._fetcher.open_pass.lockstep.send_stop(StopRequest.END_EPOCH)
         elif run.in_lockstep:
@@ -182,7 +199,10 @@ class Epoch:
                 self._draws[name] = derive(self._draws.get(name, 0), self.position.iteration, calls)
 
     def _compare_draws(self) -> None:
-        """Draws are numbered within a step, so a layer that one rank passes over shifts the masks of those after it."""
+        """Warn if a random layer ran more often on some ranks than on others.
+
+        Draws are numbered within a step, so a rank that skips a layer shifts the masks of the layers after it.
+        """
         everyone = self.run.control.exchange(self._draws)
         names = sorted({name for each in everyone for name in each})
         uneven = [name for name in names if len({each.get(name) for each in everyone}) > 1]
@@ -200,14 +220,16 @@ class Epoch:
         self.journal.forget_unrun()
         self.send_counts()
         self.position.epoch_done = stop < StopRequest.END_RUN
-        return self.run.control.post(_Ending(stop, not stop and self.is_over, self.fetching.found_empty_pass, has_left))
+        is_whole = not stop and self.is_over
+        return self.run.control.post(_Ending(stop, is_whole, self.fetching.found_empty_pass, has_left))
 
     def _compare_ranks(self, *, is_whole: bool) -> None:
         run, position = self.run, self.position
         if not run.in_lockstep:
             everyone = run.control.exchange((position.skipped, self.fetching.own_shard_sizes))
             require_few([each for skipped, _ in everyone for each in skipped], run.options.max_skipped, position.epoch)
-            if is_whole and not self.fetching.length:  # One process would have learned the size of every shard.
+            # Each rank has read only some shards. Join their sizes, as one process would have learned them all.
+            if is_whole and not self.fetching.length:
                 sizes = Counter[int]()
                 for _, own in everyone:
                     sizes.update(own)

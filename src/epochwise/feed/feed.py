@@ -23,7 +23,7 @@ from epochwise.utils.messages import summary
 
 
 class DataFeed:
-    """It knows no engine. Its user calls `begin_run`, then `begin_epoch` for each epoch, and then `end_run`."""
+    """The data of one engine or loader. Call `begin_run`, then `begin_epoch` for each epoch, and then `end_run`."""
 
     def __init__(self) -> None:
         self.options = Options()
@@ -31,7 +31,7 @@ class DataFeed:
         self.opener = Opener()
         self.fetcher = Fetcher(self.opener)
         self.progress = Progress()
-        self.epoch_length: int | None = None  # the user's own
+        self.epoch_length: int | None = None  # only if the user has set one
         self.control: ControlGroup | None = None
         self._run: Run | None = None
 
@@ -73,28 +73,38 @@ class DataFeed:
         return self._run
 
     def start_at(self, iteration: int) -> None:
-        """For an engine that runs again. At iteration 0 a trainer starts afresh, and does not repeat its order."""
-        position, is_open = self.position, self.fetcher.state is PassState.OPEN
+        """Set the position for a run that starts at `iteration`.
+
+        At iteration 0 the position is reset. A trainer that has run before then gets a new order of records.
+        """
+        position = self.position
+        is_open = self.fetcher.state is PassState.OPEN
         if self.progress.is_restored and iteration == position.iteration:
             return
         position.current.done |= not is_open
         if iteration == 0:
             run = position.run + (self.run.role.trains and position.epoch > 0)
             self.progress.position = Position(run=run, current=position.current if is_open else PassPosition())
-            self.progress.is_restored, self.fetcher.saved_source = False, {}
+            self.progress.is_restored = False
+            self.fetcher.saved_source = {}
 
     def resumes(self, epoch: int) -> bool:
         """Whether a checkpoint from inside this epoch has just been loaded."""
         return self.progress.is_restored and not self.position.epoch_done and self.position.epoch == epoch
 
     def start_of(self, epoch: int, iteration: int, after: Position, first_pass: int | None = None) -> Position:
-        """Where an epoch begins. The number of its pass is its own, unless a pass goes on or `first_pass` is given."""
+        """The position at which an epoch begins, given the position `after` the epoch before.
+
+        A new pass takes the number of the epoch, or `first_pass` if that is given. A pass that continues keeps its
+        number.
+        """
         start = copy.deepcopy(after)
         is_restored = self.progress.is_restored and after is self.position
         if is_restored and self.resumes(epoch):
             start = self._for_this_rank(start)
             if self.run.role.uneven == "free" and not self.epoch_length:
-                start.current.done = False  # Ranks open a pass together, also one that has nothing left in it.
+                # All ranks must open the pass together, even a rank that has nothing left to read in it.
+                start.current.done = False
         else:
             start.begin_epoch(epoch, iteration)
             if self.fetcher.state is not PassState.OPEN and not self.epoch_length:
@@ -104,7 +114,10 @@ class DataFeed:
         return start
 
     def begin_epoch(self, start: Position, *, syncs_each_step: bool, ahead_on: ControlGroup | None = None) -> Epoch:
-        """With `ahead_on`, steps may be fetched ahead, and the ranks agree on them in that group."""
+        """Begin an epoch.
+
+        If `ahead_on` is given, steps may be fetched ahead, and the ranks agree on them in that group.
+        """
         run = self.run
         if run.control.ranks > 1 and not run.in_lockstep and start.own is None:
             start = replace(start, own=OwnProgress(run.control.rank, run.control.ranks, copy.deepcopy(start)))
@@ -114,7 +127,11 @@ class DataFeed:
         return Epoch(self.progress, self.fetcher, fetching, fetches_ahead=ahead_on is not None)
 
     def _for_this_rank(self, saved: Position) -> Position:
-        """What one free rank has done says nothing about the records of another, which must not be passed over."""
+        """The position from which this rank resumes.
+
+        If the ranks were not in lockstep, `saved` holds only for the rank that saved it. Any other rank goes back to
+        the last common position, so that none of its records is skipped.
+        """
         run, own = self.run, saved.own
         if own is None:
             if saved.seeds_by_names and run.control.ranks > 1 and not run.in_lockstep:
@@ -127,7 +144,7 @@ class DataFeed:
         return saved if is_mine else own.common
 
     def replace_data(self, data: Any) -> None:
-        """Between epochs. The user's choice of data is no change to report."""
+        """Change the data between epochs. The user chose this change, so it is not reported as a changed source."""
         current = self.position.current
         if self.fetcher.state is PassState.OPEN:
             self.position.current = PassPosition(current.number + bool(self.epoch_length), done=False)
@@ -141,11 +158,15 @@ class DataFeed:
     def restore(self, position: Position) -> None:
         self.fetcher.close_pass()
         self.fetcher.saved_source = position.current.source
-        self.progress.position, self.progress.is_restored = position, True
+        self.progress.position = position
+        self.progress.is_restored = True
         self.epoch_length = position.epoch_length or self.epoch_length
 
     def fail(self, error: BaseException) -> BaseException | None:
-        """Stop the other ranks. If they or a deadlock are the reason for this error, return an error that says so."""
+        """Stop the other ranks.
+
+        If another rank's failure or a deadlock caused `error`, return an error that says so.
+        """
         verdict = take_verdict() if isinstance(error, Exception) else None
         control, self.control = self.control, None
         self.close()

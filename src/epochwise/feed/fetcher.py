@@ -23,7 +23,7 @@ from epochwise.utils.messages import EpochwiseError, brief, warn
 
 
 class PassState(Enum):
-    """docs/architecture.md has a picture of these."""
+    """The life of a pass. docs/architecture.md has a diagram of these states."""
 
     FRESH = "The data has served no pass, so the next one takes it as it is."
     OPEN = "A pass is being read."
@@ -33,17 +33,18 @@ class PassState(Enum):
 
 @dataclass
 class Fetching:
-    """The fetching of one epoch."""
+    """The state of one epoch's fetching."""
 
     run: Run
     control: ControlGroup
     journal: Journal
     length: int | None  # in steps, if the user has fixed it
-    syncs_each_step: bool  # A request to stop is heard before another step runs.
+    syncs_each_step: bool  # whether the ranks hear a request to stop before another step runs
     counts: EpochCounts = field(default_factory=EpochCounts)
     summary: PassSummary | None = None  # of the epoch's latest pass
     found_empty_pass: bool = False
-    own_shard_sizes: dict[int, int] = field(default_factory=dict)  # if only this rank knows what it has read
+    # The sizes of the shards that this rank has read, if it is not in lockstep with the others.
+    own_shard_sizes: dict[int, int] = field(default_factory=dict)
 
     def is_over_at(self, position: Position) -> bool:
         if self.length:
@@ -56,7 +57,7 @@ class Fetching:
 
 
 class Fetcher:
-    """One for each engine or loader. A pass may last for several epochs, and an epoch for several passes."""
+    """Fetches the steps of one engine or loader. A pass may span several epochs, and an epoch several passes."""
 
     def __init__(self, opener: Opener) -> None:
         self.data: Any = None  # of the open pass, or of the next
@@ -66,7 +67,7 @@ class Fetcher:
         self._opener = opener
         self._pool: WorkerPool | None = None
         self._pass: Pass | None = None
-        self._spent_iterator: object = None  # that the last pass has used up
+        self._spent_iterator: object = None  # the iterator that the last pass has used up
         self._epochs = SetEpoch()
         self._own_order = OwnOrder()
 
@@ -76,7 +77,7 @@ class Fetcher:
         return self._pass
 
     def use(self, data: Any) -> None:
-        """At the start of a run."""
+        """Take the data of a run that is starting."""
         self._epochs.notice_users_calls(data)
         if data is not self.data:
             self.replace_data(data)
@@ -88,7 +89,7 @@ class Fetcher:
         self.data, self.state = data, PassState.FRESH
 
     def skip_first_pass(self) -> None:
-        """A checkpoint is past the first pass, whose data is the one that was given."""
+        """Treat the first pass as over, for a checkpoint from a later one, so that the next pass calls `restart`."""
         self.state = PassState.ENDED
 
     def begin_epoch(self, epoch: Fetching) -> None:
@@ -100,7 +101,7 @@ class Fetcher:
         return PassPosition(number, done=False, source=self.saved_source)
 
     def next_step(self, epoch: Fetching, *, pause: bool = False) -> Step | None:
-        """None when the epoch is over. With `pause`, also once before the data starts again."""
+        """The next step, or None when the epoch is over. With `pause`, also None once before each new pass."""
         while not epoch.is_over:
             if self.state is PassState.ENDED and pause:
                 self.state = PassState.USED
@@ -117,7 +118,7 @@ class Fetcher:
         return None
 
     def check_length(self, reason: str) -> None:
-        """`reason` says why `len(loader)` is taken to matter."""
+        """Warn if `len(loader)` is not the number of steps in an epoch. `reason` says why the user may rely on it."""
         length = length_of(self.data)
         if self.forecast and length not in (None, self.forecast) and self._opener.once.first("len(loader)"):
             warn(
@@ -131,13 +132,18 @@ class Fetcher:
             self.open_pass.hand_over_counts(epoch.counts)
 
     def abandon_pass(self, run: Run) -> None:
-        """An iterator that cannot rewind goes on later, as it would in Ignite."""
+        """Close a pass that was cut short.
+
+        One over an iterator that cannot rewind stays open, as it would in Ignite.
+        """
         if self.state is PassState.OPEN and (run.options.restart or not continues(self.open_pass.cursor.iterator)):
             self.close_pass()
 
     def close_pass(self) -> None:
         if self.state is PassState.OPEN and self._pool is not None:
-            closed, self._pass, self.state = self.open_pass, None, PassState.USED
+            closed = self.open_pass
+            self._pass = None
+            self.state = PassState.USED
             self._pool.release()
             closed.batches.close()
 
@@ -174,7 +180,9 @@ class Fetcher:
             run.has_read = True
             batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, run.watchdog)
             opened = Pass(batches, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
-        self._pass, self.state, self.saved_source = opened, PassState.OPEN, {}
+        self._pass = opened
+        self.state = PassState.OPEN
+        self.saved_source = {}
         epoch.summary = opened.summary
         epoch.journal.record(PassBegan(replace(start, source=opened.source_facts, layout=opened.layout_facts)))
         opened.prime()
@@ -208,7 +216,10 @@ class Fetcher:
         opened.has_steps |= not step.is_empty
 
     def _end_pass_after(self, step: Step, epoch: Fetching) -> None:
-        """With a fixed length, the empty steps that follow may belong to the next epoch, so they wait."""
+        """End the pass if `step` is its last, after drawing any empty steps that follow.
+
+        With a fixed epoch length, those empty steps may belong to the next epoch, so the pass stays open for them.
+        """
         if step.last and not (step.empty_after and epoch.length):
             for _ in range(step.empty_after):
                 self._draw(epoch)

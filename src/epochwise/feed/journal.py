@@ -1,7 +1,7 @@
-"""How one epoch moves the position: at once for the fetching, and for real when each step has run.
+"""Tracks two positions in an epoch: how far the fetching has come, and how far the steps have really run.
 
-fetched    pass begins, step 1, step 2, step 3, pass ends      <- `ahead` has had all of these
-run        pass begins, step 1                                 <- the position has had these
+fetched    pass begins, step 1, step 2, step 3, pass ends      <- applied to `Journal.ahead`
+run        pass begins, step 1                                 <- applied to `Progress.position`
 """
 
 import copy
@@ -14,10 +14,10 @@ from epochwise.order.steps import Step
 
 @dataclass
 class Progress:
-    """How far the steps have come that have really run. A checkpoint holds this."""
+    """The position after the steps that have really run. This is what a checkpoint holds."""
 
     position: Position = field(default_factory=Position)
-    is_restored: bool = False  # It comes from a checkpoint, and no epoch has begun since.
+    is_restored: bool = False  # whether it was loaded from a checkpoint, and no epoch has begun since
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class StepTaken:
     step: Step
     repeats: int  # how often the loader runs each batch
     sampler_state: str | None
-    numbers_empty_steps: bool  # Ranks that are not in lockstep must do so, to agree on the number of each step.
+    # Ranks that are not in lockstep count empty steps too, so that they agree on the number of each step.
+    numbers_empty_steps: bool
 
     def apply(self, position: Position) -> None:
         step, current = self.step, position.current
@@ -66,11 +67,14 @@ Change = PassBegan | StepTaken | PassEnded
 
 
 class Journal:
-    """One thread may `record` while another calls the rest."""
+    """The queue of changes to the position that wait for their step to run.
+
+    One thread may call `record` while another calls the other methods.
+    """
 
     def __init__(self, progress: Progress, start: Position) -> None:
         self.ahead = copy.deepcopy(start)
-        self.goes_on = start.records > 0  # with an epoch of which some steps ran before a checkpoint
+        self.goes_on = start.records > 0  # whether this epoch resumes after steps that ran before a checkpoint
         self._progress = progress
         self._start: Position | None = start
         self._waiting: deque[Change] = deque()
@@ -87,7 +91,8 @@ class Journal:
         """Move the position into this epoch."""
         assert self._start is not None
         self._progress.position = replace(self._start, iteration=iteration)
-        self._progress.is_restored, self._start = False, None
+        self._progress.is_restored = False
+        self._start = None
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -96,9 +101,9 @@ class Journal:
             self._waiting.popleft().apply(self._progress.position)
 
     def commit(self) -> None:
-        """The next step has run."""
+        """Move the position past the step that has just run."""
         self.catch_up()
-        if self._waiting:  # Else the step itself has loaded a checkpoint.
+        if self._waiting:  # The queue is empty if the step itself has loaded a checkpoint.
             self._waiting.popleft().apply(self._progress.position)
         self.catch_up()
 
@@ -116,7 +121,7 @@ class Journal:
         self.drop_waiting()
 
     def drop_waiting(self) -> None:
-        """Fetch from the position as it is now."""
+        """Discard the changes that wait, so that fetching continues from the current position."""
         self._waiting.clear()
         self.ahead = copy.deepcopy(self._progress.position)
 

@@ -17,7 +17,7 @@ from epochwise.utils.messages import Once
 class Opener:
     def __init__(self) -> None:
         self.once = Once()
-        self.cache: SharedCache | None = None  # the one that the latest loader has used
+        self.cache: SharedCache | None = None  # the cache that the latest loader has used
 
     def spec(self, data: Any, config: PassConfig, options: Options | None = None) -> LoaderSpec:
         options = options or Options()
@@ -32,7 +32,7 @@ class Opener:
         return spec
 
     def read(self, spec: LoaderSpec, config: PassConfig) -> Iterator[Batch]:
-        """One pass as `config` describes it, with no other rank and no position."""
+        """Read one pass as `config` describes it, without talking to other ranks or moving a position."""
         pool = WorkerPool()
         try:
             with self.once.filtering():

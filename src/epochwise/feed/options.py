@@ -18,7 +18,7 @@ Networks = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.M
 
 @dataclass(frozen=True)
 class Options:
-    """The fields are `PipelineHandler`'s arguments. The last three say which of its jobs have been asked for."""
+    """The fields are `PipelineHandler`'s arguments, except the last three, which say which features are turned on."""
 
     restart: Callable[[], Iterable[Any]] | None = None
     uneven: str = "auto"
@@ -86,7 +86,7 @@ class Options:
 
     @property
     def involves_ranks(self) -> bool:
-        """A cache or a stall report alone leaves each rank to itself."""
+        """Whether the ranks must coordinate. A cache or stall reports alone do not need that."""
         return self.keeps_epochs or self.seeds_order
 
 
@@ -95,7 +95,7 @@ _DEFAULTS = {each.name: each.default for each in fields(Options)}
 
 @dataclass(frozen=True)
 class Request:
-    """What one handler asks for. Making it checks the values."""
+    """The options that one handler asks for. The values are checked when the request is made."""
 
     handler: str
     values: Mapping[str, object]
@@ -106,7 +106,7 @@ class Request:
 
 
 def pipeline_request(values: Mapping[str, object]) -> Request:
-    """For `PipelineHandler` and `prepare`."""
+    """The request of `PipelineHandler` and `prepare`, which turn on all features."""
     known = {each.name for each in fields(Options) if not each.metadata}
     if unknown := [name for name in values if name not in known]:
         raise TypeError(f"The options are those of PipelineHandler, got {', '.join(unknown)}.")
@@ -115,7 +115,7 @@ def pipeline_request(values: Mapping[str, object]) -> Request:
 
 
 def resolve(requests: Sequence[Request]) -> Options:
-    """What a single handler sets goes before what a `PipelineHandler` sets."""
+    """Merge the handlers' options. What a specific handler sets overrides what a `PipelineHandler` sets."""
     values: dict[str, Any] = {}
     for request in sorted(requests, key=lambda each: not each.is_pipeline):
         for name, value in request.values.items():

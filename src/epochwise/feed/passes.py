@@ -17,7 +17,7 @@ from epochwise.utils.messages import EpochwiseError, Once, warn
 
 @dataclass
 class EpochCounts:
-    """One rank's account of an epoch. It is whole numbers only, so that it can be sent without waiting."""
+    """One rank's counts for an epoch. They are all integers, so that they can be sent without waiting."""
 
     records: int = 0
     steps: int = 0
@@ -31,7 +31,7 @@ class EpochCounts:
 
 @dataclass
 class TimedBatches:
-    """A reader's batches, under the eye of the current run's watchdog."""
+    """A reader's batches. Each wait for one is timed, and watched for stalls by the current run's watchdog."""
 
     reader: BatchReader
     once: Once
@@ -64,14 +64,15 @@ class PassSummary:
     facts: Facts
     sameness: Sameness | None  # if ranks share the source
     workers: int
-    starts_workers: bool  # Each pass starts processes of its own.
+    starts_workers: bool  # whether each pass starts new worker processes
     survey: Survey | None = None
 
 
 class Pass:
     def __init__(self, batches: TimedBatches, control: ControlGroup, *, syncs_each_step: bool, is_own: bool) -> None:
-        """`is_own` says that the position to start from is this very rank's."""
-        self.batches, self.spec = batches, batches.reader.spec
+        """`is_own` says that this rank saved the starting position itself, while it was not in lockstep."""
+        self.batches = batches
+        self.spec = batches.reader.spec
         cursor = self.cursor = batches.reader.cursor
         config = self.config = cursor.config
         self.source_facts, self.layout_facts = self.spec.source.facts(config), cursor.layout_facts()
@@ -90,7 +91,7 @@ class Pass:
             sameness.before_loading()
         if config.start.begun:
             self._require_position(is_own=is_own)
-            if is_own:  # Each rank begins at another item, so what they see cannot be compared.
+            if is_own:  # Each rank resumes at a different item, so their items cannot be compared.
                 self.summary.sameness = None
             self._check_resume(fingerprint if config.shared else sum(each[1] for each in everyone))
         elif config.start.source:
@@ -107,7 +108,7 @@ class Pass:
             self.lockstep.compares = not self.summary.sameness.at_first_step(self.cursor.survey)
 
     def go_on_with(self, watchdog: Watchdog, control: ControlGroup, *, syncs_each_step: bool) -> None:
-        """The pass lasts into another epoch, which may be of another run."""
+        """Carry the open pass into another epoch, which may belong to another run."""
         self.batches.watchdog = watchdog
         if self.lockstep.control.ranks > 1 and self.lockstep.control is not control:
             self.lockstep.move_to(control)
@@ -123,7 +124,8 @@ class Pass:
         saved = self.config.start.source
         if change := _change({"shuffle size": saved["shuffle size"]}, self.source_facts):
             raise EpochwiseError(f"{change} Restore it, or load the checkpoint without the trainer.")
-        if change := _change(saved, self.source_facts):  # data may grow between epochs, and each stays whole
+        # This is only a warning, because data may grow between epochs and each epoch is still complete.
+        if change := _change(saved, self.source_facts):
             warn(f"{change} Training goes on with the new data.")
 
     def _require_position(self, *, is_own: bool) -> None:
@@ -143,10 +145,11 @@ class Pass:
             if change := _change(saved, now):
                 raise EpochwiseError(f"{change} {remedy}, or resume from a checkpoint at the end of an epoch.")
         if replayed is not None and (replayed[0], fingerprint) != (start.taken, start.fingerprint):
-            before, found = (
-                f"{f'{count} records with ' if config.shared else ''}the fingerprint {each:#x}"
-                for count, each in ((start.taken, start.fingerprint), (replayed[0], fingerprint))
-            )
+            before = f"the fingerprint {start.fingerprint:#x}"
+            found = f"the fingerprint {fingerprint:#x}"
+            if config.shared:
+                before = f"{start.taken} records with {before}"
+                found = f"{replayed[0]} records with {found}"
             raise EpochwiseError(
                 f"The source has changed since the checkpoint: the pass had begun with {before}, and now begins with "
                 f"{found}. A source must be repeatable to resume in mid-epoch. Restore it, or resume from a "

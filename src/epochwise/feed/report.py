@@ -27,7 +27,7 @@ class Report(TypedDict):
 
 
 def compare_passes(own: PassSummary | None, position: PassPosition, control: ControlGroup, *, whole: bool) -> None:
-    """For ranks that share a source. In lockstep, each step has been checked before it ran."""
+    """Check that ranks which share a source have read the same pass. In lockstep, each step was checked already."""
     everyone = control.exchange(None if own is None or own.sameness is None else (own.facts, position))
     passes = [each for each in everyone if each is not None]
     if own is None or own.sameness is None or len(passes) < len(everyone):
@@ -41,7 +41,7 @@ def compare_passes(own: PassSummary | None, position: PassPosition, control: Con
 
 
 def report_of(counts: list[EpochCounts], role: Role) -> Report:
-    """The same on every rank."""
+    """Combine the counts of all ranks. Every rank gets the same report."""
     in_lockstep = role.uneven != "free"
     return {
         "records": counts[0].records if in_lockstep else sum(each.records for each in counts),
@@ -56,7 +56,10 @@ def report_of(counts: list[EpochCounts], role: Role) -> Report:
 
 
 def check_not_empty(report: Report, run: Run, epoch: int, *, needs_steps: bool) -> None:
-    """For a pass that had no step on any rank. `needs_steps`: the run is measured in steps, and would never end."""
+    """Raise or warn about a pass that had no step on any rank.
+
+    `needs_steps` says that the run is measured in steps, so that it would never end.
+    """
     role, dropped = run.role, report["dropped"]
     found = f"The pass in epoch {epoch} is empty{' on all ranks' if run.control.ranks > 1 else ''}"
     if dropped:

@@ -1,4 +1,4 @@
-"""One run: the ranks that share it, the options as they stood when it started, and what must agree by then."""
+"""`Run`: the ranks and options of one run, and the check that all ranks start it alike."""
 
 import contextlib
 import functools
@@ -31,13 +31,14 @@ from epochwise.utils.messages import EpochwiseError, Once
 
 @dataclass(frozen=True)
 class Role:
-    """Whether a loop trains, which networks it runs, and so how its ranks deal with uneven data."""
+    """Whether a loop trains, which networks it runs, and how its ranks handle uneven data."""
 
     name: str  # for messages, such as "the loader prepared at train.py:12"
     uneven: str = "exact"
     trains: bool = True
     networks: tuple[torch.nn.Module, ...] = ()
-    accumulates: bool = False  # Then the last step of an epoch differs: it applies the gradients of a short window.
+    # Whether gradients are accumulated. If so, the last step of an epoch must apply those of an incomplete window.
+    accumulates: bool = False
 
 
 def ranks_of(options: Options) -> list[int]:
@@ -124,7 +125,10 @@ class Run:
         return next(seed for seed in (explicit, saved_seed, default_seed) if seed is not None)
 
     def start(self, evaluated: tuple[torch.nn.Module, ...], control: ControlGroup) -> None:
-        """If ranks go at their own pace, DDP and FSDP2 must not make them wait in the networks that are `evaluated`."""
+        """Start the watchdog.
+
+        If ranks are not in lockstep, keep DDP and FSDP2 from syncing the `evaluated` networks.
+        """
         self.watchdog.start()
         self._closing.callback(self.watchdog.stop)
         self._closing.callback(self.effects.close)
@@ -145,6 +149,6 @@ class Run:
         self.stop |= stop
 
     def agree(self) -> int:
-        """The request that all ranks act on now. It waits for them."""
+        """Wait for the other ranks, and return the request to stop that all of them act on now."""
         stop, self.stop = self.stop, 0
         return functools.reduce(operator.or_, self.control.numbers(stop))

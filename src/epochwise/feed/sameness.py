@@ -17,14 +17,18 @@ T = TypeVar("T")
 
 
 class OwnOrder:
-    """Settles whether presharded ranks each have a seed of their own for the order, once for each loader."""
+    """Decides, once for each loader, whether presharded ranks each shuffle with a seed of their own."""
 
     def __init__(self) -> None:
-        self._data: Any = self  # This is no loader, so the first one is new.
+        self._data: Any = self  # a placeholder that is no loader, so that the first loader counts as new
         self._allowed = True
 
     def settle(self, spec: LoaderSpec, config: PassConfig, control: ControlGroup, *, together: bool) -> PassConfig:
-        """`together` says that all ranks begin this pass at once. If they do not, the last answer stands."""
+        """Return `config` with the decision in it.
+
+        Deciding is a collective, so it needs all ranks to begin this pass `together`. Otherwise the last decision
+        stands.
+        """
         if config.seeds_by_names or config.deal or config.ranks == 1 or not (config.seeded and config.rank_seeds):
             return config
         if together and any(control.exchange(spec.data is not self._data)):
@@ -35,7 +39,7 @@ class OwnOrder:
 
 @dataclass
 class Sameness:
-    """All ranks call each method together. It holds no batch, so it may outlive its pass."""
+    """Compares the ranks' data. Every method is a collective. The object holds no batch, so it may outlive its pass."""
 
     spec: LoaderSpec
     config: PassConfig
@@ -56,7 +60,10 @@ class Sameness:
             self._doubt()
 
     def at_first_step(self, own: Survey | None) -> bool:
-        """Whether the ranks' items differ in a way that may be augmentation."""
+        """Raise if the ranks' first items are different data.
+
+        Return whether they differ in what may be augmentation.
+        """
         surveys = self._from_all(own)
         if not surveys:
             return False
@@ -67,7 +74,7 @@ class Sameness:
         return bool(odd)
 
     def at_end(self, own: Survey | None, *, closed: bool) -> bool:
-        """As `at_first_step`. Once the pass is `closed`, its first items can be loaded again."""
+        """Like `at_first_step`, for the whole pass. If the pass is `closed`, its first items may be loaded again."""
         surveys = self._from_all(own)
         if not surveys:
             return False
@@ -84,7 +91,8 @@ class Sameness:
 
     @property
     def _strict(self) -> bool:
-        return self.spec.source.separable  # its records come before any transform
+        # Its records are compared before any transform, so augmentation cannot explain a difference.
+        return self.spec.source.separable
 
     @property
     def _name(self) -> str:
@@ -102,7 +110,8 @@ class Sameness:
         finally:
             pool.close()
         everyone = self._from_all(own or None)
-        if not everyone or not all(each[0].count for each in everyone):  # A record that fails is named in its turn.
+        # A record that fails to load is reported when the epoch reaches it.
+        if not everyone or not all(each[0].count for each in everyone):
             return [], Verdict.UNKNOWN
         surveys, repeats = ([each[turn] for each in everyone] for turn in range(2))
         return surveys, judge(surveys, repeats, strict=self._strict and not self.spec.source.hides_records)

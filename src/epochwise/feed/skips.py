@@ -1,4 +1,4 @@
-"""Records that failed to load, within `max_skipped`."""
+"""Logs the records that failed to load, and enforces `max_skipped`."""
 
 import logging
 

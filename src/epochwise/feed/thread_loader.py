@@ -89,7 +89,7 @@ class ThreadLoader(ThreadedLoader):
         self._opener = Opener()
 
     def check_worker_number_rationality(self) -> None:
-        """`DataLoader` warns of more processes than cores. Threads that wait for a disk may well outnumber them."""
+        """Turn off `DataLoader`'s warning about more workers than cores, as threads mostly wait for a disk."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._passes += 1

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Layout:
-    """One rank's view of how steps are cut."""
+    """How records are cut into steps, and which rank is asking."""
 
     rank: int = 0
     ranks: int = 1
@@ -39,9 +39,11 @@ class Layout:
         return self.ranks if self.uneven == "drop" else 1
 
     def steps(self, records: int) -> int:
-        """A rank that goes at its own pace runs a last step only if it has a record of it."""
+        """The steps that this rank runs. With uneven="free", it skips a short last step that has no record for it."""
         full, rest = divmod(records, self.step_size)
-        return full + (rest >= self.smallest_step and (self.uneven != "free" or rest > self.rank))
+        has_record_in_rest = self.uneven != "free" or rest > self.rank
+        runs_short_step = rest >= self.smallest_step and has_record_in_rest
+        return full + runs_short_step
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,10 @@ class Share(Generic[T]):
 def deal(records: Iterable[T], layout: Layout, start: int = 0, spares: Sequence[T] = ()) -> Iterator[Share[T]]:
     """Cut records, numbered from `start`, into steps. Only the last step can be short.
 
-    Padding repeats the first records of the pass. If `start` is past them, they are given as `spares`.
+    Padding repeats the first records of the pass. If `start` is past those records, pass them as `spares`.
     """
-    stream = (record for record in records)  # `islice` calls `iter` each time, which rewinds some iterators
+    # A generator hides the source's `__iter__`, which `islice` calls each time and which rewinds some iterators.
+    stream = (record for record in records)
     while step := list(islice(stream, layout.step_size)):
         padded = step
         if layout.uneven == "pad":

@@ -7,9 +7,9 @@ from typing import Any
 from epochwise.order.shards import ShardProgress
 
 FORMAT = 3
-KEY = "epochwise"  # under which a state dict holds the position
+KEY = "epochwise"  # the key of the position in a state dict
 
-Facts = dict[str, object]  # by a name that messages can show
+Facts = dict[str, object]  # Properties of the data, such as its length. Error messages show the keys.
 
 
 @dataclass
@@ -21,10 +21,11 @@ class PassPosition:
     steps: int = 0  # batches consumed
     repeats: int = 0  # times that the next batch has already run, for a loader that repeats batches
     taken: int = 0  # records taken from the front of the shuffled source
-    fingerprint: int = 0  # of those records
-    source: Facts = field(default_factory=dict)  # what must be unchanged to go on with this pass
-    layout: Facts = field(default_factory=dict)  # the same, where a position is a count of steps
-    sampler_state: str | None = None  # the generator of a sampler that epochwise did not seed
+    fingerprint: int = 0  # of the records that have been taken
+    source: Facts = field(default_factory=dict)  # Facts about the source that must be unchanged to resume this pass.
+    # Facts about the layout that must be unchanged too, for a source whose position is a count of steps.
+    layout: Facts = field(default_factory=dict)
+    sampler_state: str | None = None  # the state of the sampler's generator, if epochwise did not seed it
     shards: ShardProgress = field(default_factory=ShardProgress)
 
     @property
@@ -34,36 +35,41 @@ class PassPosition:
 
 @dataclass(frozen=True)
 class OwnProgress:
-    """Marks a position inside an epoch whose ranks go at their own pace. It is true of one rank only."""
+    """Marks a mid-epoch position that holds for one rank only, because the ranks are not in lockstep."""
 
     rank: int
     ranks: int
-    common: "Position"  # where all ranks last stood together, and from where any other rank must go on
+    common: "Position"  # The last position that all ranks shared. Any other rank resumes from there.
 
 
 @dataclass
 class Position:
-    """The same on every rank, so that one rank alone can save it. If it is not, `own` says so."""
+    """How far a job has come. It is the same on every rank, so one rank can save it, unless `own` is set."""
 
     seed: int | None = None
     run: int = 0  # how often this trainer has started again from epoch 1
     epoch: int = 0
-    epoch_done: bool = True  # its EPOCH_COMPLETED has been fired
+    epoch_done: bool = True  # whether EPOCH_COMPLETED has been fired for `epoch`
     epoch_length: int | None = None  # only if the user set one
     iteration: int = 0
-    steps: int = 0  # this and the next two count within the epoch
+    steps: int = 0  # `steps`, `records` and `fillers` count within the epoch
     records: int = 0
     fillers: int = 0
     skipped: list[str] = field(default_factory=list)  # this epoch's records that failed to load
-    rank_seeds: bool = True  # in format 1, ranks with data of their own all had one seed for their order
-    seeds_by_names: bool = False  # Up to format 2, names in presharded data's code could give all ranks one seed.
+    # Whether presharded ranks may each shuffle with a seed of their own. In format 1, they all shared one seed.
+    rank_seeds: bool = True
+    # Up to format 2, all presharded ranks shared one seed if the dataset's code named the rank or the world size.
+    seeds_by_names: bool = False
     own: OwnProgress | None = None
     shard_sizes: dict[int, int] = field(default_factory=dict)  # learned from the last whole pass
     current: PassPosition = field(default_factory=PassPosition)
 
     def begin_epoch(self, epoch: int, iteration: int) -> None:
-        self.epoch, self.epoch_done, self.iteration = epoch, False, iteration
-        self.steps, self.records, self.fillers, self.skipped = 0, 0, 0, []
+        self.epoch = epoch
+        self.epoch_done = False
+        self.iteration = iteration
+        self.steps = self.records = self.fillers = 0
+        self.skipped = []
         self.own = None
 
     def to_plain(self) -> dict[str, Any]:
@@ -72,7 +78,9 @@ class Position:
         # The text for a skipped record shows its name, which does not belong in a checkpoint. The log has it.
         skipped = ["a record that failed before the resume, which that job's log names"] * len(self.skipped)
         copies = {"shard_sizes": dict(self.shard_sizes), "skipped": skipped, "current": current}
-        own = None if self.own is None or self.epoch_done else vars(self.own) | {"common": self.own.common.to_plain()}
+        own = None
+        if self.own is not None and not self.epoch_done:
+            own = vars(self.own) | {"common": self.own.common.to_plain()}
         return {"format": FORMAT, **vars(self), **copies, "own": own}
 
     @classmethod

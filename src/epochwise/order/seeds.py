@@ -14,7 +14,8 @@ def derive(*parts: int | str) -> int:
 
 def fold(fingerprint: int, start: int, identities: Iterable[str]) -> int:
     """Add records to the fingerprint of a pass. The result depends on the order but not on the batch size."""
-    for position, identity in enumerate(identities, start):  # this is `derive(position, identity)`, but sooner
+    # Each term is `derive(position, identity)`, written out for speed.
+    for position, identity in enumerate(identities, start):
         text = f"({position}, {identity!r})".encode("utf-8", "backslashreplace")
         fingerprint += int.from_bytes(blake2b(text, digest_size=8).digest(), "little")
     return fingerprint & _MASK

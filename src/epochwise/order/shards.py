@@ -17,8 +17,8 @@ class Origin(NamedTuple):
 def assign(order: Sequence[int], sizes: Mapping[int, int], readers: int) -> list[list[int]]:
     """Split shards between readers so that their record counts are close. Each list keeps the given order.
 
-    The first half is placed as it comes, so that other shards meet in each epoch. The second half is
-    placed largest first, which evens out the totals. A shard of unknown size counts as an average one.
+    The first half of the shards is placed in the given order, so that a reader gets other shards in each epoch. The
+    second half is placed largest first, which evens out the totals. A shard of unknown size counts as an average one.
     """
     average = sum(sizes.values()) / len(sizes) if sizes else 1.0
     weight = {shard: sizes.get(shard, max(average, 1.0)) for shard in order}

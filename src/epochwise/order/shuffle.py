@@ -1,4 +1,4 @@
-"""Seeded orders. They rest on `random.random` and numpy's `RandomState`, whose sequences never change."""
+"""Seeded shuffles. They use `random.random` and numpy's `RandomState`, whose sequences are stable across versions."""
 
 from collections.abc import Iterable, Iterator
 from random import Random

@@ -1,4 +1,4 @@
-"""What travels from the workers to the user's step."""
+"""`Batch` and `Step`, which carry the data from the workers to the user's code."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,14 @@ Place = tuple[int, ...]  # where a record stands in its pass, whichever rank loa
 
 
 class StopRequest(IntFlag):
-    """Ranks join their requests, and the highest counts."""
+    """A rank's request to stop. The requests of all ranks are combined with OR, and the highest flag decides."""
 
     END_EPOCH = 1
     SKIP_EPOCH_COMPLETED = 2
     END_RUN = 4
     SKIP_COMPLETED = 8
-    OF_ENGINE = 15
-    SIGINT = 16  # these two travel the same way, and are for `ResumeHandler`
+    OF_ENGINE = 15  # a mask of the four flags above
+    SIGINT = 16  # Signals reach the other ranks in the same way, so that all ranks save and stop together.
     SIGTERM = 32
     OUT_OF_STEP = 64  # A plain loop has trained on a batch in another batch's step.
 
@@ -31,12 +31,12 @@ class Batch:
     """What one rank has loaded for one step. A slot is the index of a record in this rank's share of the step."""
 
     data: Any = None
-    loaded: bool = False  # `data` can be run, if only as padding
-    records: int = 0  # of this rank's own
+    loaded: bool = False  # whether `data` can be run, even if it is only padding
+    records: int = 0  # this rank's real records, without padding
     rows: Sequence[int] = ()  # For each sample in `data`, the slot of its record.
-    places: Sequence[Place] = ()  # By slot. A slot that has no record has `()`.
-    unclear: bool = False  # its arrays disagree on the number of samples
-    taken: int = 0  # this and the next two say how the step moves the position
+    places: Sequence[Place] = ()  # For each slot, the place of its record, or `()` if it has none.
+    unclear: bool = False  # whether the arrays in `data` disagree on the number of samples
+    taken: int = 0  # `taken`, `fingerprint` and `origins` say how the step moves the position
     fingerprint: int = 0  # of the pass up to and including this step
     origins: Sequence[Origin] = ()
     failures: Mapping[int, str] = field(default_factory=dict)  # By slot: why that record was skipped.
@@ -47,25 +47,25 @@ class Batch:
 
 @dataclass(frozen=True)
 class Step:
-    """What the ranks have agreed on."""
+    """One step that the ranks have agreed to run."""
 
     data: Any
     batch: Batch
-    seed: int  # of this pass's records
+    seed: int  # the seed from which this pass's records get theirs
     counts: tuple[int, ...]  # each rank's real samples
     filler: bool  # this rank holds no record of its own
-    weight: float  # of this rank's gradient
-    records: int  # this and the next three are for all ranks together
+    weight: float  # the factor on this rank's gradient
+    records: int  # `records`, `origins`, `taken` and `fingerprint` cover all ranks together
     origins: list[Origin]
     taken: int
     fingerprint: int
     skipped: list[str]  # the records that failed to load, on any rank
-    last: bool  # of the pass
+    last: bool  # whether this is the last step of the pass
     empty_after: int  # steps that follow, but in which no rank holds anything
 
     @property
     def is_empty(self) -> bool:
-        """No rank holds a sample, so it does not run."""
+        """Whether no rank holds a sample. Such a step does not run."""
         return not any(self.counts)
 
     @property
@@ -92,11 +92,14 @@ class Step:
 
 
 def in_record_order(places: Sequence[Sequence[Place]]) -> list[tuple[int, int]]:
-    """From the places of each rank's values: the rank and index of each value, in the order that one process has."""
+    """Sort the values of all ranks into the order that one process would have, and return each as (rank, index).
+
+    `places[rank][index]` is the place of that value's record.
+    """
     keyed = ((place, rank, index) for rank, own in enumerate(places) for index, place in enumerate(own))
     return [(rank, index) for _, rank, index in sorted(keyed)]
 
 
 def shallow_copy(data: Any) -> Any:
-    """Step functions pop from and assign to the batch, and a filler or repeat needs it as it was loaded."""
+    """Copy the batch's container, because step functions change it and a filler or repeat needs it as it was loaded."""
     return data.copy() if type(data) in (dict, list) else data
