@@ -1,1 +1,1 @@
-"""The way in for a loop with no engine."""
+"""`prepare` and all else that serves a plain loop, which has no engine."""

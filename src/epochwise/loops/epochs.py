@@ -30,24 +30,29 @@ _SECONDS_FOR_A_PREFETCHER = 5.0
 
 
 class Epochs:
-    """Behind a prefetcher, the next epoch may be fetched while the steps of this one still run."""
+    """Begins and ends the epochs of one prepared loader.
+
+    Several may be open at once, because a prefetcher may fetch the next epoch while the steps of this one still run. A
+    *look* is a loop that ends at its first batch without training, such as `next(iter(loader))`. It does not count as
+    an epoch.
+    """
 
     def __init__(self, feed: DataFeed) -> None:
         self.feed = feed
         self.watch = Watch()
         self.resumer: Resumer | None = None
         self.open: list[Loop] = []  # the oldest first
-        self.latest: Loop | None = None  # that has run, or runs now
-        self.counted: Loop | None = None  # the latest that was no mere look, unless a checkpoint has been loaded since
+        self.latest: Loop | None = None  # the loop that runs now, or ran last
+        self.counted: Loop | None = None  # The latest loop that counted as an epoch. Loading a checkpoint resets it.
         self._reported: Loop | None = None
-        self._before = Progress()  # the latest loop
+        self._before = Progress()  # the progress from before the latest loop began
         self._before_looks: Position | None = None
         self._default_seed: int | None = None
         self._side_groups = itertools.count()
         self._beginning = threading.RLock()
         self._interruptions = 0
-        self._opener: threading.Thread | None = None  # of the latest epoch
-        self._dismissed: threading.Thread | None = None  # a prefetcher that the script has closed the loader on
+        self._opener: threading.Thread | None = None  # the thread that began the latest epoch
+        self._dismissed: threading.Thread | None = None  # a prefetcher's thread whose loader the script has closed
 
     @property
     def report(self) -> Report | None:
@@ -61,18 +66,20 @@ class Epochs:
             for loop in list(self.open):
                 if not (fetches_ahead and loop.may_still_run):
                     loop.close(cause)
-            interruptions, self._opener = self._interruptions, threading.current_thread()
+            interruptions = self._interruptions
+            self._opener = threading.current_thread()
             try:
                 loop = self._new_loop(role, fetches_ahead=fetches_ahead)
             except BaseException as error:
-                if interruptions == self._interruptions:  # Else the script has no more use for this epoch.
+                # If the loader was closed meanwhile, nobody needs this epoch, so its error must not stop the job.
+                if interruptions == self._interruptions:
                     self.fail(error)
                 raise
             self.open.append(loop)
         return loop
 
     def close(self, cause: str | None = None) -> None:
-        """With a `cause`, it is an error if the user's loop goes on."""
+        """End all open epochs. `cause` names the call that ends them, and makes it an error to continue their loops."""
         if cause is None and self._opener is not threading.current_thread():
             self._dismissed = self._opener
         with self.none_beginning():
@@ -81,7 +88,10 @@ class Epochs:
 
     @contextlib.contextmanager
     def none_beginning(self) -> Iterator[None]:
-        """Lets a prefetcher finish opening the next epoch. It never will if another rank's prefetcher has stopped."""
+        """Wait for a prefetcher that is opening the next epoch, and keep it from opening another inside the block.
+
+        The wait is limited, because the opening never finishes if another rank's prefetcher has stopped.
+        """
         is_free = self._beginning.acquire(timeout=_SECONDS_FOR_A_PREFETCHER)
         self._interruptions += not is_free
         try:
@@ -96,7 +106,7 @@ class Epochs:
         self._before_looks = self.counted = None
 
     def forget_looks(self) -> None:
-        """The next pass gets the number, and so the order, that it would have had without them."""
+        """Give the next pass the number, and so the order, that it would have had without any looks."""
         if self._before_looks is not None and self.feed.fetcher.state is not PassState.OPEN:
             self.feed.position.current = self._before_looks.current
         self._before_looks = None
@@ -104,8 +114,10 @@ class Epochs:
     def before_first_step(self, loop: Loop) -> None:
         for earlier in self.open[: self.open.index(loop)]:
             earlier.close()
-        self._reported = self.latest if self.latest and self.latest.epoch.has_report else self._reported
-        self.latest, self._before = loop, replace(self.feed.progress)
+        if self.latest and self.latest.epoch.has_report:
+            self._reported = self.latest
+        self.latest = loop
+        self._before = replace(self.feed.progress)
         loop.lacks_steps = loop.epoch.journal.goes_on
         loop.epoch.journal.begin(iteration=self.feed.position.iteration)
         if self.resumer is not None:
@@ -126,10 +138,12 @@ class Epochs:
     def after_epoch(self, loop: Loop) -> None:
         self.open.remove(loop)
         self.watch.end_epoch(was_left=loop.was_left)
-        if (loop.was_left or not loop.is_whole) and loop.begun <= 1 and not loop.has_trained:
+        is_look = (loop.was_left or not loop.is_whole) and loop.begun <= 1 and not loop.has_trained
+        if is_look:
             self._take_back_look(loop)
         else:
-            self._before_looks, self.counted = None, loop
+            self._before_looks = None
+            self.counted = loop
         if self.resumer is not None:
             self.resumer.after_epoch(loop, counts=self.counted is loop)
 
@@ -159,7 +173,7 @@ class Epochs:
         if fetches_ahead:
             control = self._side_group(control)
         start = self._start()
-        # A rank that fetches ahead may be further than another, in steps that none of them has run.
+        # Ranks that fetch ahead may have fetched different numbers of steps, so their iterations cannot be compared.
         is_settled = not fetches_ahead or (feed.progress.is_restored and not self.open)
         facts = {
             "epoch to start from": start.epoch if feed.epoch_length else start.current.number,
@@ -177,7 +191,9 @@ class Epochs:
         deadline = time.monotonic() + _SECONDS_FOR_A_PREFETCHER
 
         def give_up_once_closed() -> None:
-            """The other ranks' prefetchers may have stopped, and the script may be waiting for this one to end."""
+            """Stop waiting once the loader is closed: the other ranks may never come, and the script may
+            wait for us.
+            """
             if self._dismissed is threading.current_thread() and time.monotonic() > deadline:
                 self._interruptions += 1
                 raise EpochwiseError("This prefetcher opens no further epoch, because its loader has been closed.")
@@ -188,9 +204,10 @@ class Epochs:
     def _start(self) -> Position:
         after = self.open[-1].end_as_fetched() if self.open else self.feed.position
         number = after.epoch + after.epoch_done
-        first_pass = (
-            max(number, after.current.number + after.current.done) if after.epoch_done else after.current.number
-        )
+        if after.epoch_done:
+            first_pass = max(number, after.current.number + after.current.done)
+        else:
+            first_pass = after.current.number
         return self.feed.start_of(number, after.iteration, after, first_pass)
 
     def _seed(self, role: Role) -> int:
@@ -202,7 +219,10 @@ class Epochs:
         return role.networks or evaluated_networks(control) or unnamed_wrappers(control)
 
     def _take_back_look(self, loop: Loop) -> None:
-        """`next(iter(loader))` is no epoch. It does use up an order, so that the next look shows another batch."""
+        """Undo a look's effect on the position.
+
+        The pass number still advances, so the next look shows another batch.
+        """
         feed, before = self.feed, self._before.position
         is_first_look = self._before_looks is None
         is_resumed_pass = self._before.is_restored and not (before.epoch_done and before.current.done)

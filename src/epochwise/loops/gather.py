@@ -1,4 +1,4 @@
-"""Values of all ranks in the order of their records."""
+"""`loader.gather`: collects the values of all ranks, in the order of their records."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +17,9 @@ def gather(values: Any, seen: Seen, control: ControlGroup) -> Any:
     if not isinstance(values, Cumulative):
         return _in_order(list(values), seen, control)
     rows = _in_order(list(zip(*values._buffers or ())), seen, control)
-    # Once it counts as synced, `aggregate` gathers nothing. The rank's own rows stay as they are.
-    values._synced_tensors, values._synced = [torch.stack(column) for column in zip(*rows)] or None, True
+    # Mark the metric as synced, so that `aggregate` does not gather again. This rank's own rows stay as they are.
+    values._synced_tensors = [torch.stack(column) for column in zip(*rows)] or None
+    values._synced = True
     return values
 
 

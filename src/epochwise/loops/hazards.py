@@ -1,4 +1,4 @@
-"""Shapes of loop that are right as long as they are not stopped, and that a resume would make wrong."""
+"""Detects loops that are correct when they run through, but would be wrong after a resume."""
 
 import gc
 import inspect
@@ -11,7 +11,7 @@ from epochwise.utils.messages import EpochwiseError
 
 
 class Hazards:
-    """For one loader that saves. `saved_loaders` are the names of the others that are among its parts."""
+    """The checks for one loader that saves checkpoints. `saved_loaders` names the other loaders among its parts."""
 
     def __init__(self, saved_loaders: Collection[str]) -> None:
         self._saved_loaders = saved_loaders
@@ -41,7 +41,7 @@ class Hazards:
                 )
 
     def after_restart(self, loop: Loop) -> None:
-        """In the middle of an epoch."""
+        """Check a loop that resumes in the middle of an epoch."""
         if _is_enumerated():
             loop.epoch.run.once.warn(
                 f"This epoch goes on after {loop.epoch.position.steps} steps, but enumerate counts from its start "

@@ -88,12 +88,12 @@ class PreparedLoader:
         self._loader, self._name = loader, name
         self._feed = _feed_for(loader, options)
         self._epochs = Epochs(self._feed)
-        self._has_numbered = False  # `epochs` has been called.
+        self._has_numbered = False  # whether `epochs` has been called
         role = self._role()
         if not self._feed.options.local:
             remember(role.networks)
         watch_this_thread()
-        # Ranks with data of their own must ask each other, and `len` may be called on one rank alone.
+        # Presharded ranks need a collective to count the steps. Do it now, as `len` may be called on one rank alone.
         self._agreed_steps = [_step_count(self._feed, role.uneven)] if self._feed.options.presharded else []
 
     def __iter__(self) -> Iterator[Any]:
@@ -116,9 +116,9 @@ class PreparedLoader:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """MONAI's `LearningRateFinder` only iterates, but insists on a `DataLoader`.
+        """Pretend to be a `DataLoader` to MONAI's `LearningRateFinder`, which insists on one but only iterates.
 
-        It alone is told so. Lightning and Accelerate would build a stock loader from the attributes of a real one.
+        Other callers get the true class, because Lightning and Accelerate rebuild a `DataLoader` from its attributes.
         """
         return DataLoader if sys._getframe(1).f_code is DataLoaderIter.__init__.__code__ else type(self)
 
@@ -132,7 +132,8 @@ class PreparedLoader:
         self._epochs.close()
         try:
             if self._feed.control is not None:
-                self._feed.control.numbers(0, "to leave the with block")  # Another rank may yet fail.
+                # Wait for the other ranks, so that an error that one of them has yet to raise reaches this rank.
+                self._feed.control.numbers(0, "to leave the with block")
         except BaseException as raised:
             self._epochs.fail(raised)
             raise
@@ -324,11 +325,13 @@ def _step_count(feed: DataFeed, uneven: str) -> int | None:
     if fixed := feed.options.epoch_length or feed.epoch_length:
         return fixed
     config = pass_config(feed.options, feed.position, uneven)
-    with collecting([]):  # The first pass gives the warnings.
+    with collecting([]):  # Drop any warnings, because the first pass gives them again.
         steps, exact = spec_of(feed.fetcher.data, config, lambda load: load).steps(config)
     steps = steps if exact else None
     if config.shared or uneven == "free":
         return steps
     everyone = feed.meet().exchange(steps)
     known = [each for each in everyone if each is not None]
-    return None if len(known) < len(everyone) else (min if uneven == "drop" else max)(known)
+    if len(known) < len(everyone):
+        return None
+    return min(known) if uneven == "drop" else max(known)

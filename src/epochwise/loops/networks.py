@@ -1,4 +1,7 @@
-"""The networks that an evaluation may run, if `prepare` got none. They must not wait for a rank with no batch."""
+"""Finds the networks that an evaluation may run when `prepare` was given none.
+
+Their syncing must be turned off, or they would wait for a rank that has run out of batches.
+"""
 
 import itertools
 import weakref
@@ -15,14 +18,14 @@ _numbers = itertools.count()
 
 
 def remember(networks: Sequence[torch.nn.Module]) -> None:
-    """All ranks name the same networks in the same order, so a number stands for one network on all of them."""
+    """Number the networks. All ranks name the same ones in the same order, so a number means the same on each."""
     for network in networks:
         if not any(each is network for each in _named.values()):
             _named[next(_numbers)] = network
 
 
 def evaluated_networks(control: ControlGroup) -> tuple[torch.nn.Module, ...]:
-    """All ranks call this together, and get replicas of the same networks."""
+    """The remembered networks that exist on every rank. This is a collective."""
     named = dict(_named)
     everyone = control.exchange({number: _outline(network) for number, network in named.items()})
     # A network that the script has dropped may have been collected on some ranks only.
@@ -33,7 +36,10 @@ def evaluated_networks(control: ControlGroup) -> tuple[torch.nn.Module, ...]:
 
 
 def unnamed_wrappers(control: ControlGroup) -> tuple[torch.nn.Module, ...]:
-    """The DDP wrappers that exist, if all ranks have the same buffers in them. Else only DDP can pair them up."""
+    """All DDP wrappers in the process, if their buffers are the same on all ranks.
+
+    If the buffers differ, none is returned, because only DDP knows which wrappers of two ranks belong together.
+    """
     wrappers = [each for each in instances_of(DistributedDataParallel) if "modules_buffers" in vars(each)]
     own = {repr([buffer.double().sum().item() for buffer in wrapper.buffers()]) for wrapper in wrappers}
     return tuple(wrappers) if all(each == own for each in control.exchange(own)) else ()

@@ -1,7 +1,8 @@
-"""Checks that a backward pass gets the weights of the batches that it rests on.
+"""Checks that a backward pass gets the weights of the batches that it was computed from.
 
-A gradient is weighed for the step that is open. That is wrong if its graph was built in an earlier step, or from a
-batch of another step, and the ranks had other shares of that one. Only messages depend on what is remembered here.
+A gradient gets the weight of the step that is open. That is wrong if its graph was built in an earlier step, or from
+the batch of another step, and that step was split differently among the ranks. This module only warns and raises, and
+never changes a result.
 """
 
 import weakref
@@ -26,7 +27,7 @@ class _Origin:
     """What is kept of a step once it has ended."""
 
     loader: str
-    shares: list[Fraction] | None  # None if the ranks were free, so that none knew the others' samples.
+    shares: list[Fraction] | None  # None if the ranks were not in lockstep, and so did not know each other's counts.
 
 
 class _EndedBatches:
@@ -47,7 +48,7 @@ _ended = _EndedBatches()
 
 
 def storages(value: Any) -> set[StorageWeakRef]:
-    """They tell a batch also after it has been sliced or viewed, and keep nothing alive."""
+    """Weak references to the memory of a batch's tensors. They identify the batch even after it is sliced or viewed."""
     tensors = (each for each in leaves_of(value) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
     return {StorageWeakRef(each.as_subclass(torch.Tensor).untyped_storage()) for each in tensors}
 
@@ -58,22 +59,25 @@ def note_end(running: Running) -> None:
     _ended.add(running.step.data, _origin_of(running))
     if running.is_touched:
         return
-    # As under `next(iter(other))`. That batch is likely to be trained in the step around it, perhaps as a copy.
+    # This step ended untrained, as under `next(iter(other))`. Its batch, or a copy, is likely to be trained in the step
+    # around it.
     for outer in open_steps():
         if outer is not running and outer.setting.weighs and outer.parameters & running.parameters:
             outer.untrained_inside[running.setting.loader] = running.step.shares
 
 
 def follow_graph(arguments: tuple[Any, ...], output: Any) -> None:
-    """After a forward pass of a weighed network. The checks wait for the backward pass, which may never come."""
+    """Hook the graph of a forward pass, so that its weights are checked if and when the backward pass runs."""
     built_in = _weighed_for()
     graphs = (each.grad_fn for each in leaves_of(output) if isinstance(each, torch.Tensor))
     nodes = [each for each in graphs if each is not None]
     if built_in is None or not nodes:
         return
     origins = _origins_of(arguments) + [_Origin(*each) for each in built_in.untrained_inside.items()]
-    # The graph may outlive the step, and must not keep its batch.
-    forward_step, own, once = weakref.ref(built_in), _origin_of(built_in), built_in.setting.once
+    # Refer to the step weakly, because the graph may outlive it and must not keep its batch alive.
+    forward_step = weakref.ref(built_in)
+    own = _origin_of(built_in)
+    once = built_in.setting.once
 
     def check(_: object) -> None:
         weighed_for = _weighed_for()
@@ -93,7 +97,7 @@ def follow_graph(arguments: tuple[Any, ...], output: Any) -> None:
 
 
 def check_optimizer(running: Running, optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """In a step that is weighed. DDP averages the gradients of a network that is not named, but they get no weight."""
+    """Warn if an uneven step trains a DDP network that is not in `network=`, as its gradients get no weight."""
     named = {id(x) for each in open_steps() for network in each.setting.networks for x in network.parameters()}
     stepped = {id(x) for group in optimizer.param_groups for x in group["params"] if x.grad is not None}
     others = stepped - named
@@ -117,7 +121,7 @@ def _origin_of(running: Running) -> _Origin:
 
 
 def _origins_of(arguments: tuple[Any, ...]) -> list[_Origin]:
-    """The steps that these come from, but for the open ones whose weights are combined."""
+    """The steps that the arguments come from. Open training steps are left out, because their weights are combined."""
     given, origins = storages(arguments), []
     for running in open_steps():
         own = given & storages(running.step.data)

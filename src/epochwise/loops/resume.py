@@ -1,7 +1,7 @@
-"""`loader.resume`: when a plain loop saves, and when it takes its state back.
+"""`loader.resume`: when a plain loop saves a checkpoint, and when it restores one.
 
-It saves just before a step, and when `epochs` moves on. It never saves after an epoch's last step and before the code
-that follows the inner loop. So a resumed epoch always has a step left, and that code runs once for each epoch.
+A checkpoint is saved just before a step, and when `epochs` moves on. None is saved between an epoch's last step and
+the code that follows the inner loop. So a resumed epoch always has a step left, and that code runs once for each epoch.
 While gradients are accumulated, a save waits for the optimizer's step, as the loop's own count of them would be lost.
 """
 
@@ -44,7 +44,7 @@ class MetricRows:
 
 
 def with_networks(parts: Mapping[str, Any], networks: Sequence[torch.nn.Module]) -> dict[str, Any]:
-    """A network that `parts` has already, with or without its wrapper, is not saved twice."""
+    """Add the networks to `parts`, except those that it holds already, with or without their wrapper."""
     named = {id(each) for part in parts.values() if isinstance(part, torch.nn.Module) for each in part.parameters()}
     own = {}
     for number, network in enumerate(networks, 1):
@@ -56,7 +56,7 @@ def with_networks(parts: Mapping[str, Any], networks: Sequence[torch.nn.Module])
 
 
 class Resumer:
-    """For a loop whose ranks are in lockstep, and for one process."""
+    """Saves and restores a loop whose ranks are in lockstep, or a loop in one process."""
 
     _is_free = False
 
@@ -75,15 +75,15 @@ class Resumer:
         self._data_mark = data_mark(feed, feed.fetcher.data, self._uneven)
         self._checkpointer = Checkpointer(folder, parts, feed.meet())
         self._signals = self._checkpointer.signals
-        self._loaded: Checkpoint | None = None  # until the job has gone on from it
+        self._loaded: Checkpoint | None = None  # kept until the job has continued from it
         self._is_save_due = False
         self._in_epochs = False
-        self._has_run = False  # more than a look at the first batch
+        self._has_run = False  # whether the loop has done more than look at the first batch
         self._applied = AppliedGradients(self._checkpointer.holdings.parts)
-        self._undoing = contextlib.ExitStack()  # Closing it puts back what has changed since the restoring.
+        self._undoing = contextlib.ExitStack()  # Closing this undoes all changes to the parts since they were restored.
 
     def open(self) -> Position | None:
-        """Take back the state of the last checkpoint, and return its position."""
+        """Restore the state of the latest checkpoint, if there is one, and return its position."""
         self._loaded = self._open_folder()
         self._signals.listen()
         if self._loaded is None:
@@ -100,7 +100,7 @@ class Resumer:
         return Position.from_plain(self._extra["position"])
 
     def compare_finished_job(self) -> None:
-        """No epoch is left, so no step will run that could notice other data."""
+        """Warn if a finished job had other data. No epoch is left, so no step would notice that."""
         if self._loaded is not None and self._checkpointer.control.rank == 0:
             marks = self._extra.get("data"), self._data_mark
             warn_of_other_data(self._feed, self._feed.fetcher.data, self._uneven, self._checkpointer.folder, marks)
@@ -128,7 +128,8 @@ class Resumer:
         if self._goes_on_in_epoch:
             self._undoing.close()  # The code at the top of the epoch has run a second time, and may have reset a sum.
             self._restore_generators()
-            self._note_restored()  # This may be only a look at the first batch.
+            # Be ready to undo changes again, in case this loop is only a look at the first batch.
+            self._note_restored()
             self._hazards.after_restart(loop)
             if (seen := self._extra.get("seen")) is not None and (self._is_free or loop.epoch.run.control.ranks == 1):
                 loop.take_over(seen)
@@ -136,7 +137,7 @@ class Resumer:
             self._checkpointer.watch(self._variables)
 
     def request(self) -> int:
-        """For the other ranks, after a step."""
+        """The request to stop that this rank sends to the others after a step."""
         return self._signals.request()
 
     def before_step(self, loop: Loop, step: Step, *, is_last: bool) -> None:
@@ -151,7 +152,7 @@ class Resumer:
         self._applied.begin_step()
 
     def before_end(self, loop: Loop) -> None:
-        """This rank has run all its steps."""
+        """Called when this rank has run all its steps, before it waits for the others."""
 
     def after_epoch(self, loop: Loop, *, counts: bool) -> None:
         if counts:
@@ -160,7 +161,7 @@ class Resumer:
         if self._in_epochs:
             return
         if not loop.was_left and (number := signal_in(loop.signals) or self._signals.heard()):
-            self._signals.exit(number)  # The checkpoint from before the last step stands.
+            self._signals.exit(number)  # The checkpoint from before the last step is the one to resume from.
         self._stop_listening()
 
     def close(self, *, failed: bool = False) -> None:
@@ -187,8 +188,10 @@ class Resumer:
             self._undoing.enter_context(self._checkpointer.undoing_changes(self._loaded))
 
     def _go_on(self) -> None:
-        """A step has run, so what changes from now on stands. The checkpoint's memory is freed."""
-        self._loaded, self._has_run, self._undoing = None, True, contextlib.ExitStack()
+        """Note that a step has run: changes to the parts are no longer undone, and the checkpoint's memory is freed."""
+        self._loaded = None
+        self._has_run = True
+        self._undoing = contextlib.ExitStack()
 
     def _restore_generators(self) -> None:
         assert self._loaded is not None
@@ -196,7 +199,7 @@ class Resumer:
             self._checkpointer.restore_generators(self._loaded)
 
     def _state(self, loop: Loop | None) -> dict[str, Any]:
-        """`gather` needs to know the steps that a loop has had, if that is inference in one process."""
+        """What to save beside the parts. Inference in one process also saves its steps so far, which `gather` needs."""
         keeps_seen = self._checkpointer.control.ranks == 1 and not self._feed.options.networks
         return {"position": self._feed.state_dict(), "seen": loop.seen_so_far() if loop and keeps_seen else None}
 
@@ -223,7 +226,10 @@ class Resumer:
         self._save(None, self._agreed_signal())
 
     def _stop_listening(self) -> None:
-        """Outside the loop a signal does what it always does. One that has come is obeyed at the next chance."""
+        """Give signals their usual effect outside the loop.
+
+        If one has arrived, keep listening, so as to obey it later.
+        """
         if not self._signals.heard():
             self._signals.close()
 

@@ -1,4 +1,4 @@
-"""The default seeds of prepared loaders. Like stock loaders, each has an order and draws of its own."""
+"""The default seeds of prepared loaders. As with stock loaders, each gets its own order and augmentation."""
 
 from collections import Counter
 
@@ -26,10 +26,10 @@ class _Loaders:
 
 
 def _latest_seeding() -> tuple[object, ...]:
-    """Objects that are made anew by each call of `torch.manual_seed`, also by one with the same seed.
+    """Return objects that every call of `torch.manual_seed` replaces, even a call with the same seed.
 
-    The generator's state cannot show such a call, and a draw of ours would change the user's numbers. But torch keeps
-    a note of the call for each kind of accelerator that is not in use, and no job uses both of these.
+    The generator's state cannot show such a call, and drawing from it would change the user's random numbers. But torch
+    stores a callback for each kind of accelerator that is not in use, and no job uses both CUDA and XPU.
     """
     return tuple(module._lazy_seed_tracker.manual_seed_all_cb for module in (torch.cuda, torch.xpu))
 

@@ -39,8 +39,11 @@ class FetchedStep:
     def __init__(self, loop: "Loop", step: Step, number: int, *, is_last: bool) -> None:
         self._batch: Any = step.data
         self.filler: bool = step.filler
-        self._loop, self._step, self._number, self._is_last = loop, step, number, is_last
-        self._owner = loop.owner  # The script may hold nothing else of the loader.
+        self._loop = loop
+        self._step = step
+        self._number = number
+        self._is_last = is_last
+        self._owner = loop.owner  # Keep the loader's state alive, because the script may hold nothing but this step.
 
     @property
     def batch(self) -> Any:
@@ -60,7 +63,7 @@ class FetchedStep:
 
 
 class Owner(Protocol):
-    """What a loop tells its loader."""
+    """The calls that a `Loop` makes to the loader that owns it."""
 
     def before_first_step(self, loop: "Loop") -> None: ...
 
@@ -76,17 +79,20 @@ class Owner(Protocol):
 
 
 class Loop:
-    """With `epoch.fetches_ahead`, one thread may go through `steps` while another runs them."""
+    """Fetches and runs the steps of one epoch.
+
+    With `epoch.fetches_ahead`, one thread may iterate over `steps` while another runs them.
+    """
 
     def __init__(self, epoch: Epoch, owner: Owner, watch: Watch) -> None:
         self.epoch = epoch
         self.running: Running | None = None
         self.seen: Seen = []
-        self.lacks_steps = False  # It goes on from a checkpoint, and `seen` lacks the steps before that.
+        self.lacks_steps = False  # whether it resumed from a checkpoint that did not hold the earlier `seen`
         self.begun = 0
         self.has_trained = False
         self.is_closed = False
-        self.was_left = False  # The user's loop has ended it, and not the data.
+        self.was_left = False  # whether the user's loop ended the epoch, as by `break`
         self.is_whole = False
         self._owner, self._watch = weakref.ref(owner), watch
         self._open_step = contextlib.ExitStack()
@@ -94,10 +100,10 @@ class Loop:
         self._fetched = 0
         self._has_stopped_fetching = False
         self._fetch_error: BaseException | None = None
-        self._ended_by: tuple[str, int] | None = None  # a call, and its thread
+        self._ended_by: tuple[str, int] | None = None  # the call that ended the epoch from outside, and its thread
         self._is_in_last_step = False
         self._owes_agreement = epoch.fetches_ahead  # Ranks agree to go on before each step, and after the last.
-        self.signals = 0  # that the ranks have agreed on, as a `StopRequest`
+        self.signals = 0  # the signals that the ranks have agreed on, as a `StopRequest`
         self._running_thread: int | None = None
         self._fetching_thread: int | None = None
         self._fetching, self._changing = threading.RLock(), threading.RLock()
@@ -110,21 +116,21 @@ class Loop:
 
     @property
     def may_still_run(self) -> bool:
-        """Whether all that it will have is fetched, and waits in a prefetcher that may go on to the next epoch."""
+        """Whether all steps are fetched and wait in a prefetcher, which may already go on to the next epoch."""
         is_fetched = self.epoch.fetches_ahead and self._has_stopped_fetching and self._fetch_error is None
         return is_fetched and not self.is_abandoned
 
     @property
     def was_left_to_another_thread(self) -> bool:
-        """Whether the calling thread ran its steps, and is about to begin anew while a prefetcher still holds some."""
+        """Whether the calling thread ran this loop's steps and has left it, while a prefetcher still holds some."""
         return self.running is None and self._running_thread == threading.get_ident() != self._fetching_thread
 
     @property
     def seems_preliminary(self) -> bool:
-        """Whether it looks like something that is done before the training proper."""
-        return self.was_left or (
-            bool(self.epoch.run.role.networks) and self.epoch.run.role.trains and not self.has_trained
-        )
+        """Whether this loop looks like a preparation for training, such as a search for the learning rate."""
+        role = self.epoch.run.role
+        should_have_trained = bool(role.networks) and role.trains
+        return self.was_left or (should_have_trained and not self.has_trained)
 
     @property
     def is_abandoned(self) -> bool:
@@ -133,13 +139,13 @@ class Loop:
         return is_idle and not self.is_closed and bool(self._unbegun) and self._unbegun[0]() is None
 
     def end_as_fetched(self) -> Position:
-        """Where it will end if all steps that have been fetched run."""
+        """The position at which the epoch will end if all fetched steps run."""
         ahead = self.epoch.journal.ahead
         is_done = ahead.current.done or not self.epoch.fetching.is_over
         return replace(ahead, epoch_done=True, current=replace(ahead.current, done=is_done))
 
     def seen_so_far(self) -> Seen | None:
-        """For a checkpoint."""
+        """A copy of `seen` for a checkpoint, or None if it is incomplete."""
         return None if self.lacks_steps else [(number, list(rows)) for number, rows in self.seen]
 
     def take_over(self, seen: Seen) -> None:
@@ -154,7 +160,10 @@ class Loop:
             self._after_fetching()
 
     def require_first_step(self) -> None:
-        """A script that reads batches and never begins a step would get no epoch counted, and one order for ever."""
+        """Raise if the first step was dropped unrun.
+
+        Such a script would count no epoch, and repeat one order forever.
+        """
         if self.begun == 0 and self._unbegun and self._unbegun[0]() is None:
             raise EpochwiseError(
                 f"The steps of an epoch must each be run, but step 1 of {self.epoch.run.role.name} has been dropped "
@@ -175,9 +184,12 @@ class Loop:
                 )
             self.owner.before_step(self, step, is_last=is_last)
             self._unbegun.popleft()
-            self.begun, self._is_in_last_step, self._owes_agreement = number, is_last, True
+            self.begun = number
+            self._is_in_last_step = is_last
+            self._owes_agreement = True
             if is_last:
-                self.epoch.send_counts()  # The loop may never ask for another batch, and still want the report.
+                # Send the counts now, because the loop may read the report without asking for another batch.
+                self.epoch.send_counts()
             if self.epoch.fetches_ahead:
                 self._open_step.enter_context(own_turn())
             self.running = self._open_step.enter_context(self.epoch.running(step))
@@ -190,17 +202,22 @@ class Loop:
             return
         with self._changing, self._failing():
             self._close_step(error)
-            if self._is_in_last_step:
-                self._leave() if error is not None else self._end()
-            else:
+            if not self._is_in_last_step:
                 self._end_if_drained()
+            elif error is not None:
+                self._leave()
+            else:
+                self._end()
 
     def close(self, cause: str | None = None) -> None:
-        """End the epoch from outside. With the call that is the `cause`, it is an error if the user's loop goes on."""
+        """End the epoch from outside.
+
+        `cause` names the call that ends it, and makes it an error to continue the loop.
+        """
         if self.is_closed:
             return
         if self.running is not None and self._is_in_last_step:
-            self.end_step(None)  # It is whole, and only the request for one more batch has not come.
+            self.end_step(None)  # The epoch is complete. The loop has just not asked for one more batch.
             return
         self._ended_by = None if cause is None else (cause, threading.get_ident())
         self._withdraw()
@@ -210,7 +227,7 @@ class Loop:
                 self._leave()
 
     def abort(self, error: BaseException) -> None:
-        """End it after an error, which is no part of this loop's business to pass on."""
+        """End the epoch after an error. The caller tells the other ranks about it."""
         if self.is_closed:
             return
         self.is_closed = True
@@ -278,12 +295,15 @@ class Loop:
                 self._end_if_drained()
 
     def _end_if_drained(self) -> None:
-        """Once nothing more is fetched, the epoch ends with the last step that was."""
+        """End the epoch if fetching has stopped and every fetched step has run."""
         if self.is_closed or self.running is not None or self._unbegun or not self._has_stopped_fetching:
             return
         if self._fetch_error is not None:
             raise self._fetch_error
-        self._end() if self.epoch.fetching.is_over else self._leave()
+        if self.epoch.fetching.is_over:
+            self._end()
+        else:
+            self._leave()
 
     def _require_turn(self, number: int) -> None:
         if number <= self.begun:
@@ -341,10 +361,14 @@ class Loop:
         self._finish()
 
     def _leave(self) -> None:
-        """That may be because of an error, with the other ranks inside DDP, so it must not insist on their answer."""
+        """End the epoch because the user's loop has left it.
+
+        The reason may be an error, with the other ranks stuck inside DDP. So this waits only briefly for their answer.
+        """
         self._arrive()
         self._withdraw()
-        self.was_left, self.is_whole = True, self.epoch.is_over
+        self.was_left = True
+        self.is_whole = self.epoch.is_over
         if self._watch.is_out_of_step:
             self.epoch.run.once.warn(out_of_step(self.epoch.run.role.name))
         # Whether a prefetcher has opened one more epoch is a matter of timing, so other ranks may not know of it.
@@ -363,7 +387,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _failing(self) -> Generator[None, None, None]:
-        """An error of ours ends the epoch, and reaches the other ranks."""
+        """End the epoch if epochwise's own code raises inside the block, and tell the other ranks."""
         try:
             yield
         except BaseException as error:

@@ -12,10 +12,10 @@ _VALUES = (torch.Tensor, dict, list, tuple)
 
 
 class Variables:
-    """Call it for the variables as they are now.
+    """A callable that returns the current variables of one frame.
 
-    A loop binds `batch` and `loss` to new values all the time. So a tensor or a container counts only while its name
-    stands for the object that it stood for at first. The frame is not kept, as that would keep the loader alive.
+    A loop binds `batch` and `loss` to new values all the time. So a tensor or a container counts only while its name is
+    still bound to the original object. The frame is not kept, as that would keep the loader alive.
     """
 
     def __init__(self, frame: FrameType, left_out: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Checks that a loop trains on each batch inside that batch's step, where the step's effects depend on it.
 
-`for batch in loader` takes a step to last until the next batch is asked for. Code that fetches ahead breaks that, and
-shows itself: its first step closes untouched, and its last backward pass comes when no step is open.
+With `for batch in loader`, a step lasts until the next batch is asked for. Code that fetches ahead breaks that rule,
+and shows it by two signs: nothing is trained in its first step, and its last backward pass runs when no step is open.
 """
 
 import contextlib
@@ -29,17 +29,21 @@ _REMEDY = "Fetch ahead with loader.steps(): `for step in prefetch(loader.steps()
 
 
 class Watch:
-    """For one prepared loader. It goes on after an epoch, because that is when a late backward pass comes."""
+    """Watches one prepared loader.
+
+    It keeps watching after an epoch, because that is when a late backward pass comes.
+    """
 
     def __init__(self) -> None:
-        # A rank with a filler cannot see it, and would be left waiting in DDP. So ranks agree on it after the step.
+        # A rank with a filler cannot detect this, and would be left waiting in DDP if the others raised. So the flag is
+        # only set here, and all ranks raise together after the step.
         self.is_out_of_step = False
         self._setting: Setting | None = None
         self._running: Running | None = None
         self._is_first_step = True
         self._had_effects = False  # in this epoch
         self._began_untouched = False  # Nothing was trained in this epoch's first step.
-        self._may_lag = False  # That has been seen in an epoch that went on to train.
+        self._may_lag = False  # An earlier epoch began with an untrained step too, and then went on.
         self._earlier: deque[set[StorageWeakRef]] = deque(maxlen=_REMEMBERED_BATCHES)
         self._on_gradients, self._on_inputs = contextlib.ExitStack(), contextlib.ExitStack()
         weakref.finalize(self, self._on_gradients.close).atexit = False
@@ -56,13 +60,15 @@ class Watch:
             with hookable(parameter) as can_be_hooked:
                 if can_be_hooked:
                     self._on_gradients.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-        # Elsewhere a hook could break a compiled graph that is whole without it.
+        # Hook only the modules that need it, because a hook can break up a compiled graph.
         hooked = setting.networks if setting.invariant else modules_of(setting.networks, DistributedDataParallel)
-        for network in hooked if setting.invariant or setting.weighs else ():
-            if not isinstance(network, torch.jit.ScriptModule):
-                self._on_inputs.enter_context(network.register_forward_pre_hook(Hook(self._on_input)))
-        for wrapper in modules_of(setting.networks, DistributedDataParallel) if setting.weighs else ():
-            self._on_inputs.enter_context(wrapper.register_forward_hook(Hook(self._on_output)))
+        if setting.invariant or setting.weighs:
+            for network in hooked:
+                if not isinstance(network, torch.jit.ScriptModule):
+                    self._on_inputs.enter_context(network.register_forward_pre_hook(Hook(self._on_input)))
+        if setting.weighs:
+            for wrapper in modules_of(setting.networks, DistributedDataParallel):
+                self._on_inputs.enter_context(wrapper.register_forward_hook(Hook(self._on_output)))
 
     @contextlib.contextmanager
     def step(self, running: Running) -> Iterator[None]:
@@ -80,7 +86,7 @@ class Watch:
             if self._began_untouched or self._may_lag:
                 self._earlier.append(storages(running.step.data))
             elif not (running.setting.invariant or running.setting.weighs):
-                self._on_gradients.close()  # There is nothing more to learn.
+                self._on_gradients.close()  # The first step has trained, so this loop does not fetch ahead.
 
     def end_epoch(self, *, was_left: bool) -> None:
         self._on_inputs.close()
@@ -89,7 +95,10 @@ class Watch:
             self._on_gradients.close()
 
     def check_checkpoint(self) -> None:
-        """For a `state_dict` in a step: the batch before is still held, after an epoch that began without training."""
+        """Warn if `state_dict` is called in a loop that seems to fetch ahead.
+
+        The signs are that an epoch began with an untrained step, and that the script still holds the previous batch.
+        """
         running = self._running
         if running is None or not running.is_trained or not (self._began_untouched or self._may_lag):
             return
