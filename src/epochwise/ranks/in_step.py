@@ -15,12 +15,11 @@ import torch.distributed as dist
 
 from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup
-from epochwise.utils.codec import raw_bytes
 from epochwise.utils.messages import EpochwiseError
 
 T = TypeVar("T")
 
-_CHECKSUM, _HEADER = 8, 192
+_CHECKSUM, _HEADER, _COUNT = 8, 192, 8
 _LEAST, _MOST = 64, 2**16  # bytes of a tensor in a frame
 
 
@@ -37,25 +36,28 @@ class StepChannel:
 
     def gather(self, purpose: str, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor of one shape, stacked."""
-        own = tensor.detach().contiguous()
-        if own.is_cpu or self.device_group is None:
-            rows = torch.from_numpy(self.send(purpose, raw_bytes(own))().copy())
-            return rows.view(own.dtype).view(self.ranks, *own.shape).to(own.device)
-        self.check(purpose, own.nbytes)
-        data = own.view(-1).view(torch.uint8)  # NCCL lacks some dtypes, such as int16.
-        everyone = data.new_empty((self.ranks, len(data)))
-        if len(data):
-            dist.all_gather(list(everyone), data, self.device_group)
-        return everyone.view(-1).view(own.dtype).view(self.ranks, *own.shape)
+        return self.gather_with_count(purpose, tensor, 0)[0]
+
+    def gather_with_count(self, purpose: str, tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, list[int]]:
+        """As `gather`, and every rank's count. Counts stay on the host, so using one never waits for a GPU."""
+        count_bytes = np.array([count], np.int64).view(np.uint8)
+        own = tensor.detach().resolve_conj().contiguous()
+        data = own.as_strided((own.numel(),), (1,)).view(torch.uint8)  # NCCL and numpy lack some dtypes.
+        if own.is_cpu or self.device_group is None or not own.numel():
+            rows = self.send(purpose, np.concatenate([count_bytes, data.cpu().numpy()]))()
+            everyone = torch.from_numpy(rows[:, _COUNT:].flatten()).to(own.device)
+        else:
+            rows = self.send(f"{purpose} ({own.nbytes} bytes)", count_bytes)()
+            everyone = data.new_empty(self.ranks * data.numel())
+            dist.all_gather(list(everyone.chunk(self.ranks)), data, self.device_group)
+        counts = rows[:, :_COUNT].flatten().view(np.int64).tolist()
+        shape = (self.ranks, *own.shape)
+        return everyone.view(own.dtype).view(shape) if own.numel() else own.new_empty(shape), counts
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Every rank's value, of any size."""
-        self.check(purpose)
+        self.send(purpose, np.empty(0, np.uint8))()  # This checks that all ranks have come for the same purpose.
         return self._group.exchange(value)
-
-    def check(self, purpose: str, size: int = 0) -> None:
-        """Wait until all ranks have come for the same purpose. That does not wait for a GPU."""
-        self.send(f"{purpose} ({size} bytes)" if size else purpose, np.empty(0, np.uint8))()
 
     def send(self, purpose: str, data: np.ndarray) -> Callable[[], np.ndarray]:
         """Send bytes, and return the function that waits for a row from each rank. Call it at once for over 64."""

@@ -1,7 +1,7 @@
 """BatchNorm over the real samples of all ranks. The module's own code runs, and only `F.batch_norm` is another."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
@@ -47,65 +47,107 @@ class _Mode(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> torch.Tensor:
-        mean, variance, count = _statistics(plain(input).detach(), self._running, self._layer)
-        if running_mean is not None:
-            rate = ((count > 0).to(count.dtype) * momentum).to(running_mean.dtype)
-            running_mean.lerp_(mean.to(running_mean.dtype), rate)
-            running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), rate)
-        statistics = mean, variance, count, eps
-        return with_meta(_Normalize.apply(plain(input), weight, bias, *statistics, self._running, self._layer), input)
+        values = plain(input)
+        statistics = _statistics(values.detach(), self._running, self._layer)
+        mean, variance, count = statistics
+        if running_mean is not None and count:
+            unbiased = variance * (count / max(count - 1, 1))
+            running_mean.lerp_(_as(mean, running_mean.dtype), momentum)
+            running_var.lerp_(_as(unbiased, running_var.dtype), momentum)
+        return with_meta(_Normalize.apply(values, weight, bias, statistics, eps, self._running, self._layer), input)
+
+
+class _Statistics(NamedTuple):
+    """Of each channel, over all ranks."""
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+    size: int  # how many values a channel has
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float64 else torch.float32
 
 
-def _statistics(values: torch.Tensor, running: Running, layer: str) -> tuple[torch.Tensor, ...]:
+def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A deep network has hundreds of these calls in a step, and even a `to` that does nothing takes time."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _statistics(values: torch.Tensor, running: Running, layer: str) -> _Statistics:
     """Ranks exchange means and variances. Sums of squares would cancel in float32."""
-    own = values.new_zeros((3, values.shape[1]), dtype=torch.float64)
-    if not running.step.filler and values.numel():
-        own[0], own[1] = torch.batch_norm_update_stats(values.to(_precise(values.dtype)), None, None, 0.0)
-        own[2] = values.numel() // values.shape[1]
-    means, variances, counts = running.setting.channel.gather(layer, own).unbind(1)
-    count = counts.sum(0)
-    divisor = count.clamp(min=1)  # No rank may have a sample for this layer.
-    mean = (means * counts).sum(0) / divisor
-    return mean, ((variances + (means - mean) ** 2) * counts).sum(0) / divisor, count
+    dtype, channels = _precise(values.dtype), values.shape[1]
+    size = 0 if running.step.filler else values.numel() // channels
+    if size:
+        own = torch.stack(torch.batch_norm_update_stats(_as(values, dtype), None, None, 0.0))
+    else:
+        own = values.new_zeros((2, channels), dtype=dtype)
+    everyone, sizes = running.setting.channel.gather_with_count(layer, own, size)
+    means, variances = everyone.unbind(1)
+    total = sum(sizes)
+    # There may be no sample for this layer on any rank.
+    shares = torch.tensor([[each / max(total, 1)] for each in sizes], dtype=dtype, device="cpu")
+    shares = shares.to(values.device, non_blocking=True)
+    mean = (means * shares).sum(0)
+    distances = means - mean
+    return _Statistics(mean, variances.addcmul(distances, distances).mul_(shares).sum(0), total)
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
-        mean, variance, ctx.count, ctx.eps, ctx.running, ctx.layer = rest
-        dtype = _precise(values.dtype) if weight is None else weight.dtype
-        ctx.mean, ctx.variance = mean.to(dtype), variance.to(dtype)
+        ctx.statistics, ctx.eps, ctx.running, ctx.layer = rest
         ctx.save_for_backward(values, weight)
-        return torch.nn.functional.batch_norm(values, ctx.mean, ctx.variance, weight, bias, False, 0.0, ctx.eps)
+        dtype = _precise(values.dtype) if weight is None else weight.dtype
+        mean, variance = _as(ctx.statistics.mean, dtype), _as(ctx.statistics.variance, dtype)
+        return _normalized(values, mean, variance, weight, bias, ctx.eps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        (values, weight), running = ctx.saved_tensors, ctx.running
-        dtype, shape = _precise(values.dtype), (1, -1, *[1] * (values.ndim - 2))
-        mean, variance = ctx.mean.to(dtype), ctx.variance.to(dtype)
-        inverse = (variance + ctx.eps).rsqrt()
-        scale = inverse if weight is None else inverse * weight
-        whole, gradient = values.to(dtype), plain(gradient).to(dtype)
-        along, across = torch.zeros_like(mean), torch.zeros_like(mean)
-        if values.numel():  # The kernel would divide by zero.
-            _, along, across = torch.ops.aten.native_batch_norm_backward(
-                gradient, whole, torch.ones_like(mean), None, None, mean, inverse, True, ctx.eps, [False, True, True]
-            )
-        result = None
-        if ctx.needs_input_grad[0]:
-            # Each rank's gradient gets its weight later, so the others' sums are put on this rank's scale.
-            own, pending = torch.stack([along, across]), running.pending_weight
-            own = torch.zeros_like(own) if running.step.filler else own * pending
-            sums = running.setting.channel.gather(f"the backward pass of {ctx.layer}", own).sum(0)
-            result = torch.zeros_like(values) if running.step.filler or not values.numel() else None
-            if result is None:
-                slope, offset = (sums * scale / (ctx.count * pending)).to(dtype)
-                result = torch.nn.functional.batch_norm(whole, mean, variance, -slope, -offset, False, 0.0, ctx.eps)
-                result = result.addcmul_(gradient, scale.to(dtype).view(shape)).to(values.dtype)
-        wanted = ctx.needs_input_grad
-        return result, along if wanted[1] else None, across if wanted[2] else None, *[None] * 6
+        values, weight = ctx.saved_tensors
+        mean, variance, size = ctx.statistics
+        precise_values, gradient = _as(values, mean.dtype), _as(plain(gradient), mean.dtype)
+        inverse = (variance + ctx.eps).rsqrt_()
+        of_weight, of_bias = _parameter_gradients(gradient, precise_values, mean, inverse)
+        wants_values, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        of_values = None
+        if wants_values:
+            sums = _sums_over_ranks(torch.stack([of_weight, of_bias]), ctx.running, ctx.layer)
+            if ctx.running.step.filler or not values.numel():
+                of_values = torch.zeros_like(values)
+            else:
+                # The gradient is scale * (gradient - (sums[0] * normalized values + sums[1]) / size).
+                scale = inverse if weight is None else inverse * weight
+                slope, offset = sums.mul_(scale).div_(-size * ctx.running.pending_weight).unbind()
+                of_values = _normalized(precise_values, mean, variance, slope, offset, ctx.eps)
+                of_values = _as(of_values.addcmul_(gradient, scale.view(-1, *[1] * (values.ndim - 2))), values.dtype)
+        return of_values, of_weight if wants_weight else None, of_bias if wants_bias else None, *[None] * 4
+
+
+def _normalized(
+    values: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, weight: Any, bias: Any, eps: float
+) -> torch.Tensor:
+    return torch.batch_norm(values, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled)
+
+
+def _parameter_gradients(
+    gradient: torch.Tensor, values: torch.Tensor, mean: torch.Tensor, inverse: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those of the weight and the bias, from this rank's samples. `inverse` is 1 over the standard deviation."""
+    if not values.numel():  # The kernel would divide by zero.
+        return torch.zeros_like(mean), torch.zeros_like(mean)
+    any_weight = inverse  # The kernel wants one, but neither of these gradients depends on it.
+    _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward.default(
+        gradient, values, any_weight, None, None, mean, inverse, True, 0.0, [False, True, True]
+    )
+    return of_weight, of_bias
+
+
+def _sums_over_ranks(own: torch.Tensor, running: Running, layer: str) -> torch.Tensor:
+    """Each rank's gradients get their weight only later, so its part is given that weight here."""
+    if running.step.filler:
+        own = torch.zeros_like(own)
+    elif running.pending_weight != 1:
+        own = own * running.pending_weight
+    return running.setting.channel.gather(f"the backward pass of {layer}", own).sum(0)
