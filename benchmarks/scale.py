@@ -54,15 +54,27 @@ def to_first_batch(ours):
     return found[0] - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - held
 
 
-def control_cpu():
-    """A step's status, sent a step before it is needed, with nothing else to do."""
+def cost_of_a_round(exchange):
+    """Seconds until all ranks have it, and the CPU seconds of the first rank and of the mean rank."""
+    rounds = 2000 // dist.get_world_size()
+    exchange()
+    began, cpu_began = time.perf_counter(), time.process_time()
+    for _ in range(rounds):
+        exchange()
+    seconds, cpu = (time.perf_counter() - began) / rounds, (time.process_time() - cpu_began) / rounds
+    total = torch.tensor(cpu)
+    dist.all_reduce(total)
+    return seconds, cpu, total.item() / dist.get_world_size()
+
+
+def compare_statuses():
+    """A step's status with nothing else to do, beside gloo's own all-gather of as many numbers."""
     control = roll_call(range(dist.get_world_size()), None, None)
-    sent, began = control.post([0] * 7), time.process_time()
-    for _ in range(1000):
-        sent, before = control.post([0] * 7), sent
-        control.collect(before)
-    control.settle()
-    return (time.process_time() - began) / 1000
+    rows = list(torch.zeros(control.ranks, 7, dtype=torch.int64))
+    return {
+        "epochwise": cost_of_a_round(lambda: control.collect(control.post([0] * 7))),
+        "gloo's ring": cost_of_a_round(lambda: dist.all_gather(rows, torch.zeros(7, dtype=torch.int64))),
+    }
 
 
 def measure():
@@ -73,7 +85,7 @@ def measure():
         seconds, size = sorted(on_ranks(2, to_first_batch, ours) for _ in range(3))[1]
         yield Figure(f"First batch of {NAMES:,} names, {name}", seconds, "s")
         yield Figure(f"Memory for it, {name}", size / 1e6, "MB")
-    for ranks in (2, 4, 8):
-        yield Figure(
-            f"CPU time of a step's control traffic, per rank of {ranks}", on_ranks(ranks, control_cpu) * 1000, "ms"
-        )
+    for ranks in (2, 8, 32):
+        for name, costs in on_ranks(ranks, compare_statuses).items():
+            for what, seconds in zip(("latency", "CPU time of the first rank", "CPU time of the mean rank"), costs):
+                yield Figure(f"Status on {ranks} ranks, {name}: {what}", seconds * 1000, "ms")

@@ -6,7 +6,6 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from epochwise.ranks.deadlock import detector
+from epochwise.ranks.rounds import Round, start_round
 from epochwise.ranks.waits import exchanging
 from epochwise.utils.codec import decode, encode
 from epochwise.utils.distributed import Progress, disconnect
@@ -26,23 +26,11 @@ _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.005
 _AT_A_STEP = "to agree on what comes next"
+_LOST_CONTACT = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
 
 # Held here and not by its owner: a forked worker that collected a group would wait for threads it does not have.
 _groups: dict[int, dist.ProcessGroup] = {}
 _in_use: "weakref.WeakSet[ControlGroup]" = weakref.WeakSet()
-
-
-@dataclass
-class Round:
-    """A row of numbers from each rank, which may still be on their way."""
-
-    work: dist.Work | None
-    rows: np.ndarray  # one per rank
-    number: int = 0  # among its group's collectives
-
-    def arrived(self) -> bool:
-        work = self.work  # Another thread may be collecting it.
-        return work is None or work.is_completed()
 
 
 class ControlGroup:
@@ -93,15 +81,14 @@ class ControlGroup:
         own = row if isinstance(row, np.ndarray) else np.array(row, np.int64)
         if self.ranks == 1:
             return Round(None, own[None])
-        rows = np.empty((self.ranks, len(own)), own.dtype)
-        number = self._count_round()
-        work = _groups[id(self)].allgather([[*map(torch.from_numpy, rows)]], [torch.from_numpy(own)])
-        self._latest[:] = [Round(work, rows, number)]
+        self._latest[:] = [start_round(_groups[id(self)], own, self._count_round())]
         return self._latest[0]
 
     def collect(self, sent: Round, purpose: str = _AT_A_STEP) -> np.ndarray:
         if sent.work is not None:
             self._wait(sent.work, sent.number, purpose)
+            if not sent.is_whole:
+                raise self.failure() or EpochwiseError(_LOST_CONTACT)
             sent.work = None
         return sent.rows
 
@@ -231,21 +218,24 @@ class ControlGroup:
         return self.rounds
 
     def _wait(self, work: dist.Work, number: int, purpose: str) -> None:
+        if not work.is_completed():
+            self._wait_in_slices(work, number, purpose)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise self.failure() or EpochwiseError(_LOST_CONTACT) from error
+
+    def _wait_in_slices(self, work: dist.Work, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()
         try:
             with exchanging(purpose, self.label, Progress(tuple(self.members), number)):
                 while not work.is_completed():
-                    with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that is raised below
+                    with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that `_wait` raises
                         work.wait(_SLICE)
                     if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
                         raise error
         finally:
             self.waiting_since = None
-        try:
-            work.wait()
-        except RuntimeError as error:
-            unknown = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
-            raise self.failure() or EpochwiseError(unknown) from error
 
 
 def blame_everywhere(reason: str, but_for: ControlGroup) -> None:

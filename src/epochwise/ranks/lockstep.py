@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 
 from epochwise.order.shards import Origin
 from epochwise.order.steps import Batch, Step, shallow_copy
-from epochwise.ranks.control import ControlGroup, Round
+from epochwise.ranks.control import ControlGroup
+from epochwise.ranks.rounds import Round
 from epochwise.utils.messages import EpochwiseError, summary
 
 

@@ -11,6 +11,7 @@ from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup, wait_until
 from epochwise.ranks.deadlock import detector
 from epochwise.ranks.rendezvous import Handshake
+from epochwise.ranks.rounds import connect
 from epochwise.ranks.waits import exchanging
 from epochwise.utils.distributed import Progress, default_store, has_exited, has_group, in_background, job_store
 from epochwise.utils.messages import EpochwiseError, name_ranks, warn
@@ -109,7 +110,7 @@ class _RollCall:
         """In a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died since it answered."""
         store = dist.PrefixStore(f"{prefix}/gloo", job_store(own_connection=True))
         timeout = max(default_store().timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
-        made = in_background(lambda: dist.ProcessGroupGloo(store, self._rank, len(self._members), timeout))
+        made = in_background(lambda: connect(store, self._rank, len(self._members), timeout))
         if (
             wait_until(made.done, min(self._seconds, _PATIENCE), lambda _: self._require_alive())
             and not made.exception()
