@@ -58,7 +58,7 @@ def has_pipeline_handler(engine: Engine) -> bool:
 
 
 class _Adapted(Engine):
-    """The methods that an engine with a handler has in place of its own."""
+    """The mixin whose methods override an engine's own once it has a handler."""
 
     _epochwise: "Adapter"
 
@@ -95,10 +95,12 @@ class _Adapted(Engine):
         self._epochwise.on_event(event_name, lambda: fire(event_name, *args, **kwargs))
 
     def _setup_dataloader_iter(self) -> None:
-        self._dataloader_iter = self._epochwise  # while `state.dataloader` stays the user's own object
+        # The engine iterates over the adapter, while `state.dataloader` stays the user's own object.
+        self._dataloader_iter = self._epochwise
 
     def _get_data_length(self, data: Any) -> int | None:
-        return super()._get_data_length(data) or None  # one rank may well have nothing
+        # A length of 0 counts as unknown, because one rank may well have no data.
+        return super()._get_data_length(data) or None
 
     def _is_done(self, state: Any) -> bool:  # type: ignore[override]
         return self._epochwise.counters.is_done()
@@ -116,16 +118,19 @@ class Adapter:
         self.metrics: EpochMetrics | None = None
         self.make_hooks: Callable[[Engine, Adapter], EngineHooks] | None = None
         self.stepped: set[int] = set()  # the ids of the optimizers that the latest step has used
-        self.syncs_each_step = False  # A request to stop is heard before another step runs.
-        self.latest_records = 0  # how many the latest step has had
+        self.syncs_each_step = False  # whether the ranks hear a request to stop before another step runs
+        self.latest_records = 0  # the number of records in the latest step
         self._hooks = EngineHooks()
         self._epoch: Epoch | None = None  # the latest of this run
         self._running: Running | None = None
-        self._step: Step | None = None  # handed out, and not yet run
-        self._latest: tuple[int, Sequence[int], tuple[int, ...]] = 0, (), ()  # a step's number, rows and counts
-        self._stops: int | None = 0  # what the ranks asked for when the epoch closed; None while one is open
-        self._resumed_at: int | None = None  # the iteration, in an epoch that goes on from a checkpoint
-        self._announced = False  # DATALOADER_STOP_ITERATION, with no batch since: a second one would mean the end
+        self._step: Step | None = None  # the step whose batch the engine has taken, but not yet run
+        # The number, the rows and the counts of the latest step.
+        self._latest: tuple[int, Sequence[int], tuple[int, ...]] = 0, (), ()
+        # The ranks' request to stop from when the epoch closed, or None while an epoch is open.
+        self._stops: int | None = 0
+        self._resumed_at: int | None = None  # the iteration at which this epoch resumed from a checkpoint
+        # Whether DATALOADER_STOP_ITERATION has fired since the last batch. To Ignite, a second one ends the data.
+        self._announced = False
         self._loss: Any = None
         self._loss_seen = False
         vars(engine.state).update(filler=False, data_report={}, step_loss=None)
@@ -136,16 +141,22 @@ class Adapter:
 
     def __next__(self) -> Any:
         feed, epoch, state = self.feed, self.epoch, self._engine.state
-        if self._step is not None:  # A handler has kept the engine from running it.
+        if self._step is not None:  # A handler has kept the engine from running the previous step.
             epoch.journal.commit()
-        feed.fetcher.data, epoch.fetching.length = state.dataloader, feed.epoch_length
+        feed.fetcher.data = state.dataloader
+        epoch.fetching.length = feed.epoch_length
         step = self._step = epoch.fetch(pause=not self._announced and state.dataloader is not None)
         epoch.journal.catch_up()
-        state.dataloader, self._announced = feed.fetcher.data, step is None
+        state.dataloader = feed.fetcher.data
+        self._announced = step is None
         if step is None:
-            self.counters.end_at_stop_iteration() if epoch.is_over else self.counters.go_on_at_stop_iteration()
+            if epoch.is_over:
+                self.counters.end_at_stop_iteration()
+            else:
+                self.counters.go_on_at_stop_iteration()
             raise StopIteration
-        self.counters.before_step(last=feed.position.steps + 1 >= feed.epoch_length if feed.epoch_length else step.last)
+        is_last = feed.position.steps + 1 >= feed.epoch_length if feed.epoch_length else step.last
+        self.counters.before_step(last=is_last)
         vars(state)["filler"] = step.filler
         self._show_cache()
         return step.data
@@ -160,13 +171,16 @@ class Adapter:
         return self.epoch.is_over
 
     def forget_fetched(self) -> None:
-        """A checkpoint has been loaded, perhaps in the middle of a run."""
+        """Discard the steps that were fetched, because a checkpoint has been loaded, perhaps in the middle of a run."""
         if self._epoch is not None:
             self._epoch.journal.drop_waiting()
 
     def set_data(self, data: Any) -> None:
         is_in_epoch = self._epoch is not None and self._stops is None
-        self.epoch.replace_data(data) if is_in_epoch else self.feed.replace_data(data)
+        if is_in_epoch:
+            self.epoch.replace_data(data)
+        else:
+            self.feed.replace_data(data)
         self.feed.fetcher.saved_source = {}
 
     def on_event(self, event: Any, fire: Fire) -> None:
@@ -174,18 +188,20 @@ class Adapter:
         return route(self, fire) if route else fire()
 
     def run_step(self, step_function: Callable[[], Any]) -> Any:
-        feed, step, self._step = self.feed, self._step, None
-        if not feed.is_running or step is None:  # the user's own code calls the step function
+        feed = self.feed
+        step, self._step = self._step, None
+        if not feed.is_running or step is None:  # The user's own code is calling the step function.
             return step_function()
         self.checkpoints.before_step()
-        self._latest, self.stepped = (feed.position.steps, step.batch.rows, step.counts), set()
+        self._latest = (feed.position.steps, step.batch.rows, step.counts)
+        self.stepped = set()
         self.latest_records = step.records
         try:
             with self.epoch.running(step, retries=True) as self._running, self._global_loss():
                 self.stepped = self._running.optimizers
                 output = step_function()
         except BaseException:
-            if self.stepped:  # A checkpoint that is saved now has the new weights.
+            if self.stepped:  # The weights may have changed, so the step must not run again after a resume.
                 self._engine.logger.warning(
                     f"epochwise: step {feed.position.iteration} raised after its optimizer had begun. It counts as "
                     "done, but its ITERATION_COMPLETED handlers, such as a scheduler, have not run."
@@ -193,7 +209,8 @@ class Adapter:
             raise
         finally:
             self._running = None
-        loss, self._loss = loss_in(output) if self._loss is None else self._loss, None
+        loss = loss_in(output) if self._loss is None else self._loss
+        self._loss = None
         if not self._loss_seen:
             self._require_no_loss()
         if feed.run.role.trains:
@@ -228,7 +245,8 @@ class Adapter:
     def resume_metrics(self, saved: dict[str, Any], *, is_whole: bool, is_on_devices: bool) -> None:
         self._epoch_metrics().load_state_dict(saved, is_on_devices=is_on_devices)
         if is_whole:
-            self._resumed_at = None  # Each of them has seen batches.
+            # The restored metrics have seen batches, so they can be computed at the end of the epoch.
+            self._resumed_at = None
 
     def save_own_metrics(self) -> dict[str, Any]:
         return self._epoch_metrics().own_state()
@@ -265,7 +283,9 @@ class Adapter:
         control = feed.meet(introduction.while_waiting)
         introduction.finish(control)
         role = role_of(engine, feed.options, control.ranks)
-        feed.opener.cache, self._stops, self._announced = getattr(state, "runtime_cache", None), 0, False
+        feed.opener.cache = getattr(state, "runtime_cache", None)
+        self._stops = 0
+        self._announced = False
         run = feed.begin_run(state.dataloader, role, engine.logger)
         feed.start_at(state.iteration)
         if not shows_loss(engine):
@@ -278,7 +298,7 @@ class Adapter:
         self.counters.forecast(feed.fetcher.forecast)
         self._show_cache()
         self._hooks = self.make_hooks(self._real(), self) if self.make_hooks else EngineHooks()
-        self._hooks.started(fire)  # A checkpoint may be loaded in here.
+        self._hooks.started(fire)  # A handler may load a checkpoint during this call.
         facts = {"epoch to start from": state.epoch, "iteration to start from": run.in_lockstep and state.iteration}
         feed.position.seed = run.agree_on_start(facts, feed.position.seed, torch.initial_seed(), control)
         run.start(role.networks, control)
@@ -290,20 +310,26 @@ class Adapter:
         engine, feed, run = self._engine, self.feed, self.feed.run
         if not feed.epoch_length and (scheduler := sized_by_length(engine, feed.fetcher.forecast)) is not None:
             feed.fetcher.check_length(f"{scheduler} seems to be sized by the loader")
-        for limit in filter(run.once.first, () if run.options.invariant else limits_of_equality(engine, run.role)):
-            text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
-            engine.logger.warning(f"epochwise: {text}")
+        if run.options.invariant:
+            return
+        for limit in limits_of_equality(engine, run.role):
+            if run.once.first(limit):
+                text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
+                engine.logger.warning(f"epochwise: {text}")
 
     def _epoch_started(self, fire: Fire) -> None:
         engine, feed, run = self._engine, self.feed, self.feed.run
         resumed = feed.resumes(engine.state.epoch)
         start = feed.start_of(engine.state.epoch, engine.state.iteration, feed.position)
-        self._epoch, self._step = feed.begin_epoch(start, syncs_each_step=self.syncs_each_step), None
+        self._epoch = feed.begin_epoch(start, syncs_each_step=self.syncs_each_step)
+        self._step = None
         self._epoch.journal.begin(start.iteration)
-        self._stops, self._announced, self._resumed_at = None, False, engine.state.iteration if resumed else None
+        self._stops = None
+        self._announced = False
+        self._resumed_at = engine.state.iteration if resumed else None
         self.counters.read_users_length(run.options.epoch_length, engine.state.dataloader)
         self.counters.begin_epoch(feed.position.steps)
-        # The checkpoint holds what a scheduler did at this epoch's first start.
+        # Skip the schedulers in a resumed epoch, because they have stepped for it before the checkpoint was saved.
         with internals.rerouted(engine, Events.EPOCH_STARTED, _skip_scheduler) if resumed else contextlib.nullcontext():
             self._hooks.epoch_started(fire)
         self.counters.read_users_length(run.options.epoch_length, engine.state.dataloader)
@@ -315,8 +341,9 @@ class Adapter:
         self._agree()
 
     def _loss_completed(self, fire: Fire) -> None:
-        fire()  # first, as a handler may add a term to the loss
-        self._loss, self._loss_seen = loss_in(self._engine.state.output), True
+        fire()  # The handlers run first, because one may add a term to the loss.
+        self._loss = loss_in(self._engine.state.output)
+        self._loss_seen = True
         if self._running is not None:
             has_scaler = getattr(self._engine, "scaler", None) is not None
             weigh_loss(self._running, self._loss, may_overflow=has_scaler)
@@ -335,7 +362,8 @@ class Adapter:
             stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
             set_stop(self._engine, stop)
         self._hooks.settled(event, stop)
-        if not feed.run.in_lockstep:  # It comes last, so that the case that has just run can still be saved.
+        # Look for another rank's failure last, so that the case that has just run can still be saved.
+        if not feed.run.in_lockstep:
             feed.run.control.look_for_failure()
 
     def _hold_back_stop(self, fire: Fire) -> None:
@@ -348,7 +376,8 @@ class Adapter:
         stop = stop_of(self._engine)
         if self.feed.run.control.ranks > 1:
             self.feed.run.request_stop(stop)
-            set_stop(self._engine, stop := self.feed.run.agree())
+            stop = self.feed.run.agree()
+            set_stop(self._engine, stop)
         return stop
 
     def _epoch_terminated(self, fire: Fire) -> None:
@@ -358,12 +387,13 @@ class Adapter:
 
     def _terminated(self, fire: Fire) -> None:
         if not self.feed.run.in_lockstep and self.feed.run.control.ranks > 1:
-            self._close_epoch()  # the other ranks will wait there
+            self._close_epoch()  # The other ranks will wait for this one at the end of the epoch.
         fire()
 
     def _close_epoch(self) -> int:
         if self._stops is None:
-            engine, self._step = self._engine, None
+            engine = self._engine
+            self._step = None
             self.counters.end_epoch()
             vars(engine.state)["filler"] = False
             if self.epoch.is_over and not stop_of(engine) and engine.state.iteration != engine.state.max_iters:
@@ -375,7 +405,8 @@ class Adapter:
         return self._stops
 
     def _epoch_completed(self, fire: Fire) -> None:
-        engine, several = self._engine, self.feed.run.control.ranks > 1
+        engine = self._engine
+        several = self.feed.run.control.ranks > 1
         if self._close_epoch() >= StopRequest.SKIP_EPOCH_COMPLETED and several:
             return
         context = self.metrics.epoch_completed() if self.metrics else contextlib.nullcontext()

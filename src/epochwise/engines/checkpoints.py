@@ -1,4 +1,4 @@
-"""The position travels inside the engine's own `state_dict`, under a key that a stock engine ignores."""
+"""Saves the position inside the engine's own `state_dict`, under a key that a stock engine ignores."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -17,31 +17,38 @@ from epochwise.utils.messages import warn
 
 
 class Checkpoints:
-    """Neither saving nor loading is a collective."""
+    """Adds the position to an engine's `state_dict`, and loads it from there. Neither is a collective."""
 
     def __init__(self, engine: Engine, feed: DataFeed, counters: Counters) -> None:
         self._engine, self._feed, self._counters = engine, feed, counters
         self._window_start: dict[str, Any] | None = None
 
     def before_step(self) -> None:
-        """Accumulated gradients are in no checkpoint, so one from inside a window goes back to the window's start."""
+        """Remember the position at the start of each window of gradient accumulation.
+
+        The user's checkpoints lack the accumulated gradients, so one that is saved inside a window resumes at its
+        start.
+        """
         window = accumulation_steps(self._engine)
         if window > 1 and self._feed.position.steps % window == 0:
             self._window_start = self._feed.state_dict()
 
     def exact(self, stock: Mapping[str, Any], *, epoch_open: bool) -> "OrderedDict[str, Any]":
-        """For a checkpoint that holds the gradients too, and knows which handlers have run."""
+        """The state with the true position, for `ResumeHandler`, which saves gradients and knows which handlers ran."""
         return self._with_position(stock, self._feed.state_dict() | ({"epoch_done": False} if epoch_open else {}))
 
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
         window = accumulation_steps(self._engine)
-        is_over = position.steps >= length if (length := self._feed.epoch_length) else position.current.done
-        inside = position.steps % window != 0 and not position.epoch_done and not is_over
-        return start if inside and start is not None and start["epoch"] == position.epoch else self._feed.state_dict()
+        length = self._feed.epoch_length
+        is_over = position.steps >= length if length else position.current.done
+        is_inside_window = position.steps % window != 0 and not position.epoch_done and not is_over
+        if is_inside_window and start is not None and start["epoch"] == position.epoch:
+            return start
+        return self._feed.state_dict()
 
     def save(self, stock: Mapping[str, Any]) -> "OrderedDict[str, Any]":
-        """For a saver of the user's own."""
+        """The state for a saver of the user's own, such as MONAI's `CheckpointSaver`."""
         saved = self._with_position(stock, self._position())
         if KEY in saved:
             self._check_order_of_handlers()
@@ -51,7 +58,8 @@ class Checkpoints:
         saved, length = OrderedDict(stock), self._engine.state.epoch_length
         saved["epoch_length"] = None if length is None else int(length)
         if position["epoch"] > 0:
-            saved["iteration"] = position["iteration"]  # without a step that has begun, or has raised
+            # Ignite's own count includes a step that is still running, or that has raised.
+            saved["iteration"] = position["iteration"]
             saved["epoch_length"] = self._counters.fixed or _stock_length(position, saved["epoch_length"])
             saved[KEY] = position
         return saved
@@ -62,7 +70,8 @@ class Checkpoints:
         state, saved = self._engine.state, dict(state_dict)
         position = Position.from_plain(saved.pop(KEY)) if KEY in saved else None
         length, iteration = saved.get("epoch_length"), saved.get("iteration")
-        if iteration and length is None:  # from inside a first pass of unknown length, which Ignite refuses
+        # Ignite refuses to load a checkpoint from inside a first pass of unknown length, so make a length up.
+        if iteration and length is None:
             saved["epoch_length"] = iteration + 1
         stock_load(saved)
         if position is not None:
@@ -81,7 +90,7 @@ class Checkpoints:
         return Position(epoch=state.epoch, iteration=state.iteration, current=PassPosition(state.epoch))
 
     def _check_order_of_handlers(self) -> None:
-        """An event that has begun counts as done, so a scheduler after the saver would lose a step."""
+        """Warn if a scheduler runs after the saver. A resume does not fire the event again, so it would lose a step."""
         event = self._engine.last_event_name
         if event not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
             return
@@ -100,7 +109,10 @@ def is_scheduler(owner: Any) -> bool:
 
 
 def _stock_length(position: Mapping[str, Any], length: int | None) -> int:
-    """A length from which a stock engine derives the epoch, as `iteration // length`, or else an earlier one."""
+    """An `epoch_length` from which a stock engine derives the right epoch, as `iteration // epoch_length`.
+
+    If there is no such length, the result gives an earlier epoch.
+    """
     finished, iteration = position["epoch"] - (not position["epoch_done"]), position["iteration"]
     if length and iteration // length == finished:
         return length

@@ -53,8 +53,10 @@ class Counters:
         if self._derived_epochs:
             state.max_epochs, self._derived_epochs = None, False
         if length is not None and isinstance(state.epoch_length, EpochLength):
-            guessed = not self.fixed and length_of(data) is None  # Ignite would refuse it for differing from a guess
-            state.epoch_length = length if guessed or length == state.epoch_length else state.epoch_length
+            # Ignite would refuse a `length` that differs from the one on the state, even if that is only our guess.
+            guessed = not self.fixed and length_of(data) is None
+            if guessed or length == state.epoch_length:
+                state.epoch_length = length
 
     def read_users_length(self, option: int | None, data: Any) -> None:
         given = self._engine.state.epoch_length
@@ -75,7 +77,9 @@ class Counters:
         self._early = max(-self._engine.state.epoch, 0)
 
     def is_done(self) -> bool:
-        """Ignite's rule, without its shortcut `iteration >= epoch_length * max_epochs`."""
+        """Ignite's rule for the end of a run, without `iteration >= epoch_length * max_epochs`, as epochs
+        may differ.
+        """
         state = self._engine.state
         if state.max_iters is not None:
             return state.iteration >= state.max_iters
@@ -99,9 +103,15 @@ class Counters:
             self.show(None)
 
     def end_at_stop_iteration(self) -> None:
-        """Ignite then sets the length itself, and would derive `max_epochs` from it and `max_iters`."""
+        """Make Ignite end the epoch at this `StopIteration`, by clearing `epoch_length`.
+
+        Ignite then sets the length itself. `max_iters` is hidden meanwhile, or Ignite would derive `max_epochs` from
+        it.
+        """
         state = self._engine.state
-        state.epoch_length, self._hidden_max_iters, state.max_iters = None, state.max_iters, None
+        self._hidden_max_iters = state.max_iters
+        state.epoch_length = None
+        state.max_iters = None
 
     def go_on_at_stop_iteration(self) -> None:
         if self._engine.state.epoch_length is None:
@@ -113,7 +123,8 @@ class Counters:
             state.max_iters, self._hidden_max_iters = self._hidden_max_iters, None
         self.expected = state.iteration - self._began_at
         if state.max_iters is not None and self.expected and not self.fixed and length_of(state.dataloader) is None:
-            # As Ignite does once it knows a length. Here it is only a forecast, and ends nothing.
+            # Derive `max_epochs`, as Ignite does once it knows a length. It is only a forecast, and does not end the
+            # run.
             state.max_epochs = state.epoch - (state.iteration - state.max_iters) // self.expected
             self._derived_epochs = True
         self.show(self.fixed or self.expected or None)  # MONAI would never run again with a length of 0

@@ -1,4 +1,4 @@
-"""What `ResumeHandler` is offered: places before and after all handlers of an event. This one uses none of them."""
+"""The hooks that let `ResumeHandler` act before and after all handlers of an event. This base class does nothing."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ class EngineHooks:
         fire()
 
     def epoch_entered(self) -> None:
-        """Metrics have been reset, and the first batch has not been asked for."""
+        """Called after the metrics have been reset, and before the first batch is asked for."""
 
     def steps_done(self) -> None:
-        """This rank has run all steps of the epoch, and is about to wait for the others."""
+        """Called when this rank has run all steps of the epoch, before it waits for the others."""
 
     def firing(self, event: Any, fire: Fire) -> None:
-        """Around the handlers of ITERATION_COMPLETED and EPOCH_COMPLETED."""
+        """Wraps the handlers of ITERATION_COMPLETED and EPOCH_COMPLETED, which `fire` runs."""
         fire()
 
     def settled(self, event: Any, stop: int) -> None:
-        """All those handlers have run, and the ranks have agreed on `stop`."""
+        """Called after `firing`, when the ranks have agreed on `stop`."""
 
     def close(self, *, failed: bool) -> None:
-        """The run is over."""
+        """Called when the run is over."""

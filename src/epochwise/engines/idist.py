@@ -1,4 +1,4 @@
-"""`ignite.distributed`, which Ignite's and MONAI's metrics and savers use to find their rank and to gather."""
+"""Controls `ignite.distributed`, which Ignite's and MONAI's metrics and savers use to find their rank and gather."""
 
 import functools
 import sys
@@ -20,7 +20,7 @@ from epochwise.utils.distributed import has_group, in_background
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Make it act as if there were one process."""
+    """Make `ignite.distributed` act as if there were one process."""
     before = utils._model, utils._need_to_sync
     utils._model, utils._need_to_sync = _SerialModel(), False
     try:
@@ -31,14 +31,15 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def pretending(rank: int, ranks: int) -> Iterator[None]:
-    """For a dry run: `torch.distributed` answers as one rank of a job, and talks to nobody."""
+    """Make `torch.distributed` answer as one rank of a job without talking to any other, for a dry run."""
     if has_group() or ranks == 1:
         yield
         return
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
 
     before = utils._model, utils._need_to_sync, sys.excepthook
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows has no store in memory
+    # The store is a file, because torch has no in-memory store on Windows.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         dist.init_process_group("fake", store=dist.FileStore(f"{folder}/store", 1), rank=rank, world_size=ranks)
         try:
             yield
@@ -48,14 +49,15 @@ def pretending(rank: int, ranks: int) -> Iterator[None]:
 
 
 def introduce() -> None:
-    """Its first use in a process is a collective of all ranks, however harmless the call looks."""
+    """Initialize `ignite.distributed`. Its first use in a process is a collective, however harmless the call looks."""
     utils.get_rank()
 
 
 class Introduction:
-    """A handler that is built on rank 0 alone, such as `EarlyStopHandler`, waits in that first use for the rest.
+    """Avoids a hang when only some ranks have begun to initialize `ignite.distributed`.
 
-    That cannot be seen from another rank. So one that has waited at the roll call joins in from a thread, just in case.
+    A handler that is built on rank 0 alone, such as `EarlyStopHandler`, waits in that collective for the other ranks.
+    They cannot see this. So a rank that has waited at the roll call for a while joins the collective from a thread.
     """
 
     def __init__(self, members: Sequence[int]) -> None:
@@ -69,13 +71,17 @@ class Introduction:
             )
 
     def finish(self, control: ControlGroup) -> None:
-        """If any rank has begun it, all must go through with it."""
-        if any(control.numbers(self._begun is not None)):
-            self._begun.result() if self._begun else _quietly(False)
+        """Complete the initialization on all ranks, if any of them has begun it."""
+        if not any(control.numbers(self._begun is not None)):
+            return
+        if self._begun:
+            self._begun.result()
+        else:
+            _quietly(False)
 
 
 def _quietly(device: int) -> None:
-    if device:  # a new thread starts on the first GPU
+    if device:  # A new thread starts on the first GPU, so select this rank's again.
         torch.cuda.set_device(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Local rank information")

@@ -27,7 +27,8 @@ def _subclass(base: type, mixin: type) -> type:
 
 def wrap_step(engine: Engine, around: Callable[[Engine, Callable[[], Any]], Any]) -> None:
     step: Any = engine._process_function
-    if getattr(step, "__self__", None) is engine:  # MONAI's engines hold their own method, which is a cycle
+    # MONAI's engines hold a bound method of their own. Keep only its function, to avoid a reference cycle.
+    if getattr(step, "__self__", None) is engine:
         method = step.__func__
         engine._process_function = lambda engine, batch: around(engine, lambda: method(engine, engine, batch))
     else:
@@ -107,7 +108,8 @@ def rerouted(engine: Engine, event: Any, choose: Callable[[Any], Callable[..., A
         if (other := choose(handler)) is None:
             return handler
         proxy = functools.partial(other)
-        vars(proxy)["_parent"] = getattr(handler, "_parent", lambda: handler)  # so that it can still be removed
+        # Ignite finds a handler by `_parent` when it is asked to remove it.
+        vars(proxy)["_parent"] = getattr(handler, "_parent", lambda: handler)
         originals[proxy] = handler
         return proxy
 

@@ -24,7 +24,7 @@ _REDUCE: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Pool:
-    """The state of one metric or saver."""
+    """Reads and writes the state of one metric or saver. `holder` is the object whose attributes hold that state."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = self.holder = owner
@@ -40,17 +40,20 @@ class Pool:
         raise NotImplementedError
 
     def take(self, state: dict[str, Any]) -> None:
-        """Go on from what `pooled` gave."""
+        """Continue from a state that `pooled` has returned."""
         vars(self.holder).update(state)
         self.note_step(-1, [0])
 
     def take_own(self, own: Any) -> None:
-        """Go on from what `own` gave on this rank."""
+        """Continue from a state that `own` has returned on this rank."""
         vars(self.holder).update(self.pooled([own]))
 
 
 class Rows(Pool):
-    """State that is lists with a row per sample. Rows are put back in the order of the records."""
+    """State that consists of lists with one row for each sample.
+
+    Pooling sorts the rows into the order of the records.
+    """
 
     def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
         super().__init__(owner)
@@ -86,7 +89,10 @@ class Rows(Pool):
 
 
 class BatchRows(Rows):
-    """Ignite's `EpochMetric` keeps a tensor per batch, and batches differ between layouts."""
+    """The rows of Ignite's `EpochMetric`.
+
+    It keeps a tensor per batch, which is split as batches depend on the layout.
+    """
 
     def __init__(self, owner: EpochMetric) -> None:
         super().__init__(owner, ("_predictions", "_targets"))
@@ -111,12 +117,16 @@ class CumulativeRows(Rows):
         return self.holder._buffers or []
 
     def pooled(self, parts: list[Any]) -> dict[str, Any]:
-        self.holder._synced = False  # `compute` leaves the pooled result synced, so later calls gather nothing
+        # Make the metric read the new buffers. `compute` marks it as synced again, so later calls gather nothing.
+        self.holder._synced = False
         return {"_buffers": self.merged(parts) or None}
 
 
 class Sums(Pool):
-    """State that Ignite would all-reduce. A rank with no batch has neither its shape nor the kind of task."""
+    """State that Ignite would all-reduce.
+
+    Its flags are pooled too, because a rank that had no batch knows neither the shapes nor the kind of task.
+    """
 
     def __init__(self, owner: Metric, attributes: tuple[str, ...]) -> None:
         super().__init__(owner)
@@ -139,7 +149,7 @@ class Sums(Pool):
 
 
 def pool_of(owner: Any) -> Pool | None:
-    """None for a metric whose `compute` is not the library's own: it may keep its state anywhere."""
+    """The `Pool` for a metric or saver, or None if it is unknown. A custom `compute` may keep its state anywhere."""
     if isinstance(owner, MetricsSaver):
         return Rows(owner, ("_filenames",))
     if isinstance(owner, ClassificationSaver):
@@ -155,7 +165,7 @@ def pool_of(owner: Any) -> Pool | None:
 
 
 def tallies_of(metric: Metric) -> dict[str, Any]:
-    """Of a metric that may keep its state anywhere: its attributes that are numbers, tensors, or lists of them."""
+    """A guess at the state of an unknown metric: its attributes that are numbers, tensors, or lists of them."""
     data = (int, float, torch.Tensor, np.ndarray, np.generic)
     return {name: value for name, value in vars(metric).items() if all(isinstance(x, data) for x in leaves_of(value))}
 

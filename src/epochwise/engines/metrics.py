@@ -50,7 +50,10 @@ class EpochMetrics:
 
     @contextmanager
     def step_completed(self, step: int, rows: Sequence[int], counts: tuple[int, ...]) -> Iterator[None]:
-        """Fillers are kept out of pooled metrics. Without lockstep, no metric may wait for other ranks in a step."""
+        """Wrap the handlers of ITERATION_COMPLETED, to keep fillers out of the pooled metrics.
+
+        Without lockstep, it also keeps every metric from waiting for the other ranks.
+        """
         filler = not counts[self._control.rank if self._in_lockstep else 0]
         averages = self._averages if len(set(counts)) > 1 else []
         spared = self._owners | {id(each.src) for each in averages if pool_of(each.src)}
@@ -68,11 +71,12 @@ class EpochMetrics:
                 stack.enter_context(overridden(each, {"update": functools.partial(self._average, each, counts)}))
             self._had_records |= not filler
             yield
-        for pool in () if filler else self._pools.values():
-            pool.note_step(step, rows)
+        if not filler:
+            for pool in self._pools.values():
+                pool.note_step(step, rows)
 
     def state_dict(self, *, epoch_open: bool) -> dict[str, Any]:
-        """What the metrics have seen. All ranks call it."""
+        """What the metrics have seen on all ranks. This is a collective."""
         matters = epoch_open and (self._had_records or self._control.ranks == 1)
         own = {name: pool.own() for name, pool in self._pools.items()} if matters else None
         everyone = self._control.exchange((own, [tallies_of(each) for each in self._others]))
@@ -81,9 +85,9 @@ class EpochMetrics:
         return {"pooled": pooled, "others": [others for _, others in everyone]}
 
     def load_state_dict(self, saved: dict[str, Any], *, is_on_devices: bool) -> None:
-        """The first rank takes over all that is pooled. Of other metrics, each rank takes its own.
+        """Restore the metrics. Rank 0 takes all pooled state, and each rank takes its own state of the other metrics.
 
-        Checkpoints before format 3 do not say where a tensor was, so there it goes to the metric's device.
+        Checkpoints before format 3 do not say where a tensor was, so their tensors go to the metric's device.
         """
         rank = self._control.rank
         for name, pool in self._pools.items():
@@ -98,7 +102,7 @@ class EpochMetrics:
                 vars(metric).update(tallies if is_on_devices else _on_device(tallies, metric._device))
 
     def own_state(self) -> dict[str, Any]:
-        """What the metrics have seen on this rank. It waits for nobody."""
+        """What the metrics have seen on this rank. This is no collective."""
         pools = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else {}
         return {"had records": self._had_records, "pools": pools, "others": [tallies_of(each) for each in self._others]}
 
@@ -117,13 +121,17 @@ class EpochMetrics:
         return getattr(self._engine.state, "device", None)
 
     def _average(self, average: RunningAverage, counts: tuple[int, ...], output: Any) -> None:
-        """In place of its mean over ranks, the mean over real samples."""
+        """Update a `RunningAverage` with the mean over the real samples, in place of Ignite's mean over the ranks."""
         update, pool = functools.partial(type(average).update, average), pool_of(average.src)
         if average.src is not None and pool is None:
             return update(output)
-        everyone = self._control.exchange(
-            pool.own() if pool else output.detach() if torch.is_tensor(output) else output
-        )
+        if pool:
+            own = pool.own()
+        elif torch.is_tensor(output):
+            own = output.detach()
+        else:
+            own = output
+        everyone = self._control.exchange(own)
         real = [(count, each) for count, each in zip(counts, everyone) if count]
         if pool is None:
             return _as_if_alone(update)(sum(count * each for count, each in real) / sum(counts))
@@ -135,7 +143,7 @@ class EpochMetrics:
         names = self._control.exchange(sorted([*self._pools, *self._unknown]))
         self._require_same(names)
         if self._pools and self._control.ranks == dist.get_world_size():
-            introduce()  # the stock metrics would have, and a later handler on one rank may rely on it
+            introduce()  # The stock metrics would have done this, and a later handler on one rank may rely on it.
         own = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else None
         everyone = self._control.exchange(own) if names[0] else []
         parts = [each for each in everyone if each is not None]
@@ -150,8 +158,9 @@ class EpochMetrics:
                     stack.enter_context(overridden(pool.owner, {"compute": compute}))
                 else:
                     savers[id(pool.owner)] = functools.partial(self._saving, pool.owner, state)
-            for metric in self._unknown.values() if self._control.ranks == 1 else ():
-                stack.enter_context(overridden(metric, {"compute": _as_if_alone(metric.compute)}))
+            if self._control.ranks == 1:
+                for metric in self._unknown.values():
+                    stack.enter_context(overridden(metric, {"compute": _as_if_alone(metric.compute)}))
             stack.enter_context(
                 rerouted(self._engine, Events.EPOCH_COMPLETED, lambda each: savers.get(id(owner_of(each)), _none)(each))
             )
@@ -206,7 +215,7 @@ class EpochMetrics:
 
 
 def without_metrics(engine: Engine) -> AbstractContextManager[None]:
-    """For an EPOCH_COMPLETED that follows a resume at once: no metric has seen a batch, and each would raise."""
+    """Skip the metrics in an EPOCH_COMPLETED right after a resume. None has seen a batch, so each would raise."""
 
     def choose(handler: Any) -> Callable[..., Any] | None:
         owner = owner_of(handler)

@@ -1,4 +1,4 @@
-"""What is worth saying when a trainer starts on several ranks."""
+"""Finds what to warn of when a trainer starts on several ranks."""
 
 from typing import Any
 
@@ -41,7 +41,8 @@ def sized_by_length(engine: Engine, steps: int | None) -> str | None:
         return None
     events = (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED)
     handlers: list[Any] = [each for event in events for each in handlers_on(engine, event)]
-    for thing in reachable([*handlers, *step_values(engine)[: 0 if hasattr(engine, "data_loader") else None]]):
+    used_in_step = [] if hasattr(engine, "data_loader") else step_values(engine)
+    for thing in reachable([*handlers, *used_in_step]):
         if isinstance(thing, LRScheduler | BaseParamScheduler):
             sizes = [vars(thing).get(name) for name in _LENGTHS]
             if length * epochs in sizes and steps * epochs not in sizes:

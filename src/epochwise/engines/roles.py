@@ -1,4 +1,4 @@
-"""What kind of engine this is, which networks it runs, and so how its ranks deal with uneven data."""
+"""Works out what kind of engine this is, which networks it runs, and how its ranks handle uneven data."""
 
 from typing import Any
 
@@ -24,7 +24,8 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
             uneven = "free"
         elif isinstance(engine, Trainer) or networks or ranks == 1:
             uneven = "exact"
-        elif not options.keeps_epochs:  # a ShardHandler on its own has nowhere to say it
+        elif not options.keeps_epochs:
+            # A `ShardHandler` alone has no `uneven` option, so guess from the step function.
             networks = _wrapped_networks(engine)
             uneven = "exact" if networks else "free"
         else:
@@ -47,12 +48,12 @@ def accumulation_steps(engine: Engine) -> int:
 
 
 def shows_loss(engine: Engine) -> bool:
-    """Whether it may. A step of the user's own may yet leave the event out."""
+    """Whether the engine can fire LOSS_COMPLETED. A step function of the user's own may still leave it out."""
     return knows_event(engine, IterationEvents.LOSS_COMPLETED) and not isinstance(engine, GanTrainer)
 
 
 def loss_in(output: Any) -> Any:
-    """From a step that does not show its loss before the backward pass."""
+    """The loss in a step's output, which may be a dict, a list of decollated dicts, or the loss itself."""
     first = output[0] if isinstance(output, list) and output and isinstance(output[0], dict) else output
     return first.get("loss") if isinstance(first, dict) else first
 

@@ -51,7 +51,8 @@ class ResumeHandler:
         adapter = adapter_of(engine)
         if adapter.make_hooks not in (None, self._begin):
             raise ValueError("An engine takes one ResumeHandler, and this one has it already.")
-        adapter.make_hooks, adapter.syncs_each_step = self._begin, True
+        adapter.make_hooks = self._begin
+        adapter.syncs_each_step = True
 
     def _begin(self, engine: Engine, adapter: Adapter) -> EngineHooks:
         if any(isinstance(each, FastaiLRFinder) for each in all_handlers(engine)):
