@@ -1,4 +1,4 @@
-"""The `epochwise` command, which looks after a cache on disk. Each part of it is safe beside a running job."""
+"""The `epochwise` command, which maintains a cache on disk. It is safe to run while a job uses that cache."""
 
 import argparse
 import math

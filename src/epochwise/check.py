@@ -133,9 +133,10 @@ def check(
             [as_rank(rank, lambda loader, epoch=epoch: dry.read_whole(loader, epoch)) for epoch in range(1, epochs + 1)]  # type: ignore[misc]
             for rank in range(world_size)
         ]
-        bad = [
-            each for rank in range(world_size if presharded else 1) if load for each in as_rank(rank, dry.bad_records)
-        ]
+        bad = []
+        if load:
+            for rank in range(world_size if presharded else 1):
+                bad += as_rank(rank, dry.bad_records)
     report = _judge(seen, whole, dealt=handlers and not presharded, handlers=handlers)
     report.bad_records = bad
     report.not_repeatable = again.records != seen[0][0].records

@@ -12,7 +12,7 @@ from monai.data import partition_dataset
 
 from epochwise.cache.dataset import SharedCacheDataset
 
-_GLOBAL = "epochwise_edits"  # how expressions reach this module
+_GLOBAL = "epochwise_edits"  # the name under which the config's expressions reach this module
 _REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
 _SUBCLASSES = re.compile(r"(monai\.apps\.(datasets\.)?)?(Decathlon|MedNIST|Tcia)Dataset")  # of CacheDataset
 _PARTITION = re.compile(r"(?:monai\.data\.(?:\w+\.)?)?partition_dataset")
@@ -23,12 +23,12 @@ _ABOUT_RANKS = re.compile(r"world_size|get_rank|\bRANK\b", re.IGNORECASE)
 def shared_cache_dataset(
     data: Any, transform: Any = None, cache_num: int = sys.maxsize, cache_rate: float = 1.0, *_: Any, **__: Any
 ) -> SharedCacheDataset:
-    """Takes `CacheDataset`'s arguments. The others are about filling and copying, which no longer happen."""
+    """Replaces `CacheDataset`. Its other arguments control filling and copying, which the shared cache does not do."""
     return SharedCacheDataset(data, transform, cache_rate=float(cache_rate), cache_num=int(cache_num))
 
 
 def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[Any]:
-    """Takes `partition_dataset`'s arguments. Dealing needs all records, and unlike the split it never pads."""
+    """Replaces `partition_dataset`, and gives every rank all records, without padding, for epochwise to deal."""
     arguments = inspect.signature(partition_dataset).bind(*args, **kwargs).arguments
     parts = arguments.get("num_partitions") or len(arguments["ratios"])
     arguments.update(num_partitions=1, ratios=None)
@@ -36,7 +36,7 @@ def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[Any]:
 
 
 def edit_config(parser: ConfigParser) -> Iterator[str]:
-    """Make the changes, and yield a line on each."""
+    """Edit the config, and yield a line for the log about each change."""
     parser.globals[_GLOBAL] = sys.modules[__name__]
     parser.resolve_macro_and_relative_ids()
     for name, value in list(_items(parser.get())):
@@ -61,7 +61,10 @@ def _items(config: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str, chosen: list[bool] | None = None) -> bool:
-    """`chosen` says for each call in an expression whether it is meant. By default all are."""
+    """Replace MONAI's `old` by this module's `new` in one item, and return whether anything changed.
+
+    `chosen` says for each call in an expression whether to replace it. By default all are replaced.
+    """
     stock = rf"(?:monai\.data\.(?:\w+\.)?)?{old}"
     if isinstance(value, dict) and re.fullmatch(stock, str(value.get("_target_"))):
         value["_target_"] = f"{__name__}.{new}"

@@ -22,7 +22,7 @@ _NOT_PLAIN = re.compile(r"['\"][@$%]|_target_")
 
 
 class _WatchingResolver(ReferenceResolver):
-    """Reports each item as it is built. Engines must not be built early: the process group may not exist yet."""
+    """Reports each item when it is built. Building engines any earlier would fail without a process group."""
 
     def __init__(self, on_built: Callable[[str, Any], None]) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class BundleWorkflow(ConfigWorkflow):
         if pipeline_options is not None and not isinstance(pipeline_options, dict):
             raise TypeError(f"pipeline_options must be a dict or None, got {brief(pipeline_options)}.")
         plain = {name: each for name, each in (pipeline_options or {}).items() if not _NOT_PLAIN.search(repr(each))}
-        PipelineHandler(**plain)  # a wrong option fails now, not after the data is listed
+        PipelineHandler(**plain)  # Build one now, so that a wrong option fails before the data is listed.
         super().__init__(config_file, **kwargs)
         self.parser[_OPTIONS] = pipeline_options or {}
         self._resume = None if resume_dir is None else ResumeHandler(resume_dir, every=resume_every)
@@ -107,7 +107,7 @@ class BundleWorkflow(ConfigWorkflow):
 
 
 def _networks_of(engine: Workflow) -> list[torch.nn.Module] | None:
-    """A bundle's own engine may call them anything, as MONAI's GAN trainers do."""
+    """The engine's trainable modules. A bundle's own engine may keep them under any name, as GAN trainers do."""
     held = [each for name, each in (vars(engine.state) | vars(engine)).items() if not name.endswith("loss_function")]
     modules = [each for value in held for each in leaves_of(value) if isinstance(each, torch.nn.Module)]
     return [each for each in modules if any(parameter.requires_grad for parameter in each.parameters())] or None

@@ -1,1 +1,1 @@
-"""Saving all that a job needs, and going on from it."""
+"""What `ResumeHandler` does: it finds an engine's state, chooses when to save it, and restores it."""

@@ -26,7 +26,7 @@ _TRAINING = (torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
 class Inventory:
     def __init__(self, trainer: Engine, given: Mapping[str, Any]) -> None:
         self.parts: dict[str, Any] = {}
-        self.generators: list[Any] = []  # that the step may draw from, besides the global ones
+        self.generators: list[Any] = []  # random generators that the step may draw from, besides the global ones
         self._seen = {id(trainer)}
         self._numbers: Counter[str] = Counter()
         for name, thing in given.items():
@@ -34,13 +34,13 @@ class Inventory:
                 self._add_given(name, thing)
         self.parts.setdefault("scores", Scores(trainer))
         self._search(trainer, "")
-        # These load first, as what they set may also be in another part, which knows better.
+        # Setters load first. What they set may also be saved in another part, whose value is exact and must win.
         self.parts = {name: part for name, part in self.parts.items() if isinstance(part, Setter)} | self.parts
         self._unnamed = [each for each in _within(step_values(trainer)) if id(each) not in self._seen]
         self.left_out = [self.parts.pop(name) for name in given if given[name] is None and name in self.parts]
 
     def check(self) -> None:
-        """Now, and not when a checkpoint is needed."""
+        """Raise at the start, and not at the first save, if the step uses training state that would not be saved."""
         if missed := [type(each).__name__ for each in self._unnamed if isinstance(each, _TRAINING)]:
             raise EpochwiseError(
                 f"The step uses a {missed[0]} that ResumeHandler would not save. A plain engine names its own state: "
@@ -49,19 +49,22 @@ class Inventory:
 
     def _add_given(self, name: str, thing: Any) -> None:
         part = Outputs(thing, is_asked_for=True) if isinstance(thing, EpochOutputStore) else part_of(thing)
-        if part is None:  # The checkpointer knows tensors, generators and containers.
+        if part is None:  # The checkpointer wraps tensors, generators and containers by itself.
             self.parts[name] = thing
-            self._seen.update(map(id, _within([thing])) if isinstance(thing, dict | list) else ())
+            if isinstance(thing, dict | list):
+                self._seen.update(map(id, _within([thing])))
         self._add(thing, name, part)
 
     def _search(self, engine: Engine, prefix: str) -> None:
         self.parts.setdefault(f"{prefix}values", Values(engine))
         is_monai = isinstance(engine, Workflow)
         held = {name: each for name, each in (vars(engine.state) | vars(engine)).items() if _may_hold_state(name)}
-        # Networks that the trainer holds by name come first, and the largest of them, which may hold the others.
-        for name, thing in sorted(held.items(), key=lambda pair: -_size(pair[1])) if is_monai else ():
-            if not isinstance(thing, Engine):
-                self._add(thing, prefix + name, part_of(thing))
+        if is_monai:
+            # Add the engine's attributes first, so that they keep their names. The largest network goes first,
+            # because it may contain the others.
+            for name, thing in sorted(held.items(), key=lambda pair: -_size(pair[1])):
+                if not isinstance(thing, Engine):
+                    self._add(thing, prefix + name, part_of(thing))
         roots = [*held.values(), *step_values(engine)] if is_monai else []
         self.generators += [each for each in _within([*held.values(), *step_values(engine)]) if is_generator(each)]
         for thing in _within([*roots, *all_handlers(engine)]):
@@ -74,8 +77,9 @@ class Inventory:
         self._seen.add(id(thing))
         if isinstance(part, Network):
             tensors = {id(each) for each in (*thing.parameters(), *thing.buffers())}
-            self._seen, news = self._seen | tensors, tensors - self._seen
-            if not news:
+            new_tensors = tensors - self._seen
+            self._seen = self._seen | tensors
+            if not new_tensors:
                 return
         if name is None:
             kind = prefix + (
@@ -84,8 +88,9 @@ class Inventory:
             kind += f" {thing.score_name}" if getattr(thing, "score_name", None) else ""
             self._numbers[kind] += 1
             name = f"{kind} {self._numbers[kind]}"
-        self.parts[name + "'" * (name in self.parts)] = part
-        if isinstance(thing, SCHEDULERS):  # its state holds that of those inside it
+        unique_name = f"{name}'" if name in self.parts else name
+        self.parts[unique_name] = part
+        if isinstance(thing, SCHEDULERS):  # A scheduler's state includes that of the schedulers inside it.
             inner = list(reachable(thing, stop=wraps_scheduler))
             self._seen.update(id(each) for each in inner if isinstance(each, SCHEDULERS))
             for each in filter(wraps_scheduler, inner):
@@ -100,7 +105,7 @@ def engines_reached_by(handler: Any, args: tuple[Any, ...], trainer: Engine) -> 
 
 
 def referred_to_by(trainer: Engine) -> dict[str, Any]:
-    """What the trainer's step and handlers can get at, by names that a warning can show."""
+    """The objects that the trainer's step and handlers can reach, under names that a warning can show."""
     held = {f"trainer.{name}": each for name, each in vars(trainer).items() if _may_hold_state(name)}
     state = {f"state.{name}": each for name, each in vars(trainer.state).items() if isinstance(each, torch.nn.Module)}
     numbers, handlers = Counter[str](), {}
@@ -112,7 +117,7 @@ def referred_to_by(trainer: Engine) -> dict[str, Any]:
 
 
 def _within(roots: Iterable[Any]) -> Iterator[Any]:
-    """The walk ends at each part, and at data."""
+    """All objects that `roots` can reach, without looking inside parts and datasets."""
     for root in roots:
         yield from reachable(root, stop=lambda thing: isinstance(thing, Dataset) or part_of(thing) is not None)
 

@@ -1,7 +1,7 @@
 """Saves and restores an engine that evaluates with `uneven="free"`, case by case.
 
-Several ranks save one checkpoint together when the epoch begins, and then each keeps a file of its own. One rank alone
-saves whole checkpoints, so that any number of ranks can go on from them.
+Several ranks save one checkpoint together when the epoch begins, and then each keeps its progress in a file of its own.
+A job with a single rank saves whole checkpoints, so that any number of ranks can resume from them.
 """
 
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ class EvaluationResumer(Resumer):
         self._largest_batch = 0
         if self._checkpoint is not None:
             own = self._progress.overlay(self._checkpoint)
-            # A metric that was added since has seen none of this rank's cases, so they run again.
+            # If a metric was added since the save, it has seen none of this rank's cases, so they must run again.
             if own.extra.get("metric names") == self._metric_names:
                 self._checkpoint = own
 
@@ -84,7 +84,7 @@ class EvaluationResumer(Resumer):
         return self._progress.is_due(self._largest_batch)
 
     def _save(self, pending: Pending | None) -> None:
-        """A checkpoint from inside an epoch would hold the position of rank 0 alone, or lack what is withheld."""
+        """Save a whole checkpoint, except one that would hold only rank 0's position, or lack what a metric needs."""
         if pending is None or (self._control.ranks == 1 and self._keeps_progress):
             super()._save(pending)
             self._progress.note_saved()

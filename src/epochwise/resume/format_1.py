@@ -1,4 +1,4 @@
-"""Format 1, which named a bundle's parts by their ids in its config."""
+"""Reads checkpoints of format 1, which named a bundle's parts by their ids in its config."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,14 +14,18 @@ from epochwise.utils.walk import reachable
 
 
 def classes_in(parts: Mapping[str, Part]) -> list[Any]:
-    """It pickled a scheduler inside another as an object, with its optimizer."""
+    """The classes that loading must allow, because format 1 pickled a nested scheduler together with its optimizer."""
     held = (each for part in parts.values() if isinstance(part.thing, SCHEDULERS) for each in reachable(part.thing))
     optimizers = (type(part.thing) for part in parts.values() if isinstance(part, Optimizer))
     return [defaultdict, dict, *optimizers, *(type(each) for each in held if isinstance(each, SCHEDULERS))]
 
 
 def upgrade(checkpoint: dict[str, Any], parts: Mapping[str, Part], built: Mapping[str, Any]) -> dict[str, Any]:
-    """`built` is what the config has built, by id. Without it, a state goes to the part that has the same keys."""
+    """Convert a checkpoint to today's names of the parts.
+
+    `built` has the objects that the bundle's config has built, by id. If it is empty, each saved state goes to the part
+    whose state has the same keys.
+    """
     old: dict[str, Any] = {name: dict(state) for name, state in checkpoint["parts"].items()}
     states = {}
     by_id = {name[1:]: state for name, state in old.items() if name.startswith("@")}

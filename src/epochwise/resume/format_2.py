@@ -1,4 +1,4 @@
-"""Format 2, which numbered only those handlers whose code had the name `run` in it."""
+"""Reads checkpoints of format 2, which numbered only those handlers whose code had the name `run` in it."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from epochwise.utils.code import mentions
 
 
 def label_today(old_label: str, candidates: Mapping[str, Candidate]) -> str:
-    """Of the handler that the checkpoint was taken before."""
+    """Today's label for the handler that format 2 called `old_label`, before which the checkpoint was saved."""
     handlers = [each.handler for each in candidates.values()]
     numbered = [each for each in handlers if surely_validates(each) or mentions(owner_of(each), re.compile("^run$"))]
     meant = labelled(numbered).get(old_label)

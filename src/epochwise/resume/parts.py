@@ -51,9 +51,10 @@ class Saver(Part):
         self.thing.load_state_dict(saved)
         if self._folder is None:
             return
-        # A job that was killed may have replaced a listed file since.
+        # A killed job may have deleted a listed file after the checkpoint, so removing it again must not fail.
         vars(handler)["remove"] = functools.partial(_remove_if_there, handler)
-        if before is not None and Path(before) != self._folder and not self.is_optional:  # as when it holds the time
+        # The folder has changed, as when its name holds the time, so copy the best models into the new one.
+        if before is not None and Path(before) != self._folder and not self.is_optional:
             for _, listed in self.thing._saved:
                 name = getattr(handler, "filename", None) or listed
                 if Path(before, name).exists() and not (self._folder / name).exists():
@@ -75,12 +76,12 @@ def _is_code(value: Any) -> bool:
 
 
 def wraps_scheduler(thing: Any) -> bool:
-    """Ignite wraps `CosineAnnealingWarmRestarts` in an object without state. What is inside is a part of its own."""
+    """Whether this is Ignite's stateless wrapper of `CosineAnnealingWarmRestarts`, whose scheduler is saved apart."""
     return isinstance(getattr(thing, "__dict__", {}).get("_lr_scheduler"), TORCH_SCHEDULERS)
 
 
 class Setter(Part):
-    """MONAI's `ParamSchedulerHandler`. What it sets may be anywhere, so it is asked to set its last value again."""
+    """MONAI's `ParamSchedulerHandler`. The parameter that it sets may be anywhere, so it sets its last value again."""
 
     def save(self) -> Any:
         return {key: each for key, each in self.thing._vc_kwargs.items() if key == "current_step"}
@@ -96,7 +97,7 @@ class Setter(Part):
 
 
 class Outputs(Part):
-    """Ignite's `EpochOutputStore`. More than a few numbers for each step would be the records themselves."""
+    """Ignite's `EpochOutputStore`. Unless the user asks, it is saved only if it holds numbers and not records."""
 
     def __init__(self, thing: EpochOutputStore, *, is_asked_for: bool = False) -> None:
         super().__init__(thing)

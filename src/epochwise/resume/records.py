@@ -26,14 +26,14 @@ def outline(value: Any, depth: int = 0) -> tuple[Any, ...]:
 
 
 def outline_with_losses(output: Any, batch: Any) -> tuple[Any, ...]:
-    """The same for a step's output, but with each single number that is not taken from the batch."""
+    """Like `outline` for a step's output, but it keeps single numbers, such as losses, that are not from the batch."""
     keys = {key for each in _within(batch) if isinstance(each, Mapping) for key in each}
     numbers = {number for each in _within(batch) if (number := _single_number(each)) is not None}
     return _outline(output, 0, (keys | set(_RECORD_KEYS), numbers))
 
 
 def _outline(value: Any, depth: int, of_records: tuple[set[Any], set[Any]] | None) -> tuple[Any, ...]:
-    """With `of_records`, numbers are kept, except under those keys and with those values."""
+    """If `of_records` has the batch's keys and numbers, single numbers under other keys and values are kept."""
     number = _single_number(value) if of_records else None
     if of_records and number is not None and number not in of_records[1]:
         return "value", plain(value).detach().clone() if torch.is_tensor(value) else value
@@ -60,7 +60,7 @@ def _outline(value: Any, depth: int, of_records: tuple[set[Any], set[Any]] | Non
 
 
 def blank(described: tuple[Any, ...], devices: Mapping[str, torch.device]) -> Any:
-    """What `outline` has described, with zeros and empty strings for its values."""
+    """Rebuild what `outline` has described, with zeros and empty strings for its values."""
     match described:
         case ("tensor", shape, dtype, device, meta):
             tensor = torch.zeros(shape, dtype=dtype, device=devices.get(device, "cpu"))
@@ -80,7 +80,7 @@ def blank(described: tuple[Any, ...], devices: Mapping[str, torch.device]) -> An
 
 
 def _with_meta(tensor: torch.Tensor, meta: dict[str, Any]) -> MetaTensor:
-    """The affine stays the identity, as one of zeros could not be inverted."""
+    """A `MetaTensor` with blank metadata. Its affine is the identity, as one of zeros could not be inverted."""
     result = MetaTensor(tensor)
     affine = meta.get("affine")
     if torch.is_tensor(affine) and affine.ndim >= 2:
@@ -120,12 +120,17 @@ def _is_taken_from(tensor: torch.Tensor, whole: torch.Tensor) -> bool:
     """Whether it is a view of `whole`, or a copy of it or of one of its samples."""
     if tensor.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr():
         return True
-    candidates = [whole] if whole.shape == tensor.shape else whole if whole.shape[1:] == tensor.shape else []
+    if whole.shape == tensor.shape:
+        candidates: Any = [whole]
+    elif whole.shape[1:] == tensor.shape:
+        candidates = whole
+    else:
+        candidates = []
     return bool(tensor.any()) and any(torch.equal(each.to(tensor), tensor) for each in candidates)
 
 
 def without_records(owner: Any, state: dict[str, Any]) -> dict[str, Any] | None:
-    """What may be saved of the state that a metric or saver has in mid-epoch. None if that is nothing."""
+    """The mid-epoch state of a metric or saver without the content of records, or None if nothing is left."""
     if isinstance(owner, SAVERS) and state["_filenames"]:
         return state | {"_filenames": [f"record {row} before the resume" for row in range(len(state["_filenames"]))]}
     if isinstance(owner, EpochMetric) and any(row.ndim > 2 for rows in state.values() for row in rows):
@@ -134,7 +139,7 @@ def without_records(owner: Any, state: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def collects_records(owner: Any) -> bool:
-    """Whether a metric, saver or store keeps names or images. Only a saver shows that before its first batch."""
+    """Whether a metric, saver or store keeps names or images. Only for a saver is that known before the first batch."""
     if isinstance(owner, MetricsSaver):
         return owner.metric_details is not None
     if isinstance(owner, EpochMetric):

@@ -37,9 +37,14 @@ class Resumer(EngineHooks):
     def __init__(
         self, trainer: Engine, adapter: Adapter, folder: Path, every: int | None, given: Mapping[str, Any], built: Any
     ) -> None:
-        self._trainer, self._adapter, self._feed, self._every = trainer, adapter, adapter.feed, every
-        self._control, self._given = adapter.feed.run.control, given
-        self._in_step = self._control.ranks == 1 or adapter.feed.run.in_lockstep  # So it can save in mid-epoch.
+        self._trainer = trainer
+        self._adapter = adapter
+        self._feed = adapter.feed
+        self._every = every
+        self._control = adapter.feed.run.control
+        self._given = given
+        # Only ranks that run the same step can save together in mid-epoch.
+        self._in_step = self._control.ranks == 1 or adapter.feed.run.in_lockstep
         if every is not None and not (self._in_step or self._each_rank_saves):
             raise EpochwiseError(
                 f"To train with every={every}, ranks must keep in step, but they run with uneven='free'. Leave out "
@@ -56,10 +61,11 @@ class Resumer(EngineHooks):
         self._validations = Validations(trainer, self._control, self._signals)
         self._starts = Starts(trainer, parts, self._validations)
         self._data_mark = data_mark(self._feed, trainer.state.dataloader, self._feed.run.role.uneven)
-        self._pending: Pending | None = None  # These two are the checkpoint's, until they have been used.
+        # `_pending` and `_last_step` come from the checkpoint, and are cleared once they have been used.
+        self._pending: Pending | None = None
         self._last_step: dict[str, Any] = {}
         self._has_seen_a_batch = False
-        self._checkpoint = self._checkpointer.open(  # It is kept until the job has gone on from it.
+        self._checkpoint = self._checkpointer.open(  # The checkpoint is kept until the job has continued from it.
             each_rank_writes=self._each_rank_saves,
             classes=format_1.classes_in(parts),
             upgrade=lambda content: format_1.upgrade(content, parts, built),
@@ -110,7 +116,9 @@ class Resumer(EngineHooks):
         if event == Events.ITERATION_COMPLETED:
             self._note_first_batch()
             ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED)
-            if not self._in_step or (stop & StopRequest.OF_ENGINE and not ends_run):  # The epoch's end follows at once.
+            # No save is made here. The epoch's end saves and obeys any signal, and it is next if a handler has ended
+            # the epoch.
+            if not self._in_step or (stop & StopRequest.OF_ENGINE and not ends_run):
                 return self._feed.run.request_stop(stop & ~StopRequest.OF_ENGINE)
             state = self._trainer.state
             if not (state.iteration == state.max_iters or self._is_due() or number or ends_run):
@@ -120,7 +128,7 @@ class Resumer(EngineHooks):
 
     def close(self, *, failed: bool) -> None:
         try:
-            if (number := self._signals.heard()) and not failed:  # It came after the last checkpoint.
+            if (number := self._signals.heard()) and not failed:  # A signal has arrived after the last checkpoint.
                 self._signals.exit(number)
         finally:
             self._checkpointer.close()
@@ -129,11 +137,11 @@ class Resumer(EngineHooks):
         return self._every is not None and self._trainer.state.iteration % self._every == 0
 
     def _save(self, pending: Pending | None) -> None:
-        """All ranks take part."""
+        """Save a checkpoint. This is a collective."""
         self._checkpointer.save(self._extra(pending), stepped=self._adapter.stepped)
 
     def _notes(self) -> dict[str, Any]:
-        """This rank's own, for `_take_notes`."""
+        """What this rank saves about its handlers and its last step. `_take_notes` reads it after a resume."""
         state = self._trainer.state
         return {
             "starts": self._starts.observed,
@@ -154,7 +162,7 @@ class Resumer(EngineHooks):
         }
 
     def _note_first_batch(self) -> None:
-        """A handler may keep the first batch, which no save would recognise."""
+        """Look for copies of the first batch now, because a later save could no longer recognise them."""
         if not self._has_seen_a_batch:
             self._has_seen_a_batch = True
             self._look_for_records()
@@ -168,13 +176,16 @@ class Resumer(EngineHooks):
         is_open = pending is not None or not self._feed.position.epoch_done
         if pending is not None and pending[0] == Events.EPOCH_COMPLETED.name:
             is_open = any(self._control.numbers(self._validations.candidates[pending[0]][pending[1]].has_metrics_after))
-        metrics, owners, lacking = self._adapter.save_metrics(epoch_open=is_open), self._adapter.metric_owners(), []
+        metrics = self._adapter.save_metrics(epoch_open=is_open)
+        owners = self._adapter.metric_owners()
+        lacking = []
         for name, whole in list(metrics["pooled"].items()):
             is_asked_for = any(owners[name] is each for each in self._given.values())
             if not is_asked_for and (allowed := records.without_records(owners[name], whole)) is not whole:
                 lacking.append(name)
                 del metrics["pooled"][name]
-                metrics["pooled"] |= {} if allowed is None else {name: allowed}
+                if allowed is not None:
+                    metrics["pooled"][name] = allowed
         return {"metrics": to_plain(metrics, drop), "metrics that lack records": lacking}
 
     def _resume(self, checkpoint: Checkpoint, fire: Fire) -> None:
@@ -202,7 +213,7 @@ class Resumer(EngineHooks):
             self._last_step = {}
 
     def _take_notes(self, checkpoint: Checkpoint) -> None:
-        """Which handlers have run, and the last step for those that have not."""
+        """Read which handlers had run before the checkpoint, and rebuild the last step for those that had not."""
         extra, devices = checkpoint.extra, self._checkpointer.devices
         self._pending = extra.get("pending")
         if checkpoint.format < 3:
@@ -223,7 +234,8 @@ class Resumer(EngineHooks):
 
     def _restore_position(self, checkpoint: Checkpoint) -> None:
         state = self._trainer.state
-        limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}  # The job may ask for more by now.
+        # Keep this job's limits, because it may ask for more epochs than the one that saved.
+        limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}
         saved = {name: None if name in limits else each for name, each in checkpoint.extra["trainer"].items()}
         own_parts = {name: each for name, each in vars(state).items() if name in saved and has_state(each)}
         self._trainer.load_state_dict(saved | own_parts)
@@ -234,7 +246,7 @@ class Resumer(EngineHooks):
         return state.epoch, state.iteration, checksum(to_plain(self._adapter.exact_state(epoch_open=False), drop))
 
     def _go_on_from(self, checkpoint: Checkpoint) -> None:
-        """No more handlers run again, so none can reset a metric or draw a number that the checkpoint has drawn."""
+        """Restore the metrics and the random generators, once no repeated handler can reset them or draw from them."""
         self._checkpoint = None
         self._restore_metrics(checkpoint)
         self._checkpointer.restore_generators(checkpoint)

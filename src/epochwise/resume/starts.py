@@ -26,7 +26,8 @@ class Starts:
         self._optimizers = {name: part.thing for name, part in parts.items() if isinstance(part, Optimizer)}
         values = [each for each in parts.values() if isinstance(each, Values) and each.thing is trainer]
         self._values = values[0] if values else None
-        self._engines: dict[int, tuple[Any, list[Engine]]] = {}  # by a handler's id: itself, and those that it can run
+        # For each handler's id, the handler itself and the engines that it can run.
+        self._engines: dict[int, tuple[Any, list[Engine]]] = {}
 
     def fire_first(self, event: Any, fire: Fire) -> None:
         self.observed[event.name] = {}
@@ -42,7 +43,10 @@ class Starts:
             fire()
 
     def fire_again(self, event: Any, fire: Fire) -> None:
-        """Without the handlers that ran another engine. An older checkpoint does not say which those were."""
+        """Fire the event after a resume, skipping the handlers that ran another engine the first time.
+
+        A checkpoint before format 3 does not say which those were, so only handlers that surely validate are skipped.
+        """
         labels, observed = self._labels(event), self.observed.get(event.name, {})
 
         def choose(handler: Any) -> Any:
@@ -70,7 +74,9 @@ class Starts:
         self.observed[event.name][label] = {"ran an engine": bool(started), "numbers": numbers, "groups": added_to}
 
     def _repeat(self, seen: Observation, handler: Any, /, *args: Any, **kwargs: Any) -> None:
-        """It finds the numbers on the trainer's state as it found them then, and a group that it added is not there."""
+        """Run a handler again, with the state's numbers and the optimizers' groups as they were before its
+        first run.
+        """
         if self._values is not None:
             self._values.rewind(seen["numbers"])
         for name, count in seen["groups"].items():

@@ -1,7 +1,7 @@
-"""The trainer's handlers that validate. A checkpoint is taken just before each, so a stop need not wait for it.
+"""Finds the trainer's handlers that validate, and saves before each, so that a stop need not wait for a validation.
 
-A handler counts as one that validates once it has been seen to run another engine. One that merely refers to another
-engine may get a checkpoint that was not needed, but it is never left out.
+A handler counts as validating once it has been seen to run another engine. One that merely refers to another engine may
+get a checkpoint that was not needed, but it is never skipped.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from epochwise.saving.preemption import Preemption
 
 
 def labelled(handlers: Iterable[Any]) -> dict[str, Any]:
-    """By labels that are the same in each start of the job, such as "validate 1"."""
+    """The handlers under labels that are the same in each start of the job, such as "validate 1"."""
     numbers, found = Counter[str](), {}
     for handler in handlers:
         owner = owner_of(handler)
@@ -43,7 +43,7 @@ def surely_validates(handler: Any) -> bool:
 
 @contextlib.contextmanager
 def observing(engines: Iterable[Engine]) -> Iterator[list[Engine]]:
-    """Gives a list that gets each of these engines when it starts to run."""
+    """Yield a list, to which each of these engines is added when it starts to run."""
     started: list[Engine] = []
 
     def note(engine: Engine) -> None:
@@ -57,11 +57,12 @@ def observing(engines: Iterable[Engine]) -> Iterator[list[Engine]]:
 
 @dataclass
 class Candidate:
-    """A handler that can get at another engine."""
+    """A handler that can reach another engine, and so may validate."""
 
     handler: Any
     engines: list[Engine]
-    has_metrics_after: bool  # Those need the real batch and output, which no checkpoint has.
+    # Whether metrics run after it. They need the real batch and output, which no checkpoint has.
+    has_metrics_after: bool
     validates: bool | None  # None until it has run
 
 
@@ -76,12 +77,16 @@ class Validations:
             for label, each in found.items()
             if event == Events.EPOCH_COMPLETED.name or not each.has_metrics_after
         ]
-        self._shared = set.intersection(*map(set, control.exchange(own)))  # Saving takes all ranks.
+        # Saving is a collective, so it is done only before the handlers that all ranks have.
+        self._shared = set.intersection(*map(set, control.exchange(own)))
 
     def watched(
         self, event: Any, save: Callable[[str], None], start: str | None = None
     ) -> AbstractContextManager[None]:
-        """For one firing. With `start`, the handlers before the one with that label have run already."""
+        """Wrap one firing of `event`, and call `save` before each handler that may validate.
+
+        With `start`, the handlers before the one with that label are skipped, as they ran before the checkpoint.
+        """
         found = self.candidates[event.name]
         chosen = {id(found[label].handler): label for label in found if self._is_due(event, label)}
         order = [id(handler) for handler, _ in handlers_on(self._trainer, event)] if start in found else []
@@ -99,7 +104,7 @@ class Validations:
 
     @contextlib.contextmanager
     def interruptible(self, evaluators: Iterable[Engine]) -> Iterator[None]:
-        """A signal ends the job after the running batch of any of these."""
+        """Inside the block, a signal ends the job as soon as one of these evaluators has finished its batch."""
         with contextlib.ExitStack() as stack:
             for evaluator in evaluators:
                 stack.enter_context(self._interruptible(evaluator))
@@ -115,7 +120,10 @@ class Validations:
         return {label: found[id(each)] for label, each in labelled(each.handler for each in found.values()).items()}
 
     def _is_due(self, event: Any, label: str) -> bool:
-        """A handler on every iteration decides for itself when to validate, which cannot be known beforehand."""
+        """Whether to watch this handler now.
+
+        One that runs on every iteration is not watched: it decides for itself when to validate, which cannot be known.
+        """
         due = is_due(self._trainer, event, self.candidates[event.name][label].handler)
         return (event.name, label) in self._shared and (event != Events.ITERATION_COMPLETED if due is None else due)
 

@@ -19,9 +19,9 @@ _NOT_THE_USERS = frozenset((*_IGNITES, "seed", "times", *_MONAIS, *_OURS))
 
 
 class Values(Part):
-    """Those that training has changed, and those in `state_dict_user_keys`.
+    """The values on `state` that training has changed, and those in `state_dict_user_keys`.
 
-    A value that is only set up, such as the time of the start or a folder's name, stays as the new job has it.
+    A value that is only set at the start, such as a time or a folder's name, stays as the new job has it.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -41,11 +41,11 @@ class Values(Part):
         return {name: value for name, value in self._all().items() if type(value) in (int, float, bool)}
 
     def rewind(self, numbers: dict[str, Any]) -> None:
-        """To what `numbers` gave before a handler that is about to run again."""
+        """Put back the values that `numbers` returned before a handler that is about to run again."""
         vars(self.thing.state).update({name: value for name, value in numbers.items() if name in self._changed})
 
     def look_for_records(self) -> None:
-        """While the engine has a batch. A value that has once held a record's content is never saved."""
+        """Mark the values that hold a record's content, so that they are never saved. The engine must have a batch."""
         state, asked_for = self.thing.state, self.thing.state_dict_user_keys
         values = {name: each for name, each in self._all().items() if name not in (*asked_for, *self._withheld)}
         values = {name: each for name, each in values.items() if not isinstance(each, int | float | None)}
@@ -84,7 +84,9 @@ class Values(Part):
         return {name: value for name, value in values.items() if value is not _UNFIT}
 
     def _plain(self, value: Any) -> Any:
-        """A module or an optimizer is a part of its own, and a writer or a pool cannot be saved."""
+        """The value in a savable form, or `_UNFIT`, as for a writer, or for a module, which is saved as its
+        own part.
+        """
         if any(is_part_of_its_own(each) or callable(each) for each in leaves_of(value)):
             return _UNFIT
         try:
