@@ -1,1 +1,1 @@
-"""Checkpoints that know no engine: their parts, their files, and the signals that ask for one."""
+"""Checkpoints for engines and plain loops alike: their parts, their files, and the signals that ask for one."""

@@ -13,10 +13,13 @@ from epochwise.step.running import uncompiled
 
 
 class AppliedGradients:
-    """A loop may step before its backward pass, so a gradient counts as applied only if it is untouched since."""
+    """Tracks which gradients an optimizer has applied.
+
+    A loop may step before its backward pass, so a gradient counts as applied only if it is unchanged since the step.
+    """
 
     def __init__(self, parts: Mapping[str, Part]) -> None:
-        # A wrapper that has not run the constructor of `Optimizer` takes no hooks. Its gradients are saved.
+        # A wrapper that has not run `Optimizer.__init__` takes no hooks, so its gradients are always saved.
         self._optimizers = {
             name: part.thing
             for name, part in parts.items()
@@ -27,7 +30,10 @@ class AppliedGradients:
         self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers.values()]
 
     def stepped(self, control: ControlGroup) -> set[int]:
-        """The ids of those optimizers. All ranks call it, because they pool the gradients of the others together."""
+        """The ids of the optimizers that have applied their gradients on every rank.
+
+        This is a collective, because the ranks must agree on the optimizers whose gradients they average and save.
+        """
         own = {name for name, optimizer in self._optimizers.items() if self._has_applied(optimizer)}
         return {id(self._optimizers[name]) for name in own.intersection(*control.exchange(own))}
 
@@ -62,7 +68,7 @@ def _gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _shard(gradient: torch.Tensor) -> torch.Tensor:
-    """FSDP2 adds to this rank's shard directly."""
+    """This rank's shard of the gradient. FSDP2 adds to it directly, so only the shard's version shows a change."""
     return getattr(gradient, "_local_tensor", gradient)
 
 

@@ -22,7 +22,7 @@ from epochwise.utils.messages import EpochwiseError, brief, is_path, require_cou
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
-_OWN_KEYS = ("format", "parts", "shards", "generators")  # of formats 1 and 2, whose other keys are the caller's
+_OWN_KEYS = ("format", "parts", "shards", "generators")  # In formats 1 and 2, all keys but these make up `extra`.
 
 
 def checked_arguments(
@@ -30,7 +30,7 @@ def checked_arguments(
 ) -> tuple[Path, dict[str, Any]]:
     """The folder and the parts, from the arguments that `ResumeHandler` and a loader's `resume` share.
 
-    `also` has more types of part, which the caller looks after.
+    `also` lists further types of part to accept, which the caller saves by itself.
     """
     require_count("every", every, 1, optional=True)
     if not is_path(directory) or os.path.isfile(directory):
@@ -67,8 +67,8 @@ class Checkpointer:
         ...
         checkpointer.close()
 
-    `watch` warns of state that is in no part, and `finished.py` of a finished job that had other data.
-    Ranks that do not wait for each other use `write_own` and `read_own`, which are no collectives.
+    `watch` warns of state that is in no part. Ranks that do not wait for each other use `write_own` and `read_own`,
+    which are not collectives.
 
     Args:
         folder: As `checked_arguments` gives it.
@@ -76,7 +76,7 @@ class Checkpointer:
             generator, a dict or a list, which is filled in place, or a `Part`. None is ignored.
         control: The ranks of the job. It may be replaced later, through the attribute of that name.
         generators: More random generators.
-        left_out: Parts that the user does not want saved, so that their parameters may be trained all the same.
+        left_out: Parts that the user does not want saved. Training their parameters is then no error.
     """
 
     def __init__(
@@ -128,9 +128,9 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def undoing_changes(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """Around code that runs again after `restore_parts`, although the checkpoint holds what it did the first time.
+        """Wrap code that runs again after `restore_parts`, although the checkpoint holds what it did the first time.
 
-        The parts that it changes are put back, and the others are not touched. This is no collective.
+        The parts that the code changes are restored again, and the others are not touched. This is not a collective.
         """
         parts = self.holdings.parts
         marks = {name: part.mark() for name, part in parts.items()}
@@ -143,13 +143,13 @@ class Checkpointer:
     def watch(self, roots: Callable[[], Mapping[str, Any]]) -> None:
         """From now on, a save warns of tensors and modules that have changed and are in no part.
 
-        `roots` gives what the job's code refers to, by name. Call this after the restoring, and before the first step.
+        `roots` returns what the job's code refers to, by name. Call this after restoring, and before the first step.
         """
         if self.control.rank == 0:
             self._unsaved = UnsavedState(roots, [*self.holdings.parts.values(), *self.holdings.left_out])
 
     def restore_generators(self, checkpoint: Checkpoint) -> None:
-        """No collective. A rank that the checkpoint does not know gets new seeds."""
+        """Restore this rank's random generators, or seed them anew if the checkpoint has fewer ranks. No collective."""
         everyone, rank = checkpoint.content.get("generators"), self.control.rank
         if everyone is not None and rank < len(everyone):
             load_generators(everyone[rank], self.holdings.generators, self.devices)
@@ -157,7 +157,7 @@ class Checkpointer:
             seed_afresh(self.holdings.generators, checksum(everyone[0]), self._saves, rank)
 
     def save(self, extra: Mapping[str, Any], *, stepped: Collection[int] = ()) -> None:
-        """Rank 0 writes. `stepped` has the ids of the optimizers that have applied their gradients.
+        """Save a checkpoint, which rank 0 writes. `stepped` has the ids of the optimizers whose gradients are applied.
 
         The gradients of all other optimizers are saved, as they may belong to an open accumulation window.
         """
@@ -209,14 +209,17 @@ class Checkpointer:
         return found
 
     def close(self) -> None:
-        """Unlock the folder, and stop listening. Ask `signals.heard()` first."""
+        """Unlock the folder, and stop listening for signals.
+
+        That forgets any signal, so call `signals.heard()` first.
+        """
         self.signals.close()
         if self._lock is not None:
             self._lock.release()
 
     @property
     def devices(self) -> Devices:
-        """This rank's own, by type."""
+        """This rank's devices, by type."""
         of_parts = {each.device.type: each.device for each in reversed(self.holdings.tensors().values())}
         return of_parts | self.control.devices
 
@@ -244,7 +247,7 @@ class Checkpointer:
         return None
 
     def _parts_by_rank(self, states: dict[str, Any]) -> list[dict[str, Any]]:
-        """For each rank, the states that are not those of rank 0, such as a sum of its own losses."""
+        """For each rank, the states that differ from those of rank 0, such as a sum of its own losses."""
         if self.control.ranks == 1:
             return []
         own = {name: checksum(states[name]) for name, part in self.holdings.parts.items() if part.may_differ_by_rank}

@@ -20,7 +20,10 @@ _TICK = 0.25
 
 
 class Deadline:
-    """A thread keeps the time. It hears signals through a socket, as Python runs no handler while C code is stuck."""
+    """Times the job from a thread after SIGTERM.
+
+    The thread learns of signals through a socket, because Python runs no signal handler while C code is stuck.
+    """
 
     def __init__(self) -> None:
         self._receiver, self._sender = socket.socketpair()
@@ -37,7 +40,7 @@ class Deadline:
         self._thread.start()
 
     def note_chance(self) -> None:
-        """The job has come to a point where it can stop."""
+        """Note that the job has reached a point where it can stop, to learn how long its steps take."""
         now = time.monotonic()
         if self._last_chance is not None and self._signalled_at is None:
             self._longest_step = max(self._longest_step, now - self._last_chance)
@@ -71,9 +74,9 @@ class Deadline:
         numbers = b""
         with contextlib.suppress(OSError):
             numbers = self._receiver.recv(256)
-            if self._socket_before != -1:  # An event loop was listening first.
+            if self._socket_before != -1:  # An event loop had the wakeup socket before, so pass the signals on to it.
                 os.write(self._socket_before, numbers)
-        with contextlib.suppress(RuntimeError):  # Workers are being started.
+        with contextlib.suppress(RuntimeError):  # This raises if workers are being started at the same moment.
             numbers += bytes([signal_to_workers()])
         return signal.SIGTERM in numbers
 
@@ -84,15 +87,17 @@ class Deadline:
         elif (since := waits_for_data_since(threading.main_thread().ident or 0)) is not None:
             limit, what = SECONDS_FOR_DATA, "no batch has come for"
         else:
-            since, limit, what = began, max(SECONDS_FOR_A_STEP, 3 * self._longest_step), "no save was reached for"
+            since = began
+            limit, what = max(SECONDS_FOR_A_STEP, 3 * self._longest_step), "no save was reached for"
         return f"{what} {limit:.0f} s" if now - max(since, began) > limit else None
 
 
 def _end(why: str) -> None:
     text = f"epochwise: exiting without a new checkpoint, as {why} after SIGTERM. The last checkpoint is intact.\n"
     with contextlib.suppress(OSError):
-        os.write(2, text.encode())  # The stuck thread may hold the lock of a logger or of `sys.stderr`.
-    if os.name == "posix":  # Python lets only the main thread set a handler.
+        # Write to the descriptor, because the stuck thread may hold the lock of a logger or of `sys.stderr`.
+        os.write(2, text.encode())
+    if os.name == "posix":  # Reset the handler through libc, because Python lets only the main thread do it.
         ctypes.CDLL(None).signal(signal.SIGTERM, None)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(1.0)

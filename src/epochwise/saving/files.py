@@ -48,7 +48,7 @@ class CheckpointFiles:
         self._damaged: dict[Path, str] = {}
 
     def write(self, checkpoint: dict[str, Any]) -> None:
-        """At any moment, one of the two names holds a whole checkpoint."""
+        """Replace the last checkpoint, in such a way that one of the two names holds a whole one at any moment."""
         unfinished = write_unfinished(checkpoint, self.last)
         if self.last.exists():
             os.replace(self.last, self.last.with_suffix(".damaged.pt") if self.last in self._damaged else self.previous)
@@ -56,7 +56,7 @@ class CheckpointFiles:
         self._damaged.clear()
 
     def read(self, classes: Sequence[Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Each whole checkpoint, the last first. Format 1 may hold objects of the job's own `classes`."""
+        """Yield each undamaged checkpoint, the newest first. Format 1 may hold objects of the job's own `classes`."""
         for path in filter(Path.exists, (self.last, self.previous)):
             try:
                 checkpoint = read_verified(path, classes)

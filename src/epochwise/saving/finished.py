@@ -22,9 +22,9 @@ def data_mark(feed: DataFeed, data: Any, uneven: str) -> str | None:
 
 
 def warn_of_other_data(feed: DataFeed, data: Any, uneven: str, folder: Path, marks: tuple[Any, Any]) -> None:
-    """After `feed` has got the position of a finished job. `marks` are that job's `data_mark` and this one's.
+    """Warn if the finished job whose position `feed` has loaded had other data.
 
-    It is no collective, and it loads no record.
+    `marks` are that job's `data_mark` and this job's. This is not a collective, and it loads no record.
     """
     if difference := _difference(feed, data, uneven, marks):
         warn(

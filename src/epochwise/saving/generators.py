@@ -35,7 +35,7 @@ def load_generators(plain: dict[str, Any], own: Sequence[Any], devices: Devices)
 
 
 def seed_afresh(own: Sequence[Any], *salt: int) -> None:
-    """For a rank that the checkpoint does not know. It must not repeat the draws that the job began with."""
+    """Seed a rank that the checkpoint does not know, so that it does not repeat the draws that the job began with."""
     seed = derive(torch.initial_seed(), *salt)
     seed_globals(seed)
     for number, each in enumerate([*map(_generator, own), *torch.cuda.default_generators]):
@@ -43,7 +43,7 @@ def seed_afresh(own: Sequence[Any], *salt: int) -> None:
 
 
 def _load_gpus(states: list[torch.Tensor], index_before: int | None, devices: Devices) -> None:
-    """The state of this rank's own GPU follows the rank to a GPU with another index."""
+    """Restore the GPUs' generators. If this rank now has a GPU with another index, its state moves to that one."""
     index = _own_gpu(devices)
     by_index = dict(enumerate(states))
     if index_before is not None:

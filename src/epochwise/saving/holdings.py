@@ -1,4 +1,4 @@
-"""All that a checkpoint holds of one job, by name."""
+"""`Holdings`: the parts and random generators of one job, by name."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -26,7 +26,7 @@ from epochwise.utils.walk import map_leaves
 
 
 def part_of(thing: Any) -> Part | None:
-    """None for a thing that gives no state by itself, which a tensor or a container does not."""
+    """The `Part` for a module, an optimizer or anything else with a `state_dict`. None for a tensor or a container."""
     if isinstance(thing, torch.nn.Module):
         return Network(thing)
     if isinstance(thing, torch.optim.Optimizer):
@@ -75,14 +75,14 @@ class Holdings:
         return {f"{name}/{key}": each for name, part in self.parts.items() for key, each in part.tensors().items()}
 
     def check(self) -> None:
-        """Raise now for what could not be saved, and not when a checkpoint is needed."""
+        """Raise at the start, and not at the first save, if something could not be saved."""
         self._require_trained_are_saved()
         for name in self.parts:
             self._state_of(name)
         self._first_settings = self._settings()
 
     def save(self, control: ControlGroup, stepped: Collection[int]) -> dict[str, Any]:
-        """All ranks call it. `stepped` has the ids of the optimizers whose gradients have been applied."""
+        """The state of each part. This is a collective. `stepped` has the ids of the optimizers that have stepped."""
         self._require_trained_are_saved()
         names = {id(each): name for name, each in self.tensors().items()}
         for part in self.parts.values():
@@ -101,7 +101,7 @@ class Holdings:
         for name, part in self.parts.items():
             if states.get(name) is not None:
                 with _fitting(name, where):
-                    # The job may change what it is given, and the checkpoint may be needed again.
+                    # Load a copy, because the job may change these tensors and the checkpoint may be needed again.
                     part.load(states[name] if isinstance(part, Network) else map_leaves(states[name], _copy), devices)
 
     def require_all_in(self, states: Mapping[str, Any], where: object) -> None:
@@ -114,7 +114,9 @@ class Holdings:
             )
 
     def constant_settings(self) -> dict[str, dict[str, Any]]:
-        """What each scheduler was built with, which is the part of its state that has not moved since."""
+        """The settings that each scheduler was built with, taken to be the numbers in its state that have
+        not changed.
+        """
         first = self._first_settings
         return {
             name: {key: value for key, value in now.items() if first.get(name, {}).get(key) == value}
@@ -122,7 +124,7 @@ class Holdings:
         }
 
     def compare_settings(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
-        """Loading puts a scheduler's old length back, which is rarely what an edit of the script was meant to do."""
+        """Warn if the script now builds a scheduler with other settings, because loading puts the old ones back."""
         for name, now in self._first_settings.items():
             before = saved.get(name, {})
             if changed := [key for key in before if key in now and now[key] != before[key]]:

@@ -12,9 +12,10 @@ from epochwise.ranks.control import wait_until
 from epochwise.utils.messages import EpochwiseError, summary, warn
 
 _PATIENCE = 2.0  # A job that has just been killed may take a moment to die.
-_PAST_THE_TEXT = 4096  # Windows lets nobody read a byte that is locked.
+# The offset of the locked byte. It lies past the file's text, because Windows lets nobody read a locked byte.
+_PAST_THE_TEXT = 4096
 
-# The kernel's lock does not tell the jobs of one process apart.
+# The locks that this process holds. The kernel's lock cannot tell two jobs in one process apart.
 _held: "weakref.WeakValueDictionary[tuple[int, Path], FolderLock]" = weakref.WeakValueDictionary()
 _changing = threading.RLock()
 
@@ -68,7 +69,10 @@ class FolderLock:
             return None
 
     def _acquire(self, file: LockFile) -> bool:
-        """False if the job before has removed this file in the meantime."""
+        """Lock the file.
+
+        Returns False if the previous job has removed it in the meantime, so that it must be reopened.
+        """
         with contextlib.ExitStack() as closing:
             closing.callback(file.close)
             if not wait_until(lambda: file.acquire(_PAST_THE_TEXT, wait=False), _PATIENCE):

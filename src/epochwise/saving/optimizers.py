@@ -30,7 +30,7 @@ class Optimizer(Part):
         return [each for group in self.thing.param_groups for each in group["params"]]
 
     def collect(self, names: Mapping[int, str], control: ControlGroup, *, has_stepped: bool) -> None:
-        """Before `save`, on all ranks. `names` are those of the parameters that other parts save, by id.
+        """Gather the gradients on all ranks, before `save`. `names` maps the ids of saved parameters to their names.
 
         Gradients that have been applied are saved as zeros. They must not come back as None, because an optimizer
         applies its momentum and weight decay only to parameters that have a gradient.
@@ -78,7 +78,8 @@ class Optimizer(Part):
         gradients, zeros = state.pop("gradients", {}), set(state.pop("zero gradients", ()))
         state.pop("members", None)
         self.thing.load_state_dict(state)
-        self.thing._opt_called = True  # Else a scheduler that is next to step warns that it came first.
+        # Without this, a scheduler that steps next warns that it ran before the optimizer.
+        self.thing._opt_called = True
         for index, parameter in enumerate(self.trained):
             if index in gradients:
                 parameter.grad = gradients[index].to(parameter.device, copy=True)
@@ -96,7 +97,7 @@ class Optimizer(Part):
 def _mean_over_ranks(
     own: dict[int, torch.Tensor], trained: list[torch.Tensor], control: ControlGroup
 ) -> dict[int, torch.Tensor]:
-    """Under `no_sync` each rank has gradients of its own. Their mean gives the same step on any layout."""
+    """Average the gradients, which differ between ranks under `no_sync`. The mean resumes alike on any layout."""
     whole = {index: each for index, each in own.items() if not is_sharded(each)}
     if control.ranks == 1 or len(set(control.exchange(repr([each.sum().item() for each in whole.values()])))) == 1:
         return own
@@ -111,7 +112,7 @@ def _mean_over_ranks(
 
 
 def _added_up(tensors: list[torch.Tensor], control: ControlGroup) -> list[torch.Tensor]:
-    """In one all-reduce, so that no rank holds the tensors of all ranks."""
+    """Sum the tensors over the ranks in one all-reduce, so that no rank has to hold the tensors of all ranks."""
     if not tensors:
         return []
     dtype = reduce(torch.promote_types, (each.dtype for each in tensors), torch.float32)

@@ -1,7 +1,7 @@
 """The progress of ranks that do not wait for each other, as in inference. Each rank keeps it in a file of its own.
 
 The ranks save one checkpoint together when an epoch begins. A rank's file says how far that rank has come since. On
-another number of ranks the cases fall differently, so the files do not count, and the epoch starts again.
+another number of ranks the cases are dealt differently, so the files are ignored and the epoch starts again.
 """
 
 import secrets
@@ -20,21 +20,21 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class OwnProgress:
-    """`constant` names the parts that do not change in an epoch, so that a rank's file need not hold them."""
+    """Saves and restores this rank's file. It leaves out the parts in `constant`, which do not change in an epoch."""
 
     def __init__(self, checkpointer: Checkpointer, every: int | None, constant: Collection[str] = ()) -> None:
         self._checkpointer, self._every, self._constant = checkpointer, every, constant
-        self._start: str | None = None  # It names the checkpoint that the files go on from.
-        self._unsaved = 0  # cases
+        self._start: str | None = None  # the id of the checkpoint that the ranks' files build on
+        self._unsaved = 0  # the cases since the last save
         self._next_look = 0.0
 
     @property
     def has_begun(self) -> bool:
-        """Whether there is a checkpoint that the ranks' files can go on from."""
+        """Whether there is a checkpoint that the ranks' files can build on."""
         return self._start is not None
 
     def overlay(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint, with what this rank has saved since in place of what it held."""
+        """The checkpoint, updated with what this rank has saved in its own file since."""
         control, self._start = self._checkpointer.control, checkpoint.extra.get(_START)
         own = self._checkpointer.read_own().get(str(control.rank))
         if own is None or (own["start"], own["ranks"]) != (self._start, control.ranks):
@@ -43,9 +43,13 @@ class OwnProgress:
         return replace(checkpoint, extra=checkpoint.extra | own["extra"], content=checkpoint.content | newer)
 
     def begin_epoch(self, extra: Mapping[str, Any]) -> None:
-        """All ranks call it together, unless they go on with an epoch that has begun before."""
+        """Save the common checkpoint at the start of an epoch.
+
+        This is a collective. A resumed epoch does not call it.
+        """
         checkpointer = self._checkpointer
-        self._start, self._unsaved = checkpointer.control.exchange(secrets.token_hex(8))[0], 0
+        self._start = checkpointer.control.exchange(secrets.token_hex(8))[0]
+        self._unsaved = 0
         checkpointer.save({**extra, _START: self._start})
 
     def is_due(self, coming: int) -> bool:
@@ -72,7 +76,7 @@ class OwnProgress:
         self._unsaved = 0
 
     def signal(self) -> int:
-        """The signal that this rank or another has got, or 0. It waits for nobody."""
+        """The signal that this rank or another has received, or 0. It does not wait for the other ranks."""
         control, number = self._checkpointer.control, self._checkpointer.signals.heard()
         if control.ranks == 1 or (not number and time.monotonic() < self._next_look):
             return number

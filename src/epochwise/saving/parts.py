@@ -1,4 +1,4 @@
-"""The kinds of thing that hold training state, and how each gives and takes it."""
+"""The kinds of object that hold training state, and how each is saved and loaded."""
 
 import functools
 from collections import OrderedDict
@@ -24,7 +24,7 @@ class Part:
 
     @property
     def is_optional(self) -> bool:
-        """Whether it can hold no training state, so that a checkpoint may lack it."""
+        """Whether the part holds no training state, so that a checkpoint may lack it."""
         return not self.save()
 
     def save(self) -> Any:
@@ -35,7 +35,7 @@ class Part:
             self.thing.load_state_dict(from_plain(saved, self.thing.state_dict(), devices))
 
     def mark(self) -> object:
-        """It changes when the state does. Taking it is no collective."""
+        """A value that changes whenever the state does. This is not a collective."""
         return checksum(self.save())
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -44,21 +44,21 @@ class Part:
         return {str(index): each for index, each in enumerate(self.thing.parameters())} if has_some else {}
 
     def like(self, path: tuple[Any, ...]) -> Any:
-        """A tensor that is spread over the ranks as the one at `path` of the state should be."""
+        """The live tensor that belongs at `path` in the saved state, so that the saved one can be sharded like it."""
 
     def prepare(self, saved: Any, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Take the shape that the saved state needs. `tensors` are those of all parts."""
+        """Adapt the object's structure to the saved state, before any part loads. `tensors` are those of all parts."""
 
 
 class Schedule(Part):
-    """A scheduler. The functions that it was built with are code, so the new job's own are used."""
+    """A scheduler. The functions that it was built with cannot be saved, so the new job keeps its own."""
 
     def save(self) -> Any:
         return to_plain(self.thing.state_dict(), lambda value: KEPT if callable(value) else refuse(value))
 
 
 class Network(Part):
-    """Its keys are the same with and without DDP or `torch.compile` around it, or around a part of it."""
+    """A module. Its saved keys are the same with and without DDP or `torch.compile` around it or its submodules."""
 
     may_differ_by_rank = False
 
@@ -135,7 +135,7 @@ class Switches(Part):
         return {name: getattr(owner, attribute) for name, owner, attribute in self._all()}
 
     def _all(self) -> Iterator[tuple[str, Any, str]]:
-        """A wrapper and the module inside it share one name."""
+        """Yield each switch as (name, owner, attribute). A wrapper and the module inside it share one name."""
         network = self.thing
         for name, module in network.thing.named_modules():
             yield network.bare(f"{name}.training".lstrip(".")), module, "training"
@@ -178,12 +178,12 @@ def entries_of(container: dict[Any, Any] | list[Any]) -> dict[Any, Any]:
 
 
 def is_part_of_its_own(entry: Any) -> bool:
-    """Of what a container holds. Other code refers to such an object, so it must not be replaced."""
+    """Whether a container's entry is saved as a separate part. Other code refers to it, so it must load in place."""
     return has_state(entry) or (isinstance(entry, torch.Tensor) and entry.requires_grad and entry.is_leaf)
 
 
 def filled(current: Any, saved: Any, seen: set[int] | None = None) -> Any:
-    """`saved`, inside the dicts and lists of `current` where those match, as other code may refer to them."""
+    """Return `saved`, but reuse the dicts and lists of `current` where they match, as other code may refer to them."""
     seen = set() if seen is None else seen
     if current is saved or type(current) is not type(saved) or id(current) in seen:
         return saved

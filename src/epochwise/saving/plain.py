@@ -1,4 +1,4 @@
-"""State as the types that `torch.load(weights_only=True)` accepts, and back to the types that it had.
+"""Converts state to the types that `torch.load(weights_only=True)` accepts, and back.
 
 A value of any other type is stored as a dict with a tag. Reading one imports nothing: a class is looked up among
 those that the job has defined already.
@@ -56,11 +56,11 @@ def refuse(value: Any) -> Any:
 
 
 def drop(value: Any) -> None:
-    """For state that is worth having even if some of it is missing."""
+    """Replace an unknown value by None, for state that is worth having even if some of it is missing."""
 
 
 def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices: bool = True) -> Any:
-    """`unknown` says what becomes of a value of a type that is not known here. No tensor is copied."""
+    """Convert a value to plain types, without copying tensors. `unknown` is called for values of any other type."""
     if type(value) in _BASIC or (type(value) is dict and _TAG in value):  # A tagged value is plain already.
         return value
     inner = functools.partial(to_plain, unknown=unknown, with_devices=with_devices)
@@ -78,13 +78,14 @@ def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices
         return _plain_mapping(value, inner)
     if isinstance(value, list | tuple | deque | set | frozenset):
         return _plain_collection(value, inner)
-    if has_state(value) and not defines(value, "fire_event"):  # A warm-up holds the scheduler that follows it.
+    # An object with a state may be nested in another's, as a scheduler is in a warm-up. Engines are left out.
+    if has_state(value) and not defines(value, "fire_event"):
         return _tagged("scheduler", inner(value.state_dict()))
     return unknown(value)
 
 
 def checksum(state: Any) -> int:
-    """It changes when a plain state does. Of a tensor that is spread over ranks, this rank's share counts."""
+    """A checksum of a plain state. For a sharded tensor, only this rank's shard counts."""
 
     def of_tensor(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -146,7 +147,7 @@ def _plain_collection(value: Any, inner: Callable[[Any], Any]) -> Any:
 
 
 def from_plain(saved: Any, current: Any = None, devices: Devices | None = None) -> Any:
-    """`current` is the same state as the new job has it. It supplies the objects that were kept."""
+    """Reverse `to_plain`. `current` is the new job's version of the state, and supplies the objects marked `KEPT`."""
     return _Reader(devices or {}).read(saved, current)
 
 
@@ -245,7 +246,7 @@ def _refilled(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _class_named(name: tuple[str, str], base: type) -> Any:
-    """The subclass of `base` that has this name, or else `base`. Spawning renames a script's module."""
+    """The subclass of `base` that has this name, or else `base`. The module may differ, as spawning renames it."""
     family = [base]
     for kind in family:
         family += type.__subclasses__(kind)

@@ -26,7 +26,7 @@ def signal_in(stop: int) -> int:
 
 
 class _Handlers:
-    """A process has one handler for each signal, so all that listen at one time share these."""
+    """The process's signal handlers. There is only one for each signal, so all jobs that listen share them."""
 
     def __init__(self) -> None:
         self.users = 0
@@ -58,20 +58,20 @@ _handlers: _Handlers | None = None
 
 
 class Preemption:
-    """One job's ear for signals. `deadline.py` ends a job that does not come to ask `heard` after SIGTERM."""
+    """Listens for signals on behalf of one job. If the job never asks `heard` after SIGTERM, `deadline.py` ends it."""
 
     def __init__(self) -> None:
         self._joined: _Handlers | None = None
 
     def listen(self) -> None:
-        """Only the main thread can. Elsewhere, as under Ray, the last checkpoint stands."""
+        """Start listening. Only the main thread can, so in another, as under Ray, a signal causes no save."""
         global _handlers
         if _is_main_thread() and self._handlers is None:
             self._joined = _handlers = _handlers or _Handlers()
             self._joined.users += 1
 
     def close(self) -> None:
-        """A signal that has not been obeyed is forgotten, so ask `heard` first."""
+        """Stop listening. A signal that has not been obeyed is forgotten, so call `heard` first."""
         handlers, self._joined = self._handlers, None
         if handlers is not None:
             handlers.users -= 1
@@ -87,16 +87,16 @@ class Preemption:
         return max(*handlers.got, signal_to_workers() if handlers.before else 0, 0)
 
     def request(self) -> int:
-        """What was heard, as a `StopRequest` for the other ranks."""
+        """The signal that was heard, as a `StopRequest` for the other ranks."""
         return _REQUESTS.get(self.heard(), 0)
 
     def saving(self) -> AbstractContextManager[None]:
-        """Around a save, which gets more time than a step."""
+        """Wrap a save in this, so that it gets a longer deadline than a step."""
         deadline = self._handlers and self._handlers.deadline
         return deadline.saving() if deadline else contextlib.nullcontext()
 
     def exit(self, number: int) -> NoReturn:
-        """As the signal demands, after the handler that the user had set."""
+        """End the process as the signal demands, after calling the handler that the user had set."""
         _exit(number)
 
     @property
@@ -121,7 +121,7 @@ def _exit(number: int) -> NoReturn:
                 stream.flush()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-    raise SystemExit(128 + number)  # The first process of a container outlives the signal.
+    raise SystemExit(128 + number)  # The first process of a container ignores the signal, and so gets here.
 
 
 def _is_main_thread() -> bool:

@@ -1,4 +1,4 @@
-"""Tensors that are spread over ranks, as under FSDP2. `torch.distributed.checkpoint` keeps them beside the file."""
+"""Saves and loads sharded tensors, as under FSDP2, in a folder that `torch.distributed.checkpoint` writes."""
 
 import secrets
 import shutil
@@ -18,7 +18,7 @@ _TAG = "epochwise shard"
 
 
 def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> tuple[dict[str, Any], str | None]:
-    """The states with a note in place of each spread tensor, and the name of the folder that has those."""
+    """Write the sharded tensors. Returns the states with a placeholder for each, and the name of their folder."""
     spread: dict[str, Any] = {}
 
     def take_out(path: tuple[Any, ...], leaf: Any) -> Any:
@@ -45,7 +45,7 @@ def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> 
 def load_shards(
     states: dict[str, Any], parts: Mapping[str, Part], folder: Path | None, control: ControlGroup
 ) -> dict[str, Any]:
-    """The states with the tensors that `save_shards` took out, spread as this job's are where it has them."""
+    """Replace the placeholders of `save_shards` by their tensors, sharded as this job's own tensors are."""
     wanted: dict[str, Any] = {}
 
     def put_in(path: tuple[Any, ...], leaf: Any) -> Any:
@@ -65,7 +65,7 @@ def load_shards(
 
 
 def spread_like(states: dict[str, Any], parts: Mapping[str, Part]) -> dict[str, Any]:
-    """The states with each whole tensor spread as this job's is, whatever the job that saved them did."""
+    """Shard each whole tensor in the states as this job's own is, for a checkpoint from a job without sharding."""
 
     def spread(path: tuple[Any, ...], leaf: Any) -> Any:
         is_whole = torch.is_tensor(leaf) and not is_sharded(leaf)
@@ -77,7 +77,7 @@ def spread_like(states: dict[str, Any], parts: Mapping[str, Part]) -> dict[str, 
 
 
 def _spread_model(parts: Mapping[str, Part], path: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    """This job's tensor for that place in the states, if it is spread."""
+    """This job's tensor for that place in the states, if it is sharded."""
     like: Any = parts[path[0]].like(path[1:]) if path[0] in parts else None
     return like if is_sharded(like) and tuple(like.shape) == shape else None
 
@@ -94,7 +94,7 @@ def _ranks_of(control: ControlGroup) -> dict[str, Any]:
 
 
 def _checkpointing() -> Any:
-    import torch.distributed.checkpoint  # it takes a second, and few jobs need it
+    import torch.distributed.checkpoint  # The import takes a second, and few jobs need it.
 
     return torch.distributed.checkpoint
 

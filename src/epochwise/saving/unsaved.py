@@ -30,7 +30,7 @@ _ATOMS = (str, bytes, int, float, type, ModuleType, Dataset, DataLoader)
 
 
 class UnsavedState:
-    """It only warns. `roots` gives what the job's code refers to at the moment, by name."""
+    """Warns of changing state that no part saves. `roots` returns what the job's code refers to now, by name."""
 
     def __init__(self, roots: Callable[[], Mapping[str, Any]], parts: Iterable[Part]) -> None:
         self._roots, self._parts = roots, list(parts)
@@ -39,7 +39,7 @@ class UnsavedState:
         self._saves = 0
 
     def before_save(self) -> None:
-        """It looks before the first save, the second, the fourth and so on, so that frequent saves stay cheap."""
+        """Look for changes, but only before saves 1, 2, 4, 8 and so on, so that frequent saves stay cheap."""
         self._saves += 1
         if self._saves & (self._saves - 1):
             return
@@ -60,7 +60,9 @@ class UnsavedState:
         return mark[0] != "tensor"  # A new tensor is mostly an entry in a log, while a new module is meant to stay.
 
     def _marks(self) -> Iterator[tuple[str, tuple[Any, ...] | None]]:
-        """For each unsaved thing, a mark that changes with it. None is for a place that is still empty."""
+        """Yield the name of each unsaved object, with a mark that changes when it does, or None if it is
+        still unset.
+        """
         saved = {id(part.thing): part for part in self._parts}
         storages = {_storage(each) for part in self._parts for each in _tensors_of(part)}
         queue = deque((name, thing, 0) for name, thing in self._roots().items())
@@ -85,7 +87,10 @@ class UnsavedState:
                 queue.extend((label, each, depth + 1) for label, each in _contents(name, thing))
 
     def _progress_of(self, thing: Any) -> object:
-        """If a part of its kind is saved, it may be inside that one, as a warm-up is inside a `SequentialLR`."""
+        """A mark for an unsaved optimizer or scheduler.
+
+        It is constant if a part of the same kind is saved, because that may contain it, as a `SequentialLR` does.
+        """
         if isinstance(thing, torch.optim.Optimizer):
             return not any(isinstance(part, Optimizer) for part in self._parts) and bool(thing.state)
         return not any(isinstance(part, Schedule) for part in self._parts) and getattr(thing, "last_epoch", None)
@@ -135,7 +140,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def _sample(tensor: torch.Tensor) -> int:
-    """A write through `.data` does not raise a tensor's version, so its values are compared."""
+    """A checksum of some of the tensor's values. Its version would not show a write through `.data`."""
     if not _is_readable(tensor) or tensor.is_quantized:
         return 0
     values = _local(tensor).reshape(-1)
