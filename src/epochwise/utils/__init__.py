@@ -1,1 +1,1 @@
-"""Small tools that several rooms need."""
+"""Small tools that several layers need."""

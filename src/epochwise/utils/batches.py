@@ -25,10 +25,14 @@ def outside_worker() -> Iterator[None]:
 
 
 def leading_size(batch: Any) -> int:
-    """Of a finished batch: the length of its first array."""
+    """The number of samples in a batch that came ready made, taken to be the length of its first array."""
     if getattr(batch, "ndim", 0):
         return len(batch) or 1
-    items = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    items: Sequence[Any] = ()
+    if isinstance(batch, Mapping):
+        items = list(batch.values())
+    elif isinstance(batch, list | tuple):
+        items = batch
     arrays = [item for item in items if getattr(item, "ndim", 0)]
     if arrays:
         return len(arrays[0]) or 1
@@ -54,7 +58,7 @@ def sample_rows(items: list[Any], batch: object) -> Sequence[int]:
     firsts = [next(_shapes(items[row], set()), ()) for row in kept]
     shape, first = shapes[0], firsts[0] if firsts else ()
     if len(shape) == len(first) + 1 and shape[1:2] == (len(kept),) and shape[1:] != first:
-        return kept  # They are sequences, with the batch on the second axis.
+        return kept  # The items are sequences, and the batch is on the second axis.
     joined = [row for row, each in zip(kept, firsts) for _ in range(each[0] if each else 1)]
     if len(joined) == sizes[0]:
         return joined
@@ -62,7 +66,7 @@ def sample_rows(items: list[Any], batch: object) -> Sequence[int]:
 
 
 def is_count_unclear(batch: object, samples: int, items: int) -> bool:
-    """Whether a batch is taken to hold other than one sample for each item, while its arrays disagree."""
+    """Whether the count of samples is in doubt: it differs from that of the items, and the arrays disagree on it."""
     return samples != items and len({shape[0] for shape in shapes_in(batch)}) > 1
 
 
@@ -76,7 +80,10 @@ def _batch_shapes(items: list[Any], batch: object) -> list[tuple[int, ...]]:
 
 
 def _stacked_sizes(items: list[Any], shapes: list[tuple[int, ...]]) -> list[int]:
-    """Only if they show that items were left out: then an array of another kind may be as long as `items` by chance."""
+    """The sizes of the arrays that are stacks of the items' arrays, but only if they show that items were left out.
+
+    They must then decide alone, because another array of the batch may be as long as `items` by chance.
+    """
     of_items = [shapes_in(item) for item in items if item is not None]
     stacked = [shape[0] for shape in shapes if all(each.count(shape[1:]) == 1 for each in of_items)]
     return stacked if len(set(stacked)) == 1 and stacked[0] < len(items) else []
@@ -85,13 +92,16 @@ def _stacked_sizes(items: list[Any], shapes: list[tuple[int, ...]]) -> list[int]
 def _parts(value: object) -> Sequence[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
-    return value if isinstance(value, list | tuple) else list(vars(value).values()) if is_dataclass(value) else ()
+    if isinstance(value, list | tuple):
+        return value
+    return list(vars(value).values()) if is_dataclass(value) else ()
 
 
 def _shapes(value: object, item_ids: set[int]) -> Iterator[tuple[int, ...]]:
-    """Of its arrays, and of its lists that have an entry for each sample."""
+    """The shapes of the arrays in `value`, and of its lists that have an entry for each sample."""
     if hasattr(value, "ndim") and hasattr(value, "shape"):
-        yield from [tuple(value.shape)] if value.ndim else []
+        if value.ndim:
+            yield tuple(value.shape)
     elif isinstance(value, list | tuple) and value and all(type(each) is str or id(each) in item_ids for each in value):
         yield (len(value),)
     else:

@@ -127,7 +127,8 @@ def global_values(function: FunctionType) -> dict[str, Any]:
 def qualified(thing: Any) -> str:
     module = getattr(thing, "__module__", None) or ""
     name = getattr(thing, "__qualname__", None) or thing.__name__
-    return f"{'__main__' if module == '__mp_main__' else module}.{name}"  # a spawned process renames the script
+    # A spawned process renames the script's module, which must not change the name.
+    return f"{'__main__' if module == '__mp_main__' else module}.{name}"
 
 
 def functions_of(thing: object) -> list[FunctionType]:
@@ -141,5 +142,6 @@ def mentions(thing: object, pattern: "re.Pattern[str]") -> bool:
     """Whether an attribute of `thing`, or a name or string in the user's code for it, matches."""
     codes = [code for function in functions_of(thing) for code in nested_code(function.__code__)]
     names = [name for code in codes for name in (*code.co_names, *code.co_freevars, *code.co_consts)]
-    names += [] if isinstance(thing, type | ModuleType) else list(getattr(thing, "__dict__", ()))
+    if not isinstance(thing, type | ModuleType):
+        names += getattr(thing, "__dict__", ())
     return any(isinstance(name, str) and name.isidentifier() and pattern.search(name) for name in names)

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 _NO_SUCH_TAG = 2**30
 _LATEST = 100
-# Gloo counts a receive like a collective, so those by which `_is_closed` listens must be taken off again.
+# The number of receives that `_is_closed` has posted in each group. Gloo counts a receive like a collective, so
+# `progress_of` subtracts them.
 _probes: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
@@ -44,12 +45,18 @@ def default_store() -> Any:
 
 
 def job_store(*, own_connection: bool = False) -> Any:
-    """Epochwise's corner of the default group's store. A connection serves one call at a time, even a long one."""
+    """The part of the default group's store that epochwise uses.
+
+    A connection serves one call at a time, so a caller that may block for long should ask for its `own_connection`.
+    """
     return dist.PrefixStore("epochwise", _connected_again(default_store()) if own_connection else default_store())
 
 
 def _connected_again(store: Any) -> "dist.Store":
-    """A new connection would keep trying a server that has gone, while the old one raises at once."""
+    """Open a second connection to the store.
+
+    Connecting would keep retrying if the server has gone. So the old connection, which raises at once, is polled.
+    """
     made = in_background(store.clone)
     while not wait([made], timeout=1.0).done:
         store.check(["epochwise"])
@@ -66,7 +73,7 @@ def device_group(group: object) -> "dist.ProcessGroup | None":
 
 
 def group_of(members: list[int]) -> "dist.ProcessGroup":
-    """One of torch's groups with just these ranks. It is made if there is none, so all of them must call this."""
+    """A torch process group of exactly these ranks. It is made if there is none, so all of them must call this."""
     for group in users_groups():
         if dist.get_process_group_ranks(group) == members:
             return group
@@ -74,7 +81,7 @@ def group_of(members: list[int]) -> "dist.ProcessGroup":
 
 
 def users_groups() -> list[dist.ProcessGroup]:
-    """All that torch has made for this rank."""
+    """All process groups that torch has made for this rank."""
     return list(dist.distributed_c10d._world.pg_names)
 
 
@@ -83,7 +90,7 @@ def gloo_groups(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
 
 
 def progress_of(groups: Iterable[dist.ProcessGroup], backend: str | None = None) -> dict[str, Progress]:
-    """By a name that all members know. A group has an entry for each of its backends that counts collectives."""
+    """The progress of each backend that counts collectives in each group, under a name that all members share."""
     found = {}
     for group in groups:
         members = tuple(dist.get_process_group_ranks(group))
@@ -104,7 +111,7 @@ def _collectives_begun(group: dist.ProcessGroup) -> dict[str, int]:
 
 
 def latest_sums() -> tuple[Sum, ...]:
-    """Those over gloo, from torch's flight recorder, if it keeps them. Reading it is slow."""
+    """The latest all-reduces over gloo, if torch's flight recorder keeps them. Reading the recorder is slow."""
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
     if dump is None:
         return ()
@@ -117,7 +124,7 @@ def latest_sums() -> tuple[Sum, ...]:
 
 
 def has_exited(rank: int) -> bool:
-    """Only gloo can tell."""
+    """Whether that rank's process has exited. Only gloo can tell, so with other backends this is always False."""
     world = dist.distributed_c10d._get_default_group()
     return rank != dist.get_rank() and bool(gloo_groups([world])) and _is_closed(world, rank)
 
@@ -128,7 +135,7 @@ def is_broken(group: dist.ProcessGroup) -> bool:
 
 
 def _is_closed(group: dist.ProcessGroup, peer: int) -> bool:
-    """Gloo refuses to listen on a connection that has been closed."""
+    """Whether the connection to `peer` is closed, which gloo shows by refusing to post a receive on it."""
     before = _collectives_begun(group)["gloo"]
     try:
         group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG - 1)
@@ -147,7 +154,7 @@ def disconnect(group: dist.ProcessGroup) -> None:
 
 
 def in_background(work: Callable[[], object]) -> "Future[Any]":
-    """Unlike an executor's thread, this one does not keep the process alive."""
+    """Run `work` in a daemon thread, which, unlike an executor's thread, does not keep the process alive."""
     future: Future[Any] = Future()
 
     def run() -> None:

@@ -15,11 +15,11 @@ import torch
 
 T = TypeVar("T")
 
-_PATIENCE = 120.0  # A copy may have inherited a lock that nobody will release.
+_PATIENCE = 120.0  # The seconds to wait for the child, which may have inherited a lock that nobody will release.
 
 
 def in_a_copy(trial: Callable[[], T]) -> T | None:
-    """What `trial` returns. None if it fails, if it does not end, or if this system cannot fork."""
+    """Run `trial` in a forked child and return its result. None if it fails or hangs, or if there is no `fork`."""
     if not hasattr(os, "fork"):
         return None
     receiver, sender = Pipe(duplex=False)
@@ -49,7 +49,7 @@ def in_a_copy(trial: Callable[[], T]) -> T | None:
 
 def _detach() -> None:
     os.setpgid(0, 0)
-    gc.disable()  # The finalizers of the parent's garbage are for the parent to run.
-    torch.set_num_threads(1)  # The threads of torch's pool do not exist here.
+    gc.disable()  # The child must not run the finalizers of the parent's garbage.
+    torch.set_num_threads(1)  # The threads of torch's pool do not survive a fork.
     warnings.simplefilter("ignore")
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115

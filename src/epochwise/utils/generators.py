@@ -51,7 +51,7 @@ def device_states() -> list[bytes]:
 
 
 def seed_globals(seed: int) -> None:
-    # Python and torch would draw the same bits as numpy from one and the same 32-bit seed.
+    # Each gets different bits of the seed, because from one 32-bit seed Python and torch would draw what numpy draws.
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed >> 31)
@@ -97,7 +97,7 @@ def globals_kept() -> Iterator[None]:
 
 
 class _Turns:
-    """A thread that fetches ahead seeds the global generators, so it must not do that while another runs a step."""
+    """A lock on the global generators, so that a thread that fetches ahead does not seed them during a step."""
 
     def __init__(self) -> None:
         self.start_afresh()
@@ -111,7 +111,8 @@ class _Turns:
     def own_turn(self) -> Iterator[None]:
         lock = self._lock
         while not lock.acquire(timeout=0.05):
-            if self._holder_is_blocked():  # It may be waiting for the very batch that this thread is to load.
+            # Go on without the lock, because its holder may be waiting for the very batch that this thread is to load.
+            if self._holder_is_blocked():
                 yield
                 return
         self._holder = threading.get_ident()
@@ -130,13 +131,15 @@ own_turn = _Turns().own_turn
 
 @contextmanager
 def globals_borrowed() -> Iterator[None]:
-    """For loading: have the global generators alone, and leave them as they were found."""
+    """Give loading code sole use of the global generators, and restore them afterwards."""
     with own_turn(), globals_kept():
         yield
 
 
 def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
-    """Iterate with global generators of its own, so that every rank sees the same draws and training sees none."""
+    """Iterate with a private state of the global generators, so that all ranks draw alike and training is
+    unaffected.
+    """
     with globals_borrowed():
         seed_globals(seed)
         iterator = iter(items)

@@ -1,4 +1,4 @@
-"""Finds objects that nobody has handed to us."""
+"""Finds objects that the user has not passed to epochwise, through the garbage collector."""
 
 import gc
 from typing import TypeVar
@@ -7,7 +7,10 @@ T = TypeVar("T")
 
 
 def instances_of(kind: type[T]) -> list[T]:
-    """All that exist in this process, perhaps with some garbage. They are found as what refers to their classes."""
+    """All instances of `kind` in this process, perhaps with some garbage.
+
+    Each is found by its reference to its class.
+    """
     classes = [kind]
     for each in classes:
         classes += [subclass for subclass in each.__subclasses__() if subclass not in classes]

@@ -74,7 +74,7 @@ class Once:
 
     @contextmanager
     def filtering(self) -> Iterator[None]:
-        """Apply that to all warnings from inside the block."""
+        """Give each warning from inside the block a single time."""
         notes: list[str] = []
         try:
             with collecting(notes):
@@ -108,7 +108,7 @@ def summary(error: BaseException) -> str:
 
 
 def is_skippable(error: BaseException) -> bool:
-    """Running out of memory says nothing about the record, and would not repeat on another layout."""
+    """Whether the error may skip a record. Running out of memory may not, as it says nothing about the record."""
     return all(isinstance(each, Exception) and not _is_out_of_memory(each) for each in causes(error))
 
 
@@ -121,7 +121,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def with_progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """With a bar, if tqdm is installed."""
+    """Show a progress bar over the items, if tqdm is installed."""
     tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
     return tqdm(items, desc=label, total=total) if has_tqdm else items
 
@@ -137,7 +137,7 @@ def is_path(value: object) -> bool:
 
 
 def require_switch(name: str, value: object) -> None:
-    """Check an option that is on or off. None, 0 and 1 are clear too, but the text "False" would count as on."""
+    """Check an option that is on or off. It accepts None, 0 and 1, but no text, as "False" would count as on."""
     is_number = isinstance(value, numbers.Integral | np.bool_)
     if value is not None and not (is_number and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, got {brief(value)}.")

@@ -18,7 +18,7 @@ _forking = threading.local()
 
 
 def take_over(number: int, handler: Handler) -> Any:
-    """Returns the handler that was set before."""
+    """Set a signal handler, and return the one that was set before."""
     before = signal.getsignal(number)
     _taken[number] = handler, before
     signal.signal(number, handler)
@@ -26,7 +26,7 @@ def take_over(number: int, handler: Handler) -> Any:
 
 
 def give_back(number: int) -> None:
-    """A handler that the user has set in the meantime stays."""
+    """Restore the handler from before `take_over`, unless the user has set another in the meantime."""
     if number in _taken:
         ours, before = _taken[number]
         if signal.getsignal(number) == ours:
@@ -35,7 +35,7 @@ def give_back(number: int) -> None:
 
 
 def report_signals_to(descriptor: int) -> int:
-    """Python writes each signal's number there at once. Returns the descriptor that was set before, or -1."""
+    """Have Python write each signal's number to `descriptor` at once. Returns the previous descriptor, or -1."""
     _sockets[:] = descriptor, signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
     return _sockets[1]
 
@@ -50,7 +50,7 @@ def stop_reporting_signals() -> None:
 
 
 def _before_fork() -> None:
-    """Python discards a signal that reaches a child before its first line, so signals wait for its handlers."""
+    """Block the signals until the child has its handlers, because Python discards one that arrives any earlier."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _taken else None
 
 

@@ -9,7 +9,7 @@ from monai.data import MetaTensor
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Without MONAI's metadata, which makes each operation costly."""
+    """The tensor without MONAI's metadata, which makes each operation costly."""
     return tensor.as_subclass(torch.Tensor)
 
 
@@ -36,7 +36,7 @@ def is_row_major(tensor: torch.Tensor) -> bool:
 
 @contextmanager
 def hookable(parameter: torch.Tensor) -> Iterator[bool]:
-    """Lets a frozen parameter take a hook, which it keeps. False for one that can have no gradient, or not yet."""
+    """Let a frozen parameter take a hook, which it then keeps. Yields False if it is lazy or can have no gradient."""
     is_frozen = not parameter.requires_grad
     is_lazy = isinstance(parameter, torch.nn.UninitializedParameter)
     if is_lazy or (is_frozen and (parameter.is_inference() or not parameter.is_floating_point())):
