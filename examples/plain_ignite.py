@@ -21,10 +21,14 @@ def load(record):
 
 
 def train(rank, ranks, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    has_gpus = torch.cuda.device_count() >= ranks  # NCCL needs a GPU for each rank.
+    device = torch.device("cuda", rank) if has_gpus else torch.device("cpu")
+    if has_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if has_gpus else "gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    trainer = create_supervised_trainer(model, torch.optim.SGD(model.parameters(), 0.4), torch.nn.MSELoss())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+    trainer = create_supervised_trainer(model, torch.optim.SGD(model.parameters(), 0.4), torch.nn.MSELoss(), device)
     epochwise.PipelineHandler(network=model).attach(trainer)
     if rank == 0:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: print(trainer.state.data_report))

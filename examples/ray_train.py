@@ -86,7 +86,7 @@ def run(folder, disturb):
     ray.train.torch.TorchTrainer(
         train,
         train_loop_config={"folder": str(folder), "disturb": disturb},
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        scaling_config=ray.train.ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() >= 2),
         run_config=ray.train.RunConfig(
             storage_path=str(folder), failure_config=ray.train.FailureConfig(max_failures=1)
         ),

@@ -48,8 +48,10 @@ def decode(sample):
 
 def train(local_rank, shards):
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-    trainer = create_supervised_trainer(model, torch.optim.SGD(model.parameters(), 0.1), torch.nn.MSELoss())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(idist.device()))
+    trainer = create_supervised_trainer(
+        model, torch.optim.SGD(model.parameters(), 0.1), torch.nn.MSELoss(), idist.device()
+    )
     epochwise.PipelineHandler(network=model, seed=0).attach(trainer)
     if idist.get_rank() == 0:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: print(trainer.state.data_report))
@@ -60,7 +62,8 @@ def train(local_rank, shards):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url", nargs="?", help="default: a temporary folder")
-    with tempfile.TemporaryDirectory() as folder, idist.Parallel("gloo", nproc_per_node=2) as launcher:
+    backend = "nccl" if torch.cuda.device_count() >= 2 else "gloo"  # NCCL needs a GPU for each rank.
+    with tempfile.TemporaryDirectory() as folder, idist.Parallel(backend, nproc_per_node=2) as launcher:
         url = (parser.parse_args().url or folder).rstrip("/")
         if not list_shards(url):
             write_shards(url)
