@@ -71,7 +71,7 @@ def main():
         stream = epochwise.Stream(lambda: iter(cases), T.Compose(steps), shuffle=shuffle)  # it has no length
         return DataLoader(stream, batch_size=batch_size, num_workers=args.workers, persistent_workers=args.workers > 0)
 
-    channels = len(next(iter(epochwise.ThreadLoader(epochwise.Stream(training[:1], loading()), None)))["image"])
+    channels = len(T.Compose(loading())(training[0])["image"])
     unet = UNet(
         3, channels, classes, channels=(16, 32, 64), strides=(2, 2), num_res_units=1, norm="batch", dropout=0.05
     ).to(device)
