@@ -26,14 +26,14 @@ SIZES = {(40, 44, 42): (28, 28, 28), (41, 40, 42): (24, 30, 26), (270, 280): (15
 
 
 class Case(T.Transform):
-    def __init__(self, shape=(40, 44, 42), dtype=torch.float32, twins=False, meta=None):
-        self.shape, self.dtype, self.twins, self.meta = shape, dtype, twins, meta
+    def __init__(self, shape=(40, 44, 42), dtype=torch.float32, twins=False, meta=None, affine_size=4):
+        self.shape, self.dtype, self.twins, self.meta, self.affine_size = shape, dtype, twins, meta, affine_size
 
     def __call__(self, index):
         generator = torch.Generator().manual_seed(index)
         image = (torch.rand(2, *self.shape, generator=generator) - 0.3).clamp(min=0)
         label = (torch.rand(1, *self.shape, generator=generator) * 3).floor().to(self.dtype)
-        affine = torch.eye(len(self.shape) + 1, dtype=torch.float64)
+        affine = torch.eye(self.affine_size, dtype=torch.float64)
         affine[:-1] += torch.rand(affine[:-1].shape, generator=generator)
         volumes = {"image": image, "label": label, "helper": label.float().expand(3, *self.shape) / 2}
         record = {key: MetaTensor(each.clone(), affine, copy.deepcopy(self.meta)) for key, each in volumes.items()}
@@ -88,7 +88,7 @@ def pipelines(draw):
         draw(st.sampled_from([False, False, False, True])),
         draw(st.sampled_from([None, {"pixdim": np.ones(8)}])),
     )
-    case = Case(shape, dtype, twins, meta)
+    case = Case(shape, dtype, twins, meta, draw(st.sampled_from([len(shape) + 1, 4])))
     crop, lazy = draw(st.sampled_from(list(CROPS))), draw(st.sampled_from([False, False, None]))
     steps = draw(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.sampled_from([KEYS, KEYS, "image"])), min_size=2))
     return case, crop, steps[:6], lazy

@@ -24,4 +24,5 @@ NAMES = (
 
 def is_on(name: str) -> bool:
     assert name in NAMES, name
-    return {"all", name}.isdisjoint(os.environ.get(VARIABLE, "").split(","))
+    off = os.environ.get(VARIABLE)
+    return not off or {"all", name}.isdisjoint(off.split(","))

@@ -23,9 +23,14 @@ def has_usual_meta(volume: object) -> bool:
         return False
     affine: Any = volume.meta.get("affine")
     values = plain(volume)
-    fits = type(affine) is torch.Tensor and affine.dtype == torch.float64 and affine.shape == (values.ndim,) * 2
-    fits = fits and values.is_cpu and getattr(volume, "spatial_ndim", values.ndim - 1) == values.ndim - 1
-    return fits and ("pixdim" not in volume.meta or _is_up_to_date(volume.meta["pixdim"], affine.numpy()))
+    if type(affine) is not torch.Tensor or affine.dtype != torch.float64 or not values.is_cpu:
+        return False
+    sizes = (3, 4) if values.ndim == 3 else (values.ndim,)  # A 2D image often has the affine of a volume.
+    if affine.shape not in [(size, size) for size in sizes]:
+        return False
+    if getattr(volume, "spatial_ndim", values.ndim - 1) not in (values.ndim - 1, len(affine) - 1):
+        return False
+    return "pixdim" not in volume.meta or _is_up_to_date(volume.meta["pixdim"], affine.numpy())
 
 
 def description(value: object) -> str | None:

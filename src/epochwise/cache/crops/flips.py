@@ -48,15 +48,16 @@ def _noted(transform: T.RandFlipd, volume: MetaTensor) -> MetaTensor:
     shape = tuple(values.shape[1:])
     inner = trace(flipper.get_transform_info(), shape, {"axes": flipper.spatial_axis})
     result: Any = with_meta(values, volume)
-    result.meta = volume.meta | {"affine": volume.meta["affine"] @ _mirror(shape, axes_of(transform, volume))}
+    affine = volume.meta["affine"]
+    result.meta = volume.meta | {"affine": affine @ _mirror(len(affine), shape, axes_of(transform, volume))}
     result.applied_operations = [*volume.applied_operations, trace(transform.get_transform_info(), shape, inner)]
     result.clear_pending_operations()  # There are none, but it needs a list of its own.
     return result
 
 
 @functools.lru_cache(maxsize=64)
-def _mirror(shape: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
-    matrix = torch.eye(len(shape) + 1, dtype=torch.float64, device="cpu")
+def _mirror(size: int, shape: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
+    matrix = torch.eye(size, dtype=torch.float64, device="cpu")
     for axis in axes:
         matrix[axis - 1, axis - 1], matrix[axis - 1, -1] = -1, shape[axis - 1] - 1
     return matrix

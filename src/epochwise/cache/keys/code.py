@@ -83,7 +83,8 @@ class _CodeDescriber(Describer):
             return self.text(type(value)) + self.mapping(value)
         if _is_plain_object(value):
             try:
-                return self.text(type(value)) + self._slots(value, lambda: _attributes(value))
+                attributes = functools.partial(_attributes, value, _passing_attributes(value))
+                return self.text(type(value)) + self._slots(value, attributes)
             except Undescribable as reason:  # a pandas row or a PIL image knows better what its state is
                 if isinstance(reason, HoldsRandomness) or not _has_own_state(value):
                     raise
@@ -229,7 +230,11 @@ def _has_own_state(value: object) -> bool:
     return own and not callable(value)
 
 
-def _attributes(value: object) -> dict[str, object]:
+def _attributes(value: object, ignored: set[str]) -> dict[str, object]:
+    return {name: item for name, item in vars(value).items() if name not in ignored}
+
+
+def _passing_attributes(value: object) -> set[str]:
     ignored = {"_tracing"}  # made on a transform's first call
     if isinstance(value, ImageReader):
         ignored |= {"filenames", "has_series", "_setup_done"}  # about the file that it read last
@@ -237,7 +242,7 @@ def _attributes(value: object) -> dict[str, object]:
         ignored.add("R")  # a plain Compose has a generator that it never draws from
     elif isinstance(value, torch.nn.Module):
         ignored.add("_compiled_call_impl")
-    return {name: item for name, item in vars(value).items() if name not in ignored}
+    return ignored
 
 
 def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:

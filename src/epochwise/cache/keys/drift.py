@@ -14,6 +14,7 @@ from epochwise.utils.tensors import times_written
 
 _LONG, _LONGEST, _DEEPEST = 64, 4096, 4  # These bound the time of a check, which comes before each record.
 _VALUES = frozenset({str, int, bool, type(None)})
+_CONTAINERS = (list, tuple, dict, set)
 
 # id of a holder -> (the holder, to keep its id in use; variable -> its first description, None if it was absent)
 _pinned: dict[int, tuple[object, dict[str, str | None]]] = {}
@@ -75,10 +76,10 @@ def _snapshot(value: object, kept: list[object], depth: int = 0) -> object:
     if type(value) in _VALUES:
         return value
     kept.append(value)
-    if isinstance(value, list | tuple | dict | set):
+    if isinstance(value, _CONTAINERS):
         items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST else []
         if len(items) <= _LONG and depth < _DEEPEST:
-            return id(value), len(value), [_snapshot(item, kept, depth + 1) for item in items]
+            return id(value), len(value), [x if type(x) in _VALUES else _snapshot(x, kept, depth + 1) for x in items]
         kept.append(items)  # Of a long one, only the exchange of an item is noticed.
         return id(value), len(value), list(map(id, items))
     if isinstance(value, torch.nn.Parameter):
