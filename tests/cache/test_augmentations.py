@@ -12,7 +12,7 @@ from monai import transforms as T
 from monai.data import Dataset, MetaTensor, list_data_collate
 
 from epochwise import SharedCache, SharedCacheDataset
-from epochwise.cache.crops import deferral, first_crop, flips, idle, masks, views
+from epochwise.cache.crops import deferral, first_crop, flips, idle, masks, rotation, views
 from epochwise.cache.transform import CachedTransform
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.stacking import collate_into
@@ -68,6 +68,9 @@ STEPS = {
     "shift": lambda keys: T.RandShiftIntensityd(keys, 0.3, prob=0.7),
     "shift channels": lambda keys: T.RandShiftIntensityd(keys, 0.3, prob=0.7, channel_wise=True),
     "rotate": lambda keys: T.RandRotated(keys, 0.3, prob=0.3, mode="nearest"),
+    "rotate often": lambda keys: T.RandRotated(keys, 0.3, 0.2, prob=0.9, align_corners=True),
+    "rotate and grow": lambda keys: T.RandRotated(keys, 0.1, prob=0.9, keep_size=False, padding_mode="zeros"),
+    "rotate in double": lambda keys: T.RandRotated(keys, 0.3, prob=0.9, dtype=np.float64),
     "zoom": lambda keys: T.RandZoomd(keys, 0.3, mode="nearest"),
     "noise": lambda keys: T.RandGaussianNoised(keys, 0.3),
     "smooth": lambda keys: T.RandGaussianSmoothd(keys, prob=0.2),
@@ -130,32 +133,37 @@ def test_samples_and_batches_are_monais(recipe, seed):
         assert_same(outcome(lambda: our_batch(ours, cache)), outcome(lambda: list_data_collate([stock(1), stock(2)])))
 
 
-@pytest.mark.parametrize(
-    "name", ["", "all", "deferred_voxels", "flip_traces", "idle_transforms", "numpy_masks", "remapping"]
-)
+FUNCTIONS = {
+    "deferred_voxels": (deferral, "deferred"),
+    "flip_traces": (flips, "noted"),
+    "idle_transforms": (idle, "skipped"),
+    "numpy_masks": (masks, "_write"),
+    "plain_rotations": (rotation, "without_subclass_hooks"),
+    "remapping": (first_crop, "_copies"),
+}
+
+
+@pytest.mark.parametrize("name", ["", "all", *FUNCTIONS])
 def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
-    functions = {
-        "deferred_voxels": (deferral, "deferred"),
-        "flip_traces": (flips, "noted"),
-        "idle_transforms": (idle, "skipped"),
-        "numpy_masks": (masks, "_write"),
-        "remapping": (first_crop, "_copies"),
-    }
     used = set()
 
     def note(shortcut, owner, function):
         original = getattr(owner, function)
         monkeypatch.setattr(owner, function, lambda *args: used.add(shortcut) or original(*args))
 
-    for shortcut, place in functions.items():
+    for shortcut, place in FUNCTIONS.items():
         note(shortcut, *place)
     monkeypatch.setenv(VARIABLE, name)
-    steps = [(each, KEYS) for each in ("write helper", "flip last", "turn", "rotate", "zoom", "shift", "normalise")]
+    steps = [
+        (each, KEYS) for each in ("write helper", "flip last", "rotate often", "turn", "zoom", "shift", "normalise")
+    ]
     ours, stock = (pipeline_of(Case(), "by helper", steps) for _ in range(2))
     assert_same(our_batch(ours, cache), list_data_collate([stock(1), stock(2)]))
-    unused = {"": set(), "all": functions.keys(), "deferred_voxels": {name, "flip_traces"}}
-    assert functions.keys() - used == unused.get(name, {name})
-    assert all([*idle._matches.values(), *flips._matches.values()]), "MONAI's traces have changed"
+    unused = {"": set(), "all": FUNCTIONS.keys(), "deferred_voxels": {name, "flip_traces"}}
+    assert FUNCTIONS.keys() - used == unused.get(name, {name})
+    assert all([*idle._matches.values(), *flips._matches.values(), *rotation._matches.values()]), (
+        "MONAI's traces have changed"
+    )
 
 
 @pytest.mark.parametrize("step", ["write", "normalise"])

@@ -17,6 +17,7 @@ NAMES = (
     "label_index",
     "narrow_labels",
     "numpy_masks",
+    "plain_rotations",
     "remapping",
     "worker_heap",
 )

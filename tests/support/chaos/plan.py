@@ -40,7 +40,7 @@ class Plan:
     crop: str
     image_key: bool
     crops: int  # from each record
-    augments: bool  # flips, a quarter turn, a scale, a shift and a rotation that never fires follow the crop
+    augments: bool  # flips, a quarter turn, a scale, a shift and a rotation by zero degrees follow the crop
     normalises: bool  # the nonzero voxels of each sample
     helper: bool  # the record has a volume that is not cropped, and that each sample writes into
     window: int  # steps whose gradients are accumulated

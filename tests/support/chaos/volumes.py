@@ -144,7 +144,7 @@ def _augmentations(plan):
     return [
         *(T.RandFlipd(KEYS, 0.5, axis) for axis in range(3)),
         T.RandRotate90d(KEYS, 0.5),
-        T.RandRotated("image", 0.3, prob=0),
+        T.RandRotated("image", prob=0.3, mode="nearest"),  # Its angle is zero, so each voxel stays known.
         T.RandScaleIntensityd("image", (_FACTOR, _FACTOR), prob=1),
         T.RandShiftIntensityd("image", (_OFFSET, _OFFSET), prob=1),
         *([T.NormalizeIntensityd("image", nonzero=True)] if plan.normalises else []),

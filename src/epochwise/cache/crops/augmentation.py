@@ -9,6 +9,7 @@ from monai.data import MetaObj, MetaTensor, get_track_meta
 
 from epochwise.cache.crops import deferral, idle
 from epochwise.cache.crops.deferred import Deferred, computed, holder_of
+from epochwise.cache.crops.rotation import PlainRotator
 from epochwise.cache.crops.stand_in import StandIn
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import is_row_major, plain
@@ -55,6 +56,8 @@ def _call_as_drawn(transform: Any, record: Any) -> Any:
     twin = replaced(transform, randomize=lambda *_: None)
     if isinstance(transform, T.TraceableTransform):  # A trace must hold the id of the user's own transform.
         twin.get_transform_info = transform.get_transform_info
+    if type(transform) is T.RandRotated and is_on("plain_rotations"):
+        twin.rand_rotate = PlainRotator(transform.rand_rotate)
     return _call(twin, record, lazy=False)
 
 
