@@ -77,7 +77,8 @@ class _Adapted(Engine):
         return result
 
     def set_data(self, data: Any) -> None:
-        self.state.dataloader, self._dataloader_iter = data, self._epochwise
+        self.state.dataloader = data
+        self._dataloader_iter = self._epochwise
         self._epochwise.set_data(data)
 
     def state_dict(self) -> Any:

@@ -20,7 +20,9 @@ class Checkpoints:
     """Adds the position to an engine's `state_dict`, and loads it from there. Neither is a collective."""
 
     def __init__(self, engine: Engine, feed: DataFeed, counters: Counters) -> None:
-        self._engine, self._feed, self._counters = engine, feed, counters
+        self._engine = engine
+        self._feed = feed
+        self._counters = counters
         self._window_start: dict[str, Any] | None = None
 
     def before_step(self) -> None:
@@ -75,7 +77,8 @@ class Checkpoints:
             saved["epoch_length"] = iteration + 1
         stock_load(saved)
         if position is not None:
-            state.iteration, state.epoch = position.iteration, position.epoch - (not position.epoch_done)
+            state.iteration = position.iteration
+            state.epoch = position.epoch - (not position.epoch_done)
         self._feed.restore(position or self._guess_position(length))
         self._window_start = None
         return self._counters.show(self._counters.fixed or length)

@@ -36,7 +36,8 @@ class EpochLength(int):
 
 class Counters:
     def __init__(self, engine: Engine, feed: DataFeed) -> None:
-        self._engine, self._feed = engine, feed
+        self._engine = engine
+        self._feed = feed
         self.expected: int | None = None
         self._began_at = 0
         self._hidden_max_iters: int | None = None
@@ -51,7 +52,8 @@ class Counters:
     def before_run(self, length: int | None, data: Any) -> None:
         state = self._engine.state
         if self._derived_epochs:
-            state.max_epochs, self._derived_epochs = None, False
+            state.max_epochs = None
+            self._derived_epochs = False
         if length is not None and isinstance(state.epoch_length, EpochLength):
             # Ignite would refuse a `length` that differs from the one on the state, even if that is only our guess.
             guessed = not self.fixed and length_of(data) is None

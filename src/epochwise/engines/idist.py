@@ -22,7 +22,8 @@ from epochwise.utils.distributed import has_group, in_background
 def alone() -> Iterator[None]:
     """Make `ignite.distributed` act as if there were one process."""
     before = utils._model, utils._need_to_sync
-    utils._model, utils._need_to_sync = _SerialModel(), False
+    utils._model = _SerialModel()
+    utils._need_to_sync = False
     try:
         yield
     finally:

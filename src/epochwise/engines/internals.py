@@ -59,7 +59,8 @@ def nesting(thread: int) -> int:
 
 
 def enter_epoch(engine: Engine, batches: Iterator[Any], steps_done: int) -> None:
-    engine._dataloader_iter, engine._init_iter = batches, steps_done
+    engine._dataloader_iter = batches
+    engine._init_iter = steps_done
 
 
 def is_paused(engine: Engine) -> bool:

@@ -27,7 +27,9 @@ class EpochMetrics:
     """The metrics and savers of one epoch, in a job with several ranks."""
 
     def __init__(self, engine: Engine, control: ControlGroup, *, in_lockstep: bool, once: Once) -> None:
-        self._engine, self._control, self._once = engine, control, once
+        self._engine = engine
+        self._control = control
+        self._once = once
         self._in_lockstep = in_lockstep and control.ranks > 1
         self._pools: dict[str, Pool] = {}
         self._unknown: dict[str, Metric] = {}
@@ -122,7 +124,8 @@ class EpochMetrics:
 
     def _average(self, average: RunningAverage, counts: tuple[int, ...], output: Any) -> None:
         """Update a `RunningAverage` with the mean over the real samples, in place of Ignite's mean over the ranks."""
-        update, pool = functools.partial(type(average).update, average), pool_of(average.src)
+        update = functools.partial(type(average).update, average)
+        pool = pool_of(average.src)
         if average.src is not None and pool is None:
             return update(output)
         if pool:

@@ -79,12 +79,14 @@ class DryRun:
 
     def bad_records(self, loader: Any) -> list[str]:
         """Load every record singly, with the loader's own workers, and return the errors of those that fail."""
-        opener, config = Opener(), PassConfig(0, PassPosition(1), deal=True, seeded=True, skips=True)
+        opener = Opener()
+        config = PassConfig(0, PassPosition(1), deal=True, seeded=True, skips=True)
         spec = opener.spec(loader, config)
         # A source without a length may be endless.
         most = None if spec.source.length else self._max_steps * (spec.batch_size or 1)
         spec = replace(spec, source=spec.source.every_record(), batch_size=spec.batch_size and 1, collate=_nothing)
-        spec.drop_last, spec.repeats = False, 1
+        spec.drop_last = False
+        spec.repeats = 1
         bad: list[str] = []
         try:
             for batch in with_progress(islice(opener.read(spec, config), most), "Loading", spec.steps(config)[0]):
@@ -107,7 +109,8 @@ class DryRun:
         config = self._completed(config)
         spec = spec_of(loader, config, lambda load: load)
         if whole:
-            spec.workers, spec.drop_last = 0, False
+            spec.workers = 0
+            spec.drop_last = False
         epoch = _described(loader, spec)
         limit = self._max_steps * (self._ranks if whole else 1)
         stock_iterable = not self._handlers and isinstance(getattr(loader, "dataset", None), IterableDataset)

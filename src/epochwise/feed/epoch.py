@@ -40,7 +40,9 @@ class Epoch:
     """
 
     def __init__(self, progress: Progress, fetcher: Fetcher, fetching: Fetching, *, fetches_ahead: bool) -> None:
-        self.run, self.journal, self.fetching = fetching.run, fetching.journal, fetching
+        self.run = fetching.run
+        self.journal = fetching.journal
+        self.fetching = fetching
         self.fetches_ahead = fetches_ahead
         self._progress = progress
         self._fetcher = fetcher

@@ -86,7 +86,8 @@ class Fetcher:
 
     def replace_data(self, data: Any) -> None:
         self.close_pass()
-        self.data, self.state = data, PassState.FRESH
+        self.data = data
+        self.state = PassState.FRESH
 
     def skip_first_pass(self) -> None:
         """Treat the first pass as over, for a checkpoint from a later one, so that the next pass calls `restart`."""

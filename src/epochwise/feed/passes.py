@@ -75,7 +75,8 @@ class Pass:
         self.spec = batches.reader.spec
         cursor = self.cursor = batches.reader.cursor
         config = self.config = cursor.config
-        self.source_facts, self.layout_facts = self.spec.source.facts(config), cursor.layout_facts()
+        self.source_facts = self.spec.source.facts(config)
+        self.layout_facts = cursor.layout_facts()
         facts = self.source_facts | self.layout_facts | cursor.shared_facts()
         facts |= self.spec.source.settings() | {"drop_last": config.drop_last, "repeats": self.spec.repeats}
         sameness = Sameness(self.spec, config, control, batches.once) if config.deal and control.ranks > 1 else None
@@ -117,7 +118,8 @@ class Pass:
     def hand_over_counts(self, counts: EpochCounts) -> None:
         counts.dropped += self.cursor.dropped
         counts.wait_microseconds += int(self.batches.seconds * 1e6)
-        self.cursor.dropped, self.batches.seconds = 0, 0.0
+        self.cursor.dropped = 0
+        self.batches.seconds = 0.0
         self.summary.survey = self.cursor.survey
 
     def _check_new_pass(self) -> None:

@@ -72,7 +72,11 @@ class Run:
     def __init__(self, options: Options, role: Role, control: ControlGroup, logger: logging.Logger, once: Once) -> None:
         if options.invariant and role.trains and not role.networks:
             raise EpochwiseError("invariant=True must know the layers that are trained. Pass network=your_model.")
-        self.options, self.role, self.control, self.logger, self.once = options, role, control, logger, once
+        self.options = options
+        self.role = role
+        self.control = control
+        self.logger = logger
+        self.once = once
         self.in_lockstep = control.ranks > 1 and role.uneven != "free"
         self.in_job = options.involves_ranks and has_group() and dist.get_world_size() > 1
         self.has_read = False  # Ranks that are not in lockstep begin only their first pass together.

@@ -101,7 +101,9 @@ class Sameness:
 
     def _probe(self) -> tuple[list[Survey], Verdict]:
         """Load a few items twice. A worker does it if the loader has any, as the dataset may not be safe to fork."""
-        reader, pool, own = self.spec.source.probe(self.config), WorkerPool(), None
+        reader = self.spec.source.probe(self.config)
+        pool = WorkerPool()
+        own = None
         spec = replace(self.spec, workers=min(self.spec.workers, 1))
         try:
             if reader is not None:

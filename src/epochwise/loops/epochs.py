@@ -156,7 +156,8 @@ class Epochs:
         self.stop_saving(failed=True)
         for loop in self.open:
             loop.abort(error)
-        self.open, self.latest = [], None
+        self.open = []
+        self.latest = None
         self.watch.end_epoch(was_left=True)
         if self.feed.control is not None and self.feed.control.ranks > 1:
             blame_everywhere(summary(error), but_for=self.feed.control)
@@ -233,7 +234,8 @@ class Epochs:
             )
         elif loop.begun == 0 or (is_resumed_pass and is_first_look):
             self._before_looks = self._before_looks or (before if loop.begun else None)
-            feed.progress.position, feed.progress.is_restored = before, self._before.is_restored
+            feed.progress.position = before
+            feed.progress.is_restored = self._before.is_restored
             return
         elif is_resumed_pass:
             feed.opener.once.warn(

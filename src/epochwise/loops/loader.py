@@ -85,7 +85,8 @@ class PreparedLoader:
     """
 
     def __init__(self, loader: Any, options: dict[str, Any], name: str = "the prepared loader") -> None:
-        self._loader, self._name = loader, name
+        self._loader = loader
+        self._name = name
         self._feed = _feed_for(loader, options)
         self._epochs = Epochs(self._feed)
         self._has_numbered = False  # whether `epochs` has been called

@@ -69,8 +69,11 @@ class Resumer:
         variables: Variables,
         hazards: Hazards,
     ) -> None:
-        self._feed, self._every, self._parts = feed, every, parts
-        self._variables, self._hazards = variables, hazards
+        self._feed = feed
+        self._every = every
+        self._parts = parts
+        self._variables = variables
+        self._hazards = hazards
         self._uneven = "exact" if feed.options.uneven == "auto" else feed.options.uneven
         self._data_mark = data_mark(feed, feed.fetcher.data, self._uneven)
         self._checkpointer = Checkpointer(folder, parts, feed.meet())

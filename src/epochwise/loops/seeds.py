@@ -18,7 +18,8 @@ class _Loaders:
         """The first loader, and the first that trains, take torch's seed as it is. Later ones mix in their number."""
         seeding = _latest_seeding()
         if len(seeding) != len(self._seeding) or any(new is not old for new, old in zip(seeding, self._seeding)):
-            self._seeding, self._begun = seeding, Counter()
+            self._seeding = seeding
+            self._begun = Counter()
         seed = torch.initial_seed()
         number = self._begun[seed, True] + (0 if trains else self._begun[seed, False])
         self._begun[seed, trains] += 1

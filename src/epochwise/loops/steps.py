@@ -94,7 +94,8 @@ class Loop:
         self.is_closed = False
         self.was_left = False  # whether the user's loop ended the epoch, as by `break`
         self.is_whole = False
-        self._owner, self._watch = weakref.ref(owner), watch
+        self._owner = weakref.ref(owner)
+        self._watch = watch
         self._open_step = contextlib.ExitStack()
         self._unbegun: deque[weakref.ref[FetchedStep]] = deque()
         self._fetched = 0
@@ -106,7 +107,8 @@ class Loop:
         self.signals = 0  # the signals that the ranks have agreed on, as a `StopRequest`
         self._running_thread: int | None = None
         self._fetching_thread: int | None = None
-        self._fetching, self._changing = threading.RLock(), threading.RLock()
+        self._fetching = threading.RLock()
+        self._changing = threading.RLock()
 
     @property
     def owner(self) -> Owner:
@@ -149,7 +151,8 @@ class Loop:
         return None if self.lacks_steps else [(number, list(rows)) for number, rows in self.seen]
 
     def take_over(self, seen: Seen) -> None:
-        self.seen, self.lacks_steps = list(seen), False
+        self.seen = list(seen)
+        self.lacks_steps = False
 
     def steps(self) -> Generator[FetchedStep, None, None]:
         try:

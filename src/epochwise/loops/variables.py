@@ -19,7 +19,9 @@ class Variables:
     """
 
     def __init__(self, frame: FrameType, left_out: Collection[str]) -> None:
-        self._frame_id, self._code, self._left_out = id(frame), frame.f_code, left_out
+        self._frame_id = id(frame)
+        self._code = frame.f_code
+        self._left_out = left_out
         self._first = {name: _reference(each) for name, each in self._of(frame).items() if isinstance(each, _VALUES)}
 
     def __call__(self) -> dict[str, Any]:

@@ -45,13 +45,15 @@ class Watch:
         self._began_untouched = False  # Nothing was trained in this epoch's first step.
         self._may_lag = False  # An earlier epoch began with an untrained step too, and then went on.
         self._earlier: deque[set[StorageWeakRef]] = deque(maxlen=_REMEMBERED_BATCHES)
-        self._on_gradients, self._on_inputs = contextlib.ExitStack(), contextlib.ExitStack()
+        self._on_gradients = contextlib.ExitStack()
+        self._on_inputs = contextlib.ExitStack()
         weakref.finalize(self, self._on_gradients.close).atexit = False
         weakref.finalize(self, self._on_inputs.close).atexit = False
 
     def begin_epoch(self, setting: Setting) -> None:
         self.close()
-        self._setting, self._is_first_step = setting, True
+        self._setting = setting
+        self._is_first_step = True
         self._had_effects = self._began_untouched = self.is_out_of_step = False
         if setting.uneven == "free":
             return

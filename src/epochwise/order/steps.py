@@ -84,7 +84,9 @@ class Step:
     @property
     def ids(self) -> list[int]:
         """A number for each real sample. It is the same on any layout, and new in each pass."""
-        batch, seen, ids = self.batch, Counter[int](), []
+        batch = self.batch
+        seen = Counter[int]()
+        ids = []
         for row in batch.rows[: self.count]:
             ids.append(derive(self.seed, *batch.places[row], seen[row], batch.repeats_left))
             seen[row] += 1

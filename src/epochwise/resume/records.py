@@ -28,7 +28,7 @@ def outline(value: Any, depth: int = 0) -> tuple[Any, ...]:
 def outline_with_losses(output: Any, batch: Any) -> tuple[Any, ...]:
     """Like `outline` for a step's output, but it keeps single numbers, such as losses, that are not from the batch."""
     keys = {key for each in _within(batch) if isinstance(each, Mapping) for key in each}
-    numbers = {number for each in _within(batch) if (number := _single_number(each)) is not None}
+    numbers = {number for number in map(_single_number, _within(batch)) if number is not None}
     return _outline(output, 0, (keys | set(_RECORD_KEYS), numbers))
 
 

@@ -198,7 +198,8 @@ class Resumer(EngineHooks):
         stoppers = [part.thing for part in self._parts.values() if isinstance(part.thing, EarlyStopping)]
         has_stopped = self._pending is None and any(each.counter >= each.patience for each in stoppers)
         if (has_stopped or self._adapter.counters.is_done()) and self._control.rank == 0:
-            data, marks = self._trainer.state.dataloader, (checkpoint.extra.get("data"), self._data_mark)
+            data = self._trainer.state.dataloader
+            marks = (checkpoint.extra.get("data"), self._data_mark)
             warn_of_other_data(self._feed, data, self._feed.run.role.uneven, self._checkpointer.folder, marks)
         position = self._mark_of_position()
         with self._checkpointer.undoing_changes(checkpoint):

@@ -22,7 +22,8 @@ class Starts:
 
     def __init__(self, trainer: Engine, parts: Mapping[str, Part], validations: Validations) -> None:
         self.observed: dict[str, dict[str, Observation]] = {}  # by event, then by label
-        self._trainer, self._validations = trainer, validations
+        self._trainer = trainer
+        self._validations = validations
         self._optimizers = {name: part.thing for name, part in parts.items() if isinstance(part, Optimizer)}
         values = [each for each in parts.values() if isinstance(each, Values) and each.thing is trainer]
         self._values = values[0] if values else None

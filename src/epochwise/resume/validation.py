@@ -68,7 +68,9 @@ class Candidate:
 
 class Validations:
     def __init__(self, trainer: Engine, control: ControlGroup, preemption: Preemption) -> None:
-        self._trainer, self._control, self._preemption = trainer, control, preemption
+        self._trainer = trainer
+        self._control = control
+        self._preemption = preemption
         events = (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
         self.candidates = {event.name: self._candidates_on(event) for event in events}  # by event, then by label
         own = [

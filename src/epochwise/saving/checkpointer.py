@@ -88,7 +88,8 @@ class Checkpointer:
         generators: Iterable[Any] = (),
         left_out: Iterable[Part] = (),
     ) -> None:
-        self.folder, self.control = folder, control
+        self.folder = folder
+        self.control = control
         self.holdings = Holdings(parts, generators, left_out)
         self.signals = Preemption()
         self._files = CheckpointFiles(folder)
@@ -241,7 +242,8 @@ class Checkpointer:
             except OSError as error:
                 self._files.reject(path, error)
                 continue
-            self._shards, self._saves = [shards], content.get("saves", 0)
+            self._shards = [shards]
+            self._saves = content.get("saves", 0)
             extra = content["extra"] if version > 2 else {key: content[key] for key in content.keys() - _OWN_KEYS}
             return Checkpoint(path, version, from_plain(extra, None, self.devices), content | {"parts": states})
         return None

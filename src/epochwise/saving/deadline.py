@@ -52,7 +52,8 @@ class Deadline:
         try:
             yield
         finally:
-            self._saved_at, self._saving_since = time.monotonic(), None
+            self._saved_at = time.monotonic()
+            self._saving_since = None
 
     def close(self) -> None:
         self._is_closed = True
@@ -88,7 +89,8 @@ class Deadline:
             limit, what = SECONDS_FOR_DATA, "no batch has come for"
         else:
             since = began
-            limit, what = max(SECONDS_FOR_A_STEP, 3 * self._longest_step), "no save was reached for"
+            limit = max(SECONDS_FOR_A_STEP, 3 * self._longest_step)
+            what = "no save was reached for"
         return f"{what} {limit:.0f} s" if now - max(since, began) > limit else None
 
 

@@ -44,7 +44,8 @@ def read_verified(path: Path, classes: Sequence[Any] = ()) -> dict[str, Any]:
 
 class CheckpointFiles:
     def __init__(self, folder: Path) -> None:
-        self.last, self.previous = folder / "resume.pt", folder / "resume.previous.pt"
+        self.last = folder / "resume.pt"
+        self.previous = folder / "resume.previous.pt"
         self._damaged: dict[Path, str] = {}
 
     def write(self, checkpoint: dict[str, Any]) -> None:

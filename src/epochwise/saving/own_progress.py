@@ -23,7 +23,9 @@ class OwnProgress:
     """Saves and restores this rank's file. It leaves out the parts in `constant`, which do not change in an epoch."""
 
     def __init__(self, checkpointer: Checkpointer, every: int | None, constant: Collection[str] = ()) -> None:
-        self._checkpointer, self._every, self._constant = checkpointer, every, constant
+        self._checkpointer = checkpointer
+        self._every = every
+        self._constant = constant
         self._start: str | None = None  # the id of the checkpoint that the ranks' files build on
         self._unsaved = 0  # the cases since the last save
         self._next_look = 0.0
@@ -35,7 +37,8 @@ class OwnProgress:
 
     def overlay(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint, updated with what this rank has saved in its own file since."""
-        control, self._start = self._checkpointer.control, checkpoint.extra.get(_START)
+        control = self._checkpointer.control
+        self._start = checkpoint.extra.get(_START)
         own = self._checkpointer.read_own().get(str(control.rank))
         if own is None or (own["start"], own["ranks"]) != (self._start, control.ranks):
             return checkpoint

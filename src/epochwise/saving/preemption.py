@@ -72,7 +72,8 @@ class Preemption:
 
     def close(self) -> None:
         """Stop listening. A signal that has not been obeyed is forgotten, so call `heard` first."""
-        handlers, self._joined = self._handlers, None
+        handlers = self._handlers
+        self._joined = None
         if handlers is not None:
             handlers.users -= 1
             if handlers.users == 0 and _is_main_thread():

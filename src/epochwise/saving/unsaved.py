@@ -33,7 +33,8 @@ class UnsavedState:
     """Warns of changing state that no part saves. `roots` returns what the job's code refers to now, by name."""
 
     def __init__(self, roots: Callable[[], Mapping[str, Any]], parts: Iterable[Part]) -> None:
-        self._roots, self._parts = roots, list(parts)
+        self._roots = roots
+        self._parts = list(parts)
         self._at_start = dict(self._marks())
         self._named: set[str] = set()
         self._saves = 0

@@ -67,7 +67,8 @@ def _imports(code: CodeType) -> tuple[str, ...]:
 
 def inner_imports(function: FunctionType) -> list[str]:
     """The modules that a user's function imports as it runs."""
-    module, package = function.__globals__.get("__name__"), function.__globals__.get("__package__")
+    module = function.__globals__.get("__name__")
+    package = function.__globals__.get("__package__")
     if is_library(module):
         return []
     # An import is taken to be relative if the function's package holds such a module.

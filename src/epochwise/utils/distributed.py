@@ -118,7 +118,8 @@ def latest_sums() -> tuple[Sum, ...]:
     sums = []
     for entry in pickle.loads(dump(includeStackTraces=False)).get("entries", [])[-_LATEST:]:
         if entry["profiling_name"] == "gloo:all_reduce":
-            group, elements = f"{entry['process_group'][0]} gloo", sum(map(math.prod, entry["input_sizes"]))
+            group = f"{entry['process_group'][0]} gloo"
+            elements = sum(map(math.prod, entry["input_sizes"]))
             sums.append(Sum(group, entry["collective_seq_id"], elements, entry["retired"]))
     return tuple(sums)
 

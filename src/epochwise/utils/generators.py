@@ -105,7 +105,8 @@ class _Turns:
             os.register_at_fork(after_in_child=self.start_afresh)
 
     def start_afresh(self) -> None:
-        self._lock, self._holder = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._holder = 0
 
     @contextmanager
     def own_turn(self) -> Iterator[None]:

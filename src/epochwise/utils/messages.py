@@ -87,7 +87,9 @@ class Once:
 def brief(value: object) -> str:
     """A repr that is short enough for a message but keeps file names whole."""
     shortener = reprlib.Repr()
-    shortener.maxstring, shortener.maxother, shortener.maxdict = 300, 160, 8
+    shortener.maxstring = 300
+    shortener.maxother = 160
+    shortener.maxdict = 8
     return shortener.repr(value)
 
 
