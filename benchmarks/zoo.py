@@ -128,10 +128,11 @@ def small_images(tuned):
 SHAPES = [
     Shape("Four pos/neg crops", "one channel", pos_neg, samples=4),
     Shape("Four pos/neg crops, augmented", "one channel", augmented_pos_neg, samples=4),
-    Shape("One random crop", "one channel", random_crop),
+    # Sixteen of its records take 50 ms, of which the start of the engine's run would be a tenth.
+    Shape("One random crop", "one channel", random_crop, epoch=32),
     Shape("One random crop, normalised", "one channel", normalized_crop),
-    Shape("Large crop of 7 channels", "four channels", large_crop, LARGE, batch=1, epoch=8),
+    Shape("Large crop of 7 channels", "four channels", large_crop, LARGE, batch=1, epoch=4),
     # Its rare transforms take most of the time, so it needs more records for a steady mean.
-    Shape("Crop by a helper volume", "one channel", helper_crop, epoch=12, turn_seconds=2),
-    Shape("2D images", "slices", small_images, SLICE, batch=256, epoch=1024),
+    Shape("Crop by a helper volume", "one channel", helper_crop, epoch=8, turn_seconds=2),
+    Shape("2D images", "slices", small_images, SLICE, batch=256, epoch=512),
 ]
