@@ -12,6 +12,7 @@ NAMES = (
     "crop_views",
     "deferred_voxels",
     "flip_traces",
+    "header_stacks",
     "huge_pages",
     "idle_transforms",
     "label_index",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from monai import transforms as T
+from monai.data import MetaTensor
 
 KEYS = ("image", "label")
 VALIDATION_IDS = (100, 101, 102)
@@ -95,6 +96,8 @@ def wrong_voxels(batch, plan):
             found = batch[key].as_subclass(torch.Tensor)[row]
             if found.dtype != expected.dtype or not torch.equal(found, expected):
                 lines.append(f"the {key} of record {sample.id}")
+        if batch["image"].meta["number"].reshape(-1)[row] != sample.id:
+            lines.append(f"the header of record {sample.id}")
         if "helper" in batch and batch["helper"][row] != sample.id + 1:
             lines.append(f"the helper of record {sample.id}")
     return lines
@@ -110,6 +113,7 @@ class Scan(T.Transform):
         if record["id"] in self.bad:
             raise ValueError(f"scan {record['id']} is unreadable")
         image, label = _typed(*_stretches(record["id"], self.shape), self.label_type)
+        image = MetaTensor(image, meta={"number": np.array(record["id"], np.int32)})  # as in a file's header
         return {"id": record["id"], "image": image, "label": label}
 
 
