@@ -33,4 +33,5 @@ def test_headers_are_stacked_as_by_monai_and_the_samples_keep_theirs(off, monkey
     batch, _ = stacking.collate_into(Buffers(), list_data_collate, samples)
     assert_same(batch, list_data_collate(samples))
     assert_same(samples, [sample(number) for number in range(3)])
-    assert [list(each) for each in taken] == ([] if off else [["scalar", "matrix", "empty"]])
+    stacked = {field for header in taken for field, stack in header.items() if stack is not None}
+    assert stacked == (set() if off else {"scalar", "matrix", "empty"})

@@ -1,6 +1,6 @@
 """A NIfTI header puts dozens of tiny arrays into a volume's metadata, and collation makes a tensor of each one.
 
-numpy stacks them in one call for each field. MONAI gets an empty text in their place, so the fields keep their order.
+numpy stacks them in one call for each field, and MONAI collates the rest.
 """
 
 from collections.abc import Hashable
@@ -11,16 +11,28 @@ from monai.data import MetaTensor
 
 _DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int16", "int32", "int64", "uint8")))
 
+Header = dict[Hashable, torch.Tensor | None]  # None for a field that is left to MONAI
 
-def take_arrays(volumes: list[MetaTensor]) -> dict[Hashable, torch.Tensor]:
-    """The stack of each field that is the same kind of array in all. The volumes get metadata without those arrays."""
-    stacks = {}
-    for field, first in volumes[0].meta.items():
-        if type(first) is np.ndarray and first.dtype in _DTYPES:
-            column = [each.meta.get(field) for each in volumes]
-            if all(type(x) is np.ndarray and x.dtype == first.dtype and x.shape == first.shape for x in column):
-                stacks[field] = torch.from_numpy(np.array(column, order="C"))
-    blanks = dict.fromkeys(stacks, "")
+
+def take_arrays(volumes: list[MetaTensor]) -> Header:
+    """The fields that all volumes have, in MONAI's order. The volumes get metadata without those that are stacked."""
+    fields = set.intersection(*(set(each.meta.keys()) for each in volumes))
+    header = {field: _stack([each.meta[field] for each in volumes]) for field in fields}
+    left = [field for field, stack in header.items() if stack is None]
+    if not left:  # MONAI would take the volumes to have no metadata.
+        return {}
     for volume in volumes:
-        volume.meta = volume.meta | blanks
-    return stacks
+        volume.meta = {field: volume.meta[field] for field in left}
+    return header
+
+
+def put_back(header: Header, batch: MetaTensor) -> None:
+    batch.meta = {field: batch.meta[field] if stack is None else stack for field, stack in header.items()}
+
+
+def _stack(column: list[object]) -> torch.Tensor | None:
+    first = column[0]
+    if type(first) is not np.ndarray or first.dtype not in _DTYPES:
+        return None
+    alike = all(type(each) is np.ndarray and each.dtype == first.dtype and each.shape == first.shape for each in column)
+    return torch.from_numpy(np.array(column, order="C")) if alike else None

@@ -3,7 +3,7 @@
 The function itself gets a stand-in of one voxel for each, so all else that it does stays its own.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from monai.data import MetaTensor, list_data_collate
 
 from epochwise.cache.crops.deferred import Deferred, computed, holder_of
 from epochwise.loading.buffers import Buffers
-from epochwise.loading.headers import take_arrays
+from epochwise.loading.headers import Header, put_back, take_arrays
 from epochwise.utils.batches import outside_worker
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain, with_meta
@@ -38,7 +38,7 @@ def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: 
             holder, last = holder[last], key
         holder[last] = with_meta(stack, holder[last])
         if stacker.headers.get(path):
-            holder[last].meta.update(stacker.headers[path])
+            put_back(stacker.headers[path], holder[last])
         batch = batch if path else holder[0]
     return batch, [row for row, item in enumerate(items) for _ in item] if splices else range(len(items))
 
@@ -47,7 +47,7 @@ class _Stacker:
     def __init__(self, buffers: Buffers | None, *, takes_headers: bool) -> None:
         self._buffers = buffers
         self._takes_headers = takes_headers
-        self.headers: dict[Path, dict[Hashable, torch.Tensor]] = {}
+        self.headers: dict[Path, Header] = {}
         self.stacks: dict[Path, torch.Tensor] = {}
 
     def with_stand_ins(self, column: list[Any], path: Path) -> list[Any]:
