@@ -28,13 +28,14 @@ _POLL_SECONDS = 0.005
 _AT_A_STEP = "to agree on what comes next"
 _LOST_CONTACT = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
 
-# Held here and not by its owner: a forked worker that collected a group would wait for threads it does not have.
+# The process groups, by the id of their `ControlGroup`. They are held here so that a forked worker never frees one:
+# that would wait for gloo's threads, which do not exist in the worker.
 _groups: dict[int, dist.ProcessGroup] = {}
 _in_use: "weakref.WeakSet[ControlGroup]" = weakref.WeakSet()
 
 
 class ControlGroup:
-    """With one rank there is no group, and each call answers at once."""
+    """The collectives by which a job's ranks agree. With one rank there is no group, and each call returns at once."""
 
     def __init__(
         self,
@@ -49,9 +50,10 @@ class ControlGroup:
         self.rank = rank
         self.ranks = len(members)
         self._store = store
-        self.users_groups: list[dist.ProcessGroup] = []  # those on which DDP may be waiting for this rank
-        self.devices: dict[str, torch.device] = {}  # this rank's own, by type
-        # A rank that fails in a step sends a status next, which must not meet the others' sums.
+        self.users_groups: list[dist.ProcessGroup] = []  # the groups in which DDP may be waiting for this rank
+        self.devices: dict[str, torch.device] = {}  # this rank's devices, by type
+        # A second group, for the sums inside a step. A rank that fails in a step sends a status next, and in one group
+        # that status would be matched with the sums of the other ranks.
         self.in_step: ControlGroup | None = None
         self.rounds = 0
         self.waiting_since: float | None = None
@@ -68,16 +70,16 @@ class ControlGroup:
 
     @property
     def store(self) -> dist.Store:
-        """This group's corner of the job's store. One rank alone has none."""
+        """This group's part of the job's store. A single rank has none."""
         assert self._store is not None
         return self._store
 
     def serves(self, members: Sequence[int]) -> bool:
-        """False for other members, or once the process group has been replaced."""
+        """Whether this group can be reused: it has these members, and the default process group is still the same."""
         return self.members == list(members) and (self._world is None or self._world() is dist.group.WORLD)
 
     def post(self, row: Sequence[int] | np.ndarray) -> Round:
-        """Send this rank's row without waiting for the others. All rows of a round have one size."""
+        """Send this rank's row without waiting for the others. The rows of all ranks must have the same size."""
         own = row if isinstance(row, np.ndarray) else np.array(row, np.int64)
         if self.ranks == 1:
             return Round(None, own[None])
@@ -93,7 +95,7 @@ class ControlGroup:
         return sent.rows
 
     def settle(self) -> None:
-        """Wait until nothing is on its way, so that the process may exit."""
+        """Wait until the latest rounds have completed, so that the process may exit."""
         for sent in self._latest:
             self.collect(sent)
         if self.in_step is not None:
@@ -128,7 +130,10 @@ class ControlGroup:
             self._wait(_groups[id(self)].allreduce([tensor]), number, _AT_A_STEP)
 
     def go_on_without(self, sent: Round) -> None:
-        """This rank leaves in mid-step and does not wait for `sent`. Others that are inside DDP will never answer."""
+        """Tell the deadlock detector that this rank has left in mid-step, and does not wait for `sent`.
+
+        Ranks that are inside DDP will never answer that round, and the detector must then end their wait.
+        """
         if self.ranks > 1:
             self._detector.note_left(self.label, Progress(tuple(self.members), sent.number), sent.arrived)
 
@@ -139,19 +144,22 @@ class ControlGroup:
         """The error of the first rank that has left, if any has, or that of a deadlock."""
         if self.ranks > 1 and (verdict := self._detector.take_verdict()) is not None:
             return verdict
-        with contextlib.suppress(RuntimeError):  # the store has gone with its rank
+        with contextlib.suppress(RuntimeError):  # The store is gone if the rank that served it has exited.
             if self._store is not None and self.store.check(["failure"]):
                 rank, _, text = self.store.get("failure").decode().partition(" ")
                 return EpochwiseError(f"Stopped because {self.name([int(rank)])} failed. {text}")
         return None
 
     def blame(self, rank: int, reason: str) -> None:
-        """Only the first reason is kept."""
+        """Record in the store that `rank` has failed. Only the first failure is kept."""
         with contextlib.suppress(RuntimeError):
             self.store.compare_set("failure", "", f"{rank} {reason}")
 
     def look_for_failure(self) -> None:
-        """For ranks that do not talk at each step. It asks the store once a second at most."""
+        """Raise if another rank has failed, for ranks that do not talk at each step.
+
+        It checks once a second at most.
+        """
         if self.ranks > 1 and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + 1.0
             if (error := self.failure()) is not None:
@@ -175,13 +183,14 @@ class ControlGroup:
                     disconnect(group)
                 wait_until(lambda: self._count("left") >= self.ranks, grace)
             self.store.add("gone", 1)
-            if self.members[self.rank] == 0:  # it may serve the store that the others are still reading
+            # Rank 0 may serve the store, so it stays until the others have read the reason.
+            if self.members[self.rank] == 0:
                 wait_until(lambda: self._count("gone") >= self._count("left"), grace)
         for each in filter(None, (self, self.in_step)):
             disconnect(_groups[id(each)])
 
     def withdraw(self) -> None:
-        """Take no more part in this group, and end the waits of all ranks in it. That is no failure."""
+        """Leave this group, and end the waits of all ranks in it, without reporting a failure."""
         if self.ranks > 1:
             with contextlib.suppress(RuntimeError):
                 self.store.set(f"withdrawn from {self.label}", "")
@@ -193,7 +202,7 @@ class ControlGroup:
         return False
 
     def _pack(self, value: object) -> np.ndarray:
-        large: list[torch.Tensor] = []  # and those that are on an accelerator
+        large: list[torch.Tensor] = []  # `encode` puts large tensors here, and those that are on an accelerator.
         entry = b"".join(encode(value, None, large))  # The codec is quicker than torch with many small tensors.
         if not large:
             return np.frombuffer(bytearray(entry), np.uint8)
@@ -204,7 +213,7 @@ class ControlGroup:
         return np.frombuffer(file.getbuffer(), np.uint8)
 
     def _unpack(self, data: np.ndarray) -> Any:
-        if data[:2].tobytes() != b"PK":  # All that torch saves begins with these letters.
+        if data[:2].tobytes() != b"PK":  # `torch.save` writes a zip file, which begins with these letters.
             return decode(data.tobytes(), None)
         entry, large, kinds = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
         return decode(entry, None, outside=[each.to(self.devices.get(kind, kind)) for each, kind in zip(large, kinds)])
@@ -230,7 +239,8 @@ class ControlGroup:
         try:
             with exchanging(purpose, self.label, Progress(tuple(self.members), number)):
                 while not work.is_completed():
-                    with contextlib.suppress(RuntimeError):  # a slice ran out, or an error that `_wait` raises
+                    # This raises when the slice is over. A real error is raised again by `_wait`.
+                    with contextlib.suppress(RuntimeError):
                         work.wait(_SLICE)
                     if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
                         raise error
@@ -239,7 +249,7 @@ class ControlGroup:
 
 
 def blame_everywhere(reason: str, but_for: ControlGroup) -> None:
-    """This rank has failed, and the others may be waiting in any of its groups."""
+    """Report this rank's failure in all its other groups, because the other ranks may be waiting in any of them."""
     for control in list(_in_use):
         if control.store is not but_for.store and control.serves(control.members):
             control.blame(control.rank, reason)
@@ -248,7 +258,7 @@ def blame_everywhere(reason: str, but_for: ControlGroup) -> None:
 def wait_until(
     condition: Callable[[], bool], seconds: float, each_second: Callable[[float], None] | None = None
 ) -> bool:
-    # `Store.wait` would do, but it ignores Ctrl-C and fills the log when it times out.
+    # This polls, because `Store.wait` ignores Ctrl-C and fills the log when it times out.
     began, whole_seconds = time.monotonic(), 0
     while not condition():
         waited = time.monotonic() - began

@@ -1,9 +1,9 @@
 """Ends a job whose ranks wait for each other in a circle, and says where.
 
-Every process group numbers its collectives. Suppose that rank A waits in number n of one group, which rank B has not
-begun, and B waits in number m of another, which A has not begun. Then neither can ever go on. Nor can they if they wait
-in different calls that have the same number. That is a proof and not a timeout: a rank that is only slow waits for
-nothing, so it is in no circle.
+Every process group numbers its collectives. Suppose that rank A waits in collective n of one group, which rank B has
+not begun, and B waits in collective m of another, which A has not begun. Then neither can ever go on. The same holds if
+they wait in different calls that have the same number. This is a proof and not a timeout: a rank that is only slow
+waits for nothing, so it is in no circle.
 
 A thread in each process looks at the training thread twice a second. It uses the job's store only during a wait.
 """
@@ -38,9 +38,9 @@ from epochwise.utils.messages import EpochwiseError, name_ranks
 
 _TICK_SECONDS = 0.5
 _STALE_TICKS = 3  # A rank that has not renewed its entry for this long no longer waits.
-_CONFIRMING_TICKS = _STALE_TICKS + 2  # A circle that lasts this long rests on no entry that is out of date.
-_READING_TICKS = 2  # By then, all ranks have read a verdict.
-_RAISING_TICKS = 5  # By then, those that wait for us have raised it, also in a roll call.
+_CONFIRMING_TICKS = _STALE_TICKS + 2  # A circle that lasts this long cannot be based on a stale entry.
+_READING_TICKS = 2  # the time for all ranks to read a verdict
+_RAISING_TICKS = 5  # the time for the ranks that wait inside epochwise to raise it, even in a roll call
 _GRACE_TICKS = 8
 
 _RULE = "Every rank must reach the same collectives in the same order."
@@ -58,7 +58,11 @@ Waits = list[tuple[int, Wait]]  # each with its rank
 
 
 def deadlocked(waits: Waits) -> Waits:
-    """The waits that can never end. Our own counts are exact. A circle without them needs whole groups to be stuck."""
+    """The waits that can never end.
+
+    The counts of epochwise's own groups are exact, so a circle that includes a wait in one of them is proof enough.
+    Gloo's counts can be off, so any other circle counts only if all members of its groups are stuck.
+    """
     circle = _circle(waits, whole_groups=False)
     if any(wait.kind in (Kind.EXCHANGE, Kind.LEFT) for _, wait in circle):
         return circle
@@ -66,9 +70,12 @@ def deadlocked(waits: Waits) -> Waits:
 
 
 def _circle(waits: Waits, *, whole_groups: bool) -> Waits:
-    while len(blocked := [each for each in waits if _is_blocked(*each, waits, whole_groups)]) < len(waits):
+    # Drop the waits that nothing blocks, until each of those that are left is blocked by another of them.
+    while True:
+        blocked = [(rank, wait) for rank, wait in waits if _is_blocked(rank, wait, waits, whole_groups)]
+        if len(blocked) == len(waits):
+            return waits
         waits = blocked
-    return waits
 
 
 def _is_blocked(rank: int, wait: Wait, waits: Waits, whole_groups: bool) -> bool:
@@ -89,7 +96,7 @@ def _is_blocked(rank: int, wait: Wait, waits: Waits, whole_groups: bool) -> bool
 
 
 def _sizes_differ(wait: Wait, other: Wait, group: str) -> bool:
-    """Gloo may finish an all-reduce of unequal sizes on the rank with the smaller one. The other waits for ever."""
+    """Whether two ranks gave one all-reduce different sizes. Gloo may end it on the smaller, while the other hangs."""
     unfinished = {each.number: each.elements for each in wait.sums if each.group == group and not each.is_done}
     theirs = {each.number: each.elements for each in other.sums if each.group == group}
     return any(theirs.get(number, elements) != elements for number, elements in unfinished.items())
@@ -100,7 +107,7 @@ def _calls_differ(wait: Wait, other: Wait) -> bool:
     if not (wait.is_own_call and other.is_own_call) or wait.what == other.what:
         return False
     leads = [other.awaited[group].begun - own.begun for group, own in wait.awaited.items() if group in other.awaited]
-    # DDP begins several at once, so it may be ahead. A backward pass that is behind may just be slow.
+    # DDP begins several collectives at once, so it may be ahead. A backward pass that is behind may just be slow.
     return all(lead == 0 or (lead > 0 and wait.kind == Kind.COLLECTIVE) for lead in leads)
 
 
@@ -120,7 +127,7 @@ def _report(waits: Waits) -> str:
 class _Entry:
     """What a waiting rank tells the others."""
 
-    name: str  # It is new for each wait.
+    name: str  # a random id, which is new for each wait
     tick: int
     waits: list[Wait]
     sums: tuple[Sum, ...] | None = None
@@ -131,18 +138,21 @@ def _waits_of(entries: dict[int, _Entry]) -> Waits:
 
 
 class Detector:
-    """One for each process, for as long as its default process group lasts."""
+    """The thread that watches for deadlocks. Each process has one, for as long as its default process group lasts."""
 
     def __init__(self) -> None:
-        self.begun: dict[str, int] = {}  # by name: the collectives that each of our own groups has begun
+        self.begun: dict[str, int] = {}  # for each of epochwise's groups, the collectives that this rank has begun
         self.thread = threading.get_ident()
         self.device: int | None = None
-        self._pid, self._world = os.getpid(), weakref.ref(dist.group.WORLD)
-        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._pid = os.getpid()
+        self._world = weakref.ref(dist.group.WORLD)
+        self._rank = dist.get_rank()
+        self._ranks = dist.get_world_size()
         self._store: dist.Store | None = None
         self._left: list[tuple[Wait, Callable[[], bool]]] = []
         self._verdict: str | None = None
-        self._renewals: dict[int, tuple[int, int]] = {}  # by rank: its latest tick, and ours when we first read it
+        # For each rank, the latest tick in its entry, and this rank's tick when it first read that.
+        self._renewals: dict[int, tuple[int, int]] = {}
         self._place: object = None
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="epochwise-deadlocks", daemon=True)
@@ -154,17 +164,17 @@ class Detector:
         return self._pid == os.getpid() and has_group() and self._world() is dist.group.WORLD
 
     def take_verdict(self) -> EpochwiseError | None:
-        """The error for a deadlock that this rank has been found in. It is given once."""
+        """The error for a deadlock that this rank is in, if one was found. Only the first call returns it."""
         verdict, self._verdict = self._verdict, None
         return None if verdict is None else EpochwiseError(verdict)
 
     def note_left(self, group: str, progress: Progress, is_answered: Callable[[], bool]) -> None:
-        """This rank leaves a loop in mid-step, and goes on without waiting for the answer of the others."""
+        """Note that this rank has left a loop in mid-step, without waiting for the other ranks to answer."""
         wait = Wait(Kind.LEFT, "gone from the loop", users_line(sys._getframe()), {group: progress}, self._counts())
         self._left = [*(each for each in self._left if not each[1]()), (wait, is_answered)]
 
     def note_failed(self) -> None:
-        """This rank has left because of an error, which is the better thing to tell the others."""
+        """Forget that this rank has left a loop, because its error tells the other ranks more than a deadlock would."""
         self._left = []
 
     def _counts(self) -> dict[str, int]:
@@ -173,8 +183,10 @@ class Detector:
     def _own_waits(self) -> list[Wait]:
         waits = [each for each, is_answered in self._left if not is_answered()]
         counts = self._counts()
-        before, self._place = self._place, (place_of(self.thread), counts)
-        wait = wait_of(self.thread, self.device) if self._place == before else None  # A closer look costs more.
+        before = self._place
+        self._place = (place_of(self.thread), counts)
+        # `wait_of` is costly, so it is called only if the thread has not moved since the last tick.
+        wait = wait_of(self.thread, self.device) if self._place == before else None
         if wait is not None and self._counts() == counts:
             waits.append(replace(wait, begun=counts))
         return waits
@@ -184,15 +196,18 @@ class Detector:
         circle: Waits = []
         confirmed = 0
         while not self._stopping.wait(_TICK_SECONDS) and self.is_current:
-            # The process group may be destroyed at any moment, and the store goes with its rank.
+            # The process group may be destroyed at any moment, and the store is gone once the rank that serves it
+            # exits.
             with contextlib.suppress(RuntimeError, ValueError, LookupError):
                 waits = self._own_waits()
                 if not waits or waits != entry.waits:
-                    entry, circle = _Entry(secrets.token_hex(8), entry.tick, waits), []
+                    entry = _Entry(secrets.token_hex(8), entry.tick, waits)
+                    circle = []
                     continue
                 entry = replace(entry, tick=entry.tick + 1)
                 everyone = self._exchange(entry)
-                before, circle = circle, deadlocked(_waits_of(everyone))
+                before = circle
+                circle = deadlocked(_waits_of(everyone))
                 if not circle and entry.sums is None and len(everyone) == self._ranks:
                     entry = replace(entry, sums=latest_sums())
                 confirmed = confirmed + 1 if circle and circle == before else 0
@@ -204,7 +219,9 @@ class Detector:
                     entry = replace(entry, waits=[])
 
     def _exchange(self, own: _Entry) -> dict[int, _Entry]:
-        """The entries of the ranks that are still waiting: those that have written a new one of late."""
+        """Publish this rank's entry, and return those of the ranks that are still waiting, as they keep
+        renewing them.
+        """
         store, keys = self._connected(), [f"wait {rank}" for rank in range(self._ranks)]
         store.set(keys[self._rank], pickle.dumps(own))  # type: ignore[arg-type]
         entries = {rank: pickle.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
@@ -222,10 +239,13 @@ class Detector:
         logging.getLogger("epochwise").error(f"epochwise: {verdict}")
         stuck = wait_of(self.thread, self.device)
         if stuck is None or stuck.kind == Kind.EXCHANGE:
-            self._stopping.wait(_TICK_SECONDS * _READING_TICKS)  # This rank's exit must not free the others before.
-            self._verdict, self._left = verdict, []
-            return  # Our own waits ask for the verdict.
-        self._verdict, self._left = verdict, []
+            # Let the others read the verdict first. If this rank exited sooner, they would see only a lost connection.
+            self._stopping.wait(_TICK_SECONDS * _READING_TICKS)
+            self._verdict = verdict
+            self._left = []
+            return  # A wait inside epochwise polls for the verdict, and raises it.
+        self._verdict = verdict
+        self._left = []
         if self._stopping.wait(_TICK_SECONDS * _RAISING_TICKS):
             return
         for group in gloo_groups(users_groups()):
@@ -244,7 +264,7 @@ _detector: Detector | None = None
 
 
 def detector() -> Detector:
-    """This process's. There must be a process group."""
+    """This process's detector, which is started on first use. There must be a process group."""
     global _detector
     if _detector is None or not _detector.is_current:
         _detector = Detector()
@@ -257,7 +277,7 @@ def take_verdict() -> EpochwiseError | None:
 
 
 def watch_this_thread() -> None:
-    """Say that the calling thread trains. The waits of others, such as a prefetcher's, prove nothing."""
+    """Make the detector watch the calling thread. The waits of other threads, such as a prefetcher's, prove nothing."""
     if has_group() and dist.get_world_size() > 1:
         watching = detector()
         watching.thread = threading.get_ident()

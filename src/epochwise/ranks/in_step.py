@@ -2,8 +2,8 @@
 
     frame:  checksum of the purpose and the size | the purpose, as text | the tensor, if it fits
 
-Gloo needs frames of one size on all ranks, also from ranks that have come for different purposes. So the size depends
-only on what the ranks have agreed on before: it is what was needed the last time after the same exchange.
+Gloo needs frames of one size on all ranks, even from ranks that have come for different purposes. So the size depends
+only on what the ranks have agreed on before: it is the size that followed the previous exchange the last time.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,12 @@ _LEAST, _MOST = 64, 2**16  # bytes of a tensor in a frame
 
 
 class StepChannel:
-    """For the steps of one run."""
+    """The exchanges inside the steps of one run."""
 
     def __init__(self, group: ControlGroup, device_group: dist.ProcessGroup | None = None) -> None:
-        self.device_group = device_group  # the user's, if it can carry tensors that are on an accelerator
-        self.rank, self.ranks = group.rank, group.ranks
+        self.device_group = device_group  # the user's group, if it can carry tensors that are on an accelerator
+        self.rank = group.rank
+        self.ranks = group.ranks
         self.step = 0
         self._group = group
         self._previous = ""
@@ -42,7 +43,8 @@ class StepChannel:
         """As `gather`, and every rank's count. Counts stay on the host, so using one never waits for a GPU."""
         count_bytes = np.array([count], np.int64).view(np.uint8)
         own = tensor.detach().resolve_conj().contiguous()
-        data = own.as_strided((own.numel(),), (1,)).view(torch.uint8)  # NCCL and numpy lack some dtypes.
+        # The tensor travels as bytes, because NCCL and numpy lack some dtypes.
+        data = own.as_strided((own.numel(),), (1,)).view(torch.uint8)
         if own.is_cpu or self.device_group is None or not own.numel():
             rows = self.send(purpose, np.concatenate([count_bytes, data.cpu().numpy()]))()
             everyone = torch.from_numpy(rows[:, _COUNT:].flatten()).to(own.device)
@@ -60,7 +62,11 @@ class StepChannel:
         return self._group.exchange(value)
 
     def send(self, purpose: str, data: np.ndarray) -> Callable[[], np.ndarray]:
-        """Send bytes, and return the function that waits for a row from each rank. Call it at once for over 64."""
+        """Send bytes, and return a function that waits for a row from each rank.
+
+        For more than 64 bytes, call that function at once: data that does not fit the frame is sent by it, in a second
+        round.
+        """
         room = self._room_after.get(self._previous, _LEAST)
         self._room_after[self._previous] = max(len(data), _LEAST) if len(data) <= _MOST else _LEAST
         self._previous = purpose

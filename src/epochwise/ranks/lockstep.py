@@ -4,9 +4,9 @@
     status   v0 v1 v2 |      v3 |      v4 |
     step              s0        s1        s2
 
-Step 0 needs v0 for its weights and v1 to know whether it is the last. Each status is sent a step before it is
-needed, so nobody waits for it. With `syncs_each_step` it is sent after the step and awaited while the next batch
-loads, so that a request to stop is heard before another step runs.
+Step 0 needs the status v0 for its weights, and v1 to know whether it is the last. Each status is sent a step before it
+is needed, so nobody waits for it. With `syncs_each_step`, the status is sent after the step and awaited while the next
+batch loads, so that a request to stop is heard before another step runs.
 """
 
 import functools
@@ -68,21 +68,21 @@ class Lockstep:
     control: ControlGroup
     uneven: str
     seed: int
-    dealt: bool  # all ranks go through one source, so their fingerprints must match
+    dealt: bool  # whether all ranks read one source, so that their fingerprints must match
     origin_slots: int
-    fingerprint: int  # a rank that has run out repeats its last
+    fingerprint: int  # the latest one, which a rank that has run out of data keeps sending
     syncs_each_step: bool
-    compares: bool = True  # false if only the ends must match, as the records hold random augmentation
+    compares: bool = True  # False if the records hold random augmentation. Then only the length of the pass must match.
 
     def __post_init__(self) -> None:
         self._ahead: deque[_Slot] = deque()
         self._unsent: _Slot | None = None
         self._carrier: _Slot | None = None  # the status that may hold requests to stop
-        self._owed = False  # after each step, every rank sends exactly one status
+        self._owed = False  # whether this rank has yet to send the one status that follows each step
         self._ended = False
         self._number = 0
         self._held: list[Any] = []  # the last batch, for fillers
-        self._lacking = set(range(self.control.ranks))  # ranks that hold none yet
+        self._lacking = set(range(self.control.ranks))  # the ranks that have no batch yet to use as a filler
 
     def prime(self) -> None:
         while len(self._ahead) < (2 if self.syncs_each_step or self.control.ranks == 1 else 3):
@@ -91,7 +91,8 @@ class Lockstep:
     def next(self, stop: int = 0, *, needs_last: bool = False) -> Step | None:
         """The next step, or None at the end of the pass. `stop` asks the other ranks to stop.
 
-        A failure in the batch after it may hide that this step is the last. With `needs_last`, that is raised now.
+        If the following batch has failed to load, it is unknown whether this step is the last. With `needs_last`, that
+        failure is raised now and not at its own step.
         """
         if self._owed:
             self.send_stop(stop)
@@ -115,12 +116,14 @@ class Lockstep:
         return self._step(slot.batch, statuses, self._ends_pass(following), empty)
 
     def send_stop(self, stop: int) -> None:
-        self._carrier, self._owed = self._send(stop), False
+        self._carrier = self._send(stop)
+        self._owed = False
 
     def agree_on_stop(self, stop: int) -> int:
-        """After a step that is not the last: the request that all ranks act on now, or 0.
+        """The request to stop that all ranks act on now, or 0. Call it after each step but the last.
 
-        Without `syncs_each_step`, the others may be in the next step already, so one rank's request takes one more.
+        Without `syncs_each_step`, the other ranks may be in the next step already, so a request from one rank alone
+        takes effect a step later.
         """
         if self.syncs_each_step:
             self.send_stop(stop)
@@ -134,8 +137,9 @@ class Lockstep:
         return functools.reduce(operator.or_, stops, 0)
 
     def move_to(self, control: ControlGroup) -> None:
-        """Go on in another group, and say there what has been loaded ahead."""
-        self.control, self._carrier = control, None
+        """Continue in another group, and send the statuses of the batches that were loaded ahead again there."""
+        self.control = control
+        self._carrier = None
         for slot in self._ahead:
             self._post(slot)
 
@@ -152,13 +156,16 @@ class Lockstep:
         try:
             if not self._ended and (batch := next(self.batches, None)) is not None:
                 slot = _Slot(batch, _State.LOADED if batch.loaded else _State.EMPTY)
-        except Exception as raised:  # it is raised at its own step, on all ranks together
-            slot.state, slot.error = _State.FAILED, raised
-        self._ended, self.fingerprint = slot.state >= _State.ENDED, slot.batch.fingerprint
+        except Exception as raised:  # The error is kept, and raised at its own step on all ranks together.
+            slot.state = _State.FAILED
+            slot.error = raised
+        self._ended = slot.state >= _State.ENDED
+        self.fingerprint = slot.batch.fingerprint
         return slot
 
     def _send(self, stop: int) -> _Slot:
-        slot, self._unsent = self._unsent or self._load(), None
+        slot = self._unsent or self._load()
+        self._unsent = None
         batch = slot.batch
         origins = [number for origin in batch.origins for number in origin]
         samples = len(batch.rows) if batch.records else 0
@@ -179,8 +186,10 @@ class Lockstep:
 
     def _statuses(self, slot: _Slot) -> list[_Status]:
         if slot.sent is not None:
-            rows, fixed = self.control.collect(slot.sent).tolist(), len(_Status._fields) - 1
-            slot.statuses, slot.sent = [_Status._make([*row[:fixed], row[fixed:]]) for row in rows], None
+            rows = self.control.collect(slot.sent).tolist()
+            fixed = len(_Status._fields) - 1
+            slot.statuses = [_Status._make([*row[:fixed], row[fixed:]]) for row in rows]
+            slot.sent = None
         return slot.statuses
 
     def _raise_if_wrong(self, slot: _Slot, statuses: list[_Status]) -> None:
@@ -224,7 +233,7 @@ class Lockstep:
                 for index in range(0, len(each.origins), 3)
                 if each.origins[index] >= 0
             ],
-            taken=max(each.taken for each in statuses),  # a rank that has run out has none
+            taken=max(each.taken for each in statuses),  # A rank that has run out of data reports 0.
             fingerprint=statuses[0].fingerprint if self.dealt else sum(each.fingerprint for each in statuses),
             skipped=[text for _, text in sorted((row, text) for each in failures for row, text in each.items())],
             last=last and any(counts),

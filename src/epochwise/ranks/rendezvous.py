@@ -1,4 +1,4 @@
-"""Meeting in a store that an earlier attempt of the job has used, as under `torchrun --max_restarts`."""
+"""Lets ranks meet in a store that an earlier attempt of the job has used, as under `torchrun --max_restarts`."""
 
 import contextlib
 import secrets
@@ -14,11 +14,16 @@ from epochwise.utils.messages import EpochwiseError, name_ranks
 
 
 class Handshake:
-    """An entry may be a dead process's. So each rank posts a random word, and has answered only once it has posted
-    the checksum of all current words. That checksum then names a corner of the store that nobody has used."""
+    """Finds out whether all ranks are present, although an entry in the store may be from a dead process.
+
+    Each rank posts a random word, and counts as present only once it has posted the checksum of all current words. That
+    checksum then serves as a prefix that nobody has used in the store.
+    """
 
     def __init__(self, store: Any, members: Sequence[int], own: int) -> None:
-        self._store, self._members, self._own = store, members, f"checksum {own}"
+        self._store = store
+        self._members = members
+        self._own = f"checksum {own}"
         self._words, self._sums = ([f"{kind} {each}" for each in members] for kind in ("word", "checksum"))
         self.checksum = ""
         store.set(self._own, "")
@@ -41,7 +46,7 @@ class Handshake:
 def register_rendezvous() -> None:
     """Makes `init_process_group(init_method="epochwise://")` work. It is `env://`, but safe after a restart."""
     if dist.is_available():
-        with contextlib.suppress(RuntimeError):  # the package has been imported before
+        with contextlib.suppress(RuntimeError):  # This raises if the package has been imported before.
             dist.register_rendezvous_handler("epochwise", _rendezvous)
 
 

@@ -53,7 +53,7 @@ def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable
 def side_group(
     control: ControlGroup, name: str, seconds: float | None, meanwhile: Callable[[], None] = lambda: None
 ) -> ControlGroup:
-    """Another group of the same ranks, for another thread. It hears of the same failures."""
+    """Another group of the same ranks, for another thread. It shares the store, and so hears of the same failures."""
     if control.ranks == 1:
         return ControlGroup(control.members)
 
@@ -84,7 +84,9 @@ class _RollCall:
     def __init__(
         self, members: tuple[int, ...], name: str, seconds: float | None, meanwhile: Callable[[float], None] | None
     ) -> None:
-        self._members, self._rank, self._meanwhile = members, members.index(dist.get_rank()), meanwhile
+        self._members = members
+        self._rank = members.index(dist.get_rank())
+        self._meanwhile = meanwhile
         self._prefix = name
         store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
         self._handshake = Handshake(store, members, dist.get_rank())
@@ -107,7 +109,7 @@ class _RollCall:
         return ControlGroup(self._members, self._rank, store, self._connect(label), label)
 
     def _connect(self, prefix: str) -> dist.ProcessGroup:
-        """In a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died since it answered."""
+        """Connect from a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died meanwhile."""
         store = dist.PrefixStore(f"{prefix}/gloo", job_store(own_connection=True))
         timeout = max(default_store().timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
         made = in_background(lambda: connect(store, self._rank, len(self._members), timeout))
@@ -128,7 +130,8 @@ class _RollCall:
         self._require_alive()
         if self._meanwhile is not None:
             self._meanwhile(waited)
-        # Until now, `meanwhile` may have been about to join the collective that another rank is in.
+        # The detector learns of this wait only after a delay, because until then `meanwhile` may still join a
+        # collective that another rank is in.
         if waited >= _SECONDS_TO_JOIN_IN and not self._is_watched:
             self._is_watched = True
             purpose = "to answer the roll call of a loop that it begins"

@@ -1,4 +1,4 @@
-"""One row of numbers from each rank to all ranks, over gloo, without waiting for it.
+"""Sends one row of numbers from each rank to all ranks, over gloo, without waiting for it.
 
 Gloo's all-gather goes round a ring, which takes W - 1 hops on W ranks. So larger groups gather the rows on their first
 rank, in one hop, and broadcast them down a tree, in log W hops.
@@ -20,8 +20,8 @@ class Round:
 
     work: dist.Work | None
     rows: np.ndarray  # one for each rank
-    number: int = 0  # among its group's collectives
-    marks: np.ndarray | None = None  # In a tree, each row comes with a 1.
+    number: int = 0  # its number among the group's collectives
+    marks: np.ndarray | None = None  # In a tree, each row is sent with a 1, so that a 0 shows a row that never came.
 
     def arrived(self) -> bool:
         work = self.work  # Another thread may be collecting it.
@@ -29,7 +29,7 @@ class Round:
 
     @property
     def is_whole(self) -> bool:
-        """Once it has arrived. If a rank has died, the first rank still broadcasts, but rows that it never got."""
+        """Whether the round, once it has arrived, has every row. The first rank broadcasts even if another has died."""
         return self.marks is None or bool(self.marks.all())
 
 

@@ -37,15 +37,15 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Wait:
-    """One rank cannot go on before others have caught up with it."""
+    """A wait of one rank, which cannot go on before other ranks have caught up with it."""
 
     kind: Kind
     what: str
     line: str  # of the user's code
     awaited: dict[str, Progress]  # by name: the groups that it may be waiting on
     begun: dict[str, int] = field(default_factory=dict)  # by name: the collectives that it has begun in each group
-    activity: float = 0.0  # This changes while the thread computes.
-    is_own_call: bool = False  # It waits for the collective that `what` names, which the other ranks must call too.
+    activity: float = 0.0  # the thread's CPU time, which changes while it computes
+    is_own_call: bool = False  # whether it waits for the collective that `what` names, which all must call
     sums: tuple[Sum, ...] = ()  # Its latest all-reduces. They are looked up only once all ranks are stuck.
 
 
@@ -54,7 +54,7 @@ _exchanges: dict[int, tuple[str, dict[str, Progress]]] = {}  # by thread
 
 @contextlib.contextmanager
 def exchanging(what: str, group: str, progress: Progress) -> Iterator[None]:
-    """Around a wait in one of our own groups."""
+    """Wrap a wait in one of epochwise's own groups, so that the deadlock detector sees it."""
     _exchanges[threading.get_ident()] = what, {group: progress}
     try:
         yield
@@ -63,13 +63,13 @@ def exchanging(what: str, group: str, progress: Progress) -> Iterator[None]:
 
 
 def place_of(thread: int) -> object:
-    """Something cheap that stays the same while the thread waits."""
+    """A value that is cheap to get, and stays the same while the thread waits."""
     frame = frame_of(thread)
     return _exchanges.get(thread) or (frame and (frame.f_code, frame.f_lasti))
 
 
 def wait_of(thread: int, device: int | None) -> Wait | None:
-    """None if the thread is not seen to wait for another rank. `device` is its GPU, if it uses one."""
+    """What the thread waits for, or None if it is not seen to wait for a rank. `device` is its GPU, if it uses one."""
     frame = frame_of(thread)
     if frame is None:
         return None
@@ -123,24 +123,31 @@ def _groups_of_call(frame: FrameType) -> list[dist.ProcessGroup]:
 
 
 def _group_being_made(frame: FrameType) -> dict[str, Progress]:
-    """A group that only its members make has no number, so nothing can be said of it."""
+    """What the frame waits for, if it is in `new_group`.
+
+    A group that only its members make has no number to compare.
+    """
     if frame.f_code.co_name != "_new_process_group_helper":
         return {}
-    name, members = frame.f_locals.get("group_name"), frame.f_locals.get("global_ranks_in_group")
+    name = frame.f_locals.get("group_name")
+    members = frame.f_locals.get("global_ranks_in_group")
     if not members or name != str(dist.distributed_c10d._world.group_count - 1):
         return {}
     return {_NEW_GROUPS: Progress(tuple(members), int(name) + 1)}
 
 
 def _calls_compiled_wait(frame: FrameType) -> bool:
-    """Whether the innermost frame is in `x.wait()`. The waits of threads and processes have frames of their own."""
+    """Whether the frame is in a compiled `x.wait()`.
+
+    The waits of threads and processes are Python, and do not count.
+    """
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     operands = [each for each in done if "CALL" not in each.opname]
     return bool(operands) and operands[-1] is not done[-1] and operands[-1].argval == "wait"
 
 
 def _cpu_seconds(thread: int) -> float:
-    """To a tenth of a second, because a blocked thread still uses a little time on signals."""
+    """The thread's CPU time, rounded to a tenth of a second, as a blocked thread still uses a little on signals."""
     if not hasattr(time, "pthread_getcpuclockid"):
         return 0.0
     return round(time.clock_gettime(time.pthread_getcpuclockid(thread)), 1)

@@ -1,4 +1,4 @@
-"""BatchNorm over the real samples of all ranks. The module's own code runs, and only `F.batch_norm` is another."""
+"""BatchNorm over the real samples of all ranks. The module's own code runs, and only `F.batch_norm` is replaced."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,22 +16,24 @@ def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *
     if not module.training and module.running_mean is not None:
         return forward(*args, **kwargs)
     with _Mode(running, running.layers[id(module)][0]):
-        synced = isinstance(module, torch.nn.SyncBatchNorm)  # it would count a filler's samples
+        # `SyncBatchNorm`'s own forward pass is bypassed, because it would count a filler's samples.
+        synced = isinstance(module, torch.nn.SyncBatchNorm)
         return _BatchNorm.forward(module, *args, **kwargs) if synced else forward(*args, **kwargs)
 
 
 def keeps_own_statistics(module: torch.nn.Module) -> bool:
-    """Whether it takes statistics over the batch where they cannot be shared, as inside TorchScript."""
+    """Whether the layer takes statistics over the batch that ranks cannot share, as inside TorchScript."""
     kind = getattr(module, "original_name", type(module).__name__)
     if isinstance(module, torch.jit.ScriptModule) and kind.startswith("BatchNorm"):
-        return all(each.requires_grad for each in module.parameters())  # else it is frozen
+        return all(each.requires_grad for each in module.parameters())  # A frozen layer is taken to keep no statistics.
     return kind.startswith("InstanceNorm") and getattr(module, "running_mean", None) is not None
 
 
 class _Mode(TorchFunctionMode):
     def __init__(self, running: Running, layer: str) -> None:
         super().__init__()
-        self._running, self._layer = running, layer
+        self._running = running
+        self._layer = layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._normalize if func is torch.nn.functional.batch_norm else func)(*args, **kwargs or {})
@@ -58,7 +60,7 @@ class _Mode(TorchFunctionMode):
 
 
 class _Statistics(NamedTuple):
-    """Of each channel, over all ranks."""
+    """The statistics of each channel, over all ranks."""
 
     mean: torch.Tensor
     variance: torch.Tensor
@@ -70,12 +72,15 @@ def _precise(dtype: torch.dtype) -> torch.dtype:
 
 
 def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A deep network has hundreds of these calls in a step, and even a `to` that does nothing takes time."""
+    """`tensor.to(dtype)`, but quicker if there is nothing to do.
+
+    A deep network makes hundreds of these calls a step.
+    """
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _statistics(values: torch.Tensor, running: Running, layer: str) -> _Statistics:
-    """Ranks exchange means and variances. Sums of squares would cancel in float32."""
+    """Combine the means and variances of all ranks. Exchanging sums of squares would lose precision in float32."""
     dtype, channels = _precise(values.dtype), values.shape[1]
     size = 0 if running.step.filler else values.numel() // channels
     if size:
@@ -99,7 +104,8 @@ class _Normalize(torch.autograd.Function):
         ctx.statistics, ctx.eps, ctx.running, ctx.layer = rest
         ctx.save_for_backward(values, weight)
         dtype = _precise(values.dtype) if weight is None else weight.dtype
-        mean, variance = _as(ctx.statistics.mean, dtype), _as(ctx.statistics.variance, dtype)
+        mean = _as(ctx.statistics.mean, dtype)
+        variance = _as(ctx.statistics.variance, dtype)
         return _normalized(values, mean, variance, weight, bias, ctx.eps)
 
     @staticmethod
@@ -107,7 +113,8 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         values, weight = ctx.saved_tensors
         mean, variance, size = ctx.statistics
-        precise_values, gradient = _as(values, mean.dtype), _as(plain(gradient), mean.dtype)
+        precise_values = _as(values, mean.dtype)
+        gradient = _as(plain(gradient), mean.dtype)
         inverse = (variance + ctx.eps).rsqrt_()
         of_weight, of_bias = _parameter_gradients(gradient, precise_values, mean, inverse)
         wants_values, wants_weight, wants_bias = ctx.needs_input_grad[:3]
@@ -134,7 +141,7 @@ def _normalized(
 def _parameter_gradients(
     gradient: torch.Tensor, values: torch.Tensor, mean: torch.Tensor, inverse: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those of the weight and the bias, from this rank's samples. `inverse` is 1 over the standard deviation."""
+    """The gradients of the weight and the bias, from this rank's samples. `inverse` is 1 / standard deviation."""
     if not values.numel():  # The kernel would divide by zero.
         return torch.zeros_like(mean), torch.zeros_like(mean)
     any_weight = inverse  # The kernel wants one, but neither of these gradients depends on it.
@@ -145,7 +152,7 @@ def _parameter_gradients(
 
 
 def _sums_over_ranks(own: torch.Tensor, running: Running, layer: str) -> torch.Tensor:
-    """Each rank's gradients get their weight only later, so its part is given that weight here."""
+    """Sum over the ranks. A rank's gradients get their weight only later, so its term is multiplied by it here."""
     if running.step.filler:
         own = torch.zeros_like(own)
     elif running.pending_weight != 1:

@@ -11,7 +11,7 @@ from epochwise.step.weights import batch_norms, modules_of
 
 
 def share_buffers(networks: Sequence[torch.nn.Module], control: ControlGroup) -> None:
-    """Give all ranks the first one's buffers, as DDP would have."""
+    """Give all ranks the buffers of rank 0, as DDP's broadcast would have."""
     owners = [*modules_of(networks, DistributedDataParallel), *batch_norms(networks)]
     buffers = list({id(buffer): buffer for owner in owners for buffer in owner.buffers()}.values())
     shared = control.broadcast(buffers, 0)
@@ -27,7 +27,8 @@ def no_buffer_broadcast(networks: Sequence[torch.nn.Module]) -> Iterator[None]:
     # A forward pass changes this flag, so a rank with no batch would differ from the rest in the next step.
     flags = [wrapper.require_forward_param_sync for wrapper in wrappers]
     for wrapper in wrappers:
-        vars(wrapper)["will_sync_module_buffers"] = bool  # called with no argument, it gives False
+        # This replaces the method by one that returns False, as `bool()` does.
+        vars(wrapper)["will_sync_module_buffers"] = bool
     try:
         yield
     finally:

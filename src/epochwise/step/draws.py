@@ -1,8 +1,8 @@
 """Random numbers that belong to a sample, and not to its place in some rank's batch.
 
 The layer's own code runs once for each sample, with the generator seeded from that sample's id and the number of the
-call. That number is kept in the seed field of torch's generator, which activation checkpointing saves and restores.
-So a recomputed call has the number that it had.
+call. That number is kept in the seed field of torch's generator, which activation checkpointing saves and restores. So
+a call that is recomputed gets the same number, and the same draws, as the first time.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> tor
 
 
 def draws_in(running: Running) -> Counter[str]:
-    """By the layer's name: how often it has drawn in this step."""
+    """For each layer's name, how often it has drawn in this step."""
     return _calls.setdefault(running, Counter())
 
 
@@ -61,7 +61,7 @@ def is_dropout(module: torch.nn.Module) -> bool:
 
 
 def draws_inside(module: torch.nn.Module) -> bool:
-    """Whether it draws in a kernel that cannot be given one sample at a time."""
+    """Whether the layer draws random numbers in a kernel that cannot be given one sample at a time."""
     fused = isinstance(module, torch.nn.MultiheadAttention | torch.nn.RNNBase) and module.dropout > 0
     return fused or isinstance(module, torch.nn.RReLU)
 
@@ -85,16 +85,17 @@ def dropping(second_axis: set[int], running: Running, module: Any, forward: Any,
 
 @contextlib.contextmanager
 def counting_calls(running: Running) -> Iterator[None]:
-    """Around a step."""
+    """Wrap a step, to number its draws in the seed field of torch's generator, and to restore that field afterwards."""
     seed = running.first_call = torch.initial_seed()
     with contextlib.ExitStack() as hooks:
         for network in running.setting.networks:
-            if not isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
+            if not isinstance(network, torch.jit.ScriptModule):  # TorchScript takes no hooks.
                 hooks.enter_context(network.register_forward_pre_hook(_note_input))
         try:
             yield
         finally:
-            if 0 < (torch.initial_seed() - seed) % 2**64 < _MOST_CALLS:  # Else the step has set a seed of its own.
+            # Any other difference means that the step has set a seed of its own, which must stay.
+            if 0 < (torch.initial_seed() - seed) % 2**64 < _MOST_CALLS:
                 _set_seed_field(torch.get_rng_state(), seed)
 
 
@@ -106,7 +107,7 @@ def _note_input(network: torch.nn.Module, args: tuple[Any, ...]) -> None:
 
 
 def _owner(running: Running, size: int) -> Running:
-    """Of the steps that are open together, the one whose batch the network has got, or else a tensor of this size."""
+    """The open step that a draw belongs to: the one whose batch the network has got, or else one of this size."""
     steps = [each for each in steps_in_force() if each.setting.invariant and each.step.count]
     fitting = [each for each in steps if not each.foreign_input]
     if len(fitting) != 1:
@@ -125,13 +126,16 @@ def _by_sample(
     state, field = torch.get_rng_state(), torch.initial_seed()
     running = _owner(running, tensors[0].shape[axis])
     draws_in(running)[name] += 1
-    call, ids, size = (field - running.first_call) % 2**64, running.ids, tensors[0].shape[axis]
+    call = (field - running.first_call) % 2**64
+    ids = running.ids
+    size = tensors[0].shape[axis]
     if ids and not _folds(running, name, call, size) and running.setting.once.first("folding"):
         warn(
             f"{name} gets a tensor whose first axis does not seem to hold the step's samples one after the other, so "
             "its draws may depend on the number of ranks."
         )
-    if not ids or size % len(ids) or not size:  # a filler's draws do not matter
+    # A filler, or a tensor that cannot be split by sample, is drawn for in one piece.
+    if not ids or size % len(ids) or not size:
         ids = [derive(running.step.seed, *ids)]
     device = tensors[0].device
     generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
@@ -139,7 +143,8 @@ def _by_sample(
     try:
         with globals_kept() if everything else contextlib.nullcontext():
             for sample, *pieces in zip(ids, *(plain(each).tensor_split(len(ids), axis) for each in tensors)):
-                generator.manual_seed(seed := derive(sample, call))
+                seed = derive(sample, call)
+                generator.manual_seed(seed)
                 if everything:
                     seed_globals(seed)
                 results.append(draw(*(piece.contiguous() for piece in pieces)))
@@ -151,6 +156,7 @@ def _by_sample(
 
 def _folds(running: Running, name: str, call: int, size: int) -> bool:
     """Whether an axis of this size holds the samples one after the other, each perhaps as several windows."""
-    count, seen = running.step.count, running.setting.draw_sizes.setdefault((name, call), {})
+    count = running.step.count
+    seen = running.setting.draw_sizes.setdefault((name, call), {})
     ignores_count = seen.setdefault(size, count) != count and size != count and len(seen) == 1
     return size % count == 0 and not ignores_count and not (running.foreign_input and name != "per_sample")

@@ -1,4 +1,4 @@
-"""All that is done around the user's step."""
+"""`Effects`: all that epochwise turns on around the user's step."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from epochwise.utils.messages import EpochwiseError
 
 
 class Effects:
-    """For the steps of one run."""
+    """The effects on the steps of one run."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -69,7 +69,7 @@ class Effects:
             self._stray_draws.close()
 
     def refuse_without_loss(self, remedy: str) -> None:
-        """For a step that does not show its loss, so that each parameter's gradient is weighed."""
+        """Raise if the networks need the weight on the loss, for a step that does not show its loss to epochwise."""
         networks = self.setting.networks
         synced = not self.setting.invariant and modules_of(networks, torch.nn.SyncBatchNorm)
         if name := unknown_wrapper(networks) or ("SyncBatchNorm" if synced else None):

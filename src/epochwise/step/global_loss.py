@@ -1,7 +1,7 @@
 """A loss over the real samples of all ranks.
 
-Every rank gets the whole value. Its gradient flows into that rank's own samples only, scaled so that the step's
-weights and DDP's mean over ranks add the parts up.
+Every rank gets the whole value. Its gradient flows only into that rank's own samples. The gradient is scaled so that,
+after the step's weight and DDP's mean over ranks, the result is the sum of all ranks' parts.
 """
 
 from collections.abc import Callable
@@ -48,9 +48,8 @@ class GlobalLoss(torch.nn.Module):
     @uncompiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         running = current()
-        if (
-            running is None or not running.setting.in_lockstep or running.global_loss
-        ):  # One inside another does nothing.
+        # A `GlobalLoss` inside another has nothing to add, because the outer one covers all ranks already.
+        if running is None or not running.setting.in_lockstep or running.global_loss:
             return self.loss(*args, **kwargs)
         name = f"GlobalLoss({getattr(self.loss, '__name__', type(self.loss).__name__)})"
         with overridden(running, {"global_loss": name}):
@@ -67,13 +66,15 @@ class GlobalLoss(torch.nn.Module):
 
 def _whole(running: Running, loss: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     kind, reduction = type(loss), getattr(loss, "reduction", None)
-    if kind in _SUMS_OF_PARTS and "loss" not in vars(loss):  # which a plain function would be in
+    # If `loss` is a plain attribute, it is a function and not a child module, so it could not be replaced.
+    if kind in _SUMS_OF_PARTS and "loss" not in vars(loss):
         with running.replacing(dict.fromkeys(loss.children(), ""), _whole):
             return call(*args, **kwargs)
     if kind is torch.nn.CrossEntropyLoss and reduction != "none" and not kwargs and not args[1].is_floating_point():
         return _cross_entropy(running, loss, call, *args)
     if kind in _OVERLAPS and loss.batch:
-        if not (getattr(loss, "soft_label", False) or getattr(loss, "squared_pred", False)):  # these take norms
+        # With these options MONAI takes norms and not sums, which `_SumsOverRanks` would miss.
+        if not (getattr(loss, "soft_label", False) or getattr(loss, "squared_pred", False)):
             with _SumsOverRanks(running):
                 return call(*args, **kwargs)
     elif kind in _BY_SAMPLE and reduction in ("mean", "sum") and getattr(loss, "ignore_index", None) is None:
@@ -84,7 +85,7 @@ def _whole(running: Running, loss: Any, call: Callable[..., Any], *args: Any, **
 
 
 def _own_part(running: Running, tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, with the gradient that makes up for this rank's weight."""
+    """The same values, with a gradient that is scaled to cancel this rank's weight and DDP's mean over ranks."""
     step = running.step
     return _Scaled.apply(plain(tensor), 0.0 if step.filler else len(step.counts) / step.weight)
 
@@ -93,7 +94,8 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, factor: float) -> torch.Tensor:
         ctx.factor = factor
-        return tensor.view_as(tensor) if factor else torch.zeros_like(tensor)  # a filler's may not be finite
+        # A filler gets zeros, because its values may not be finite.
+        return tensor.view_as(tensor) if factor else torch.zeros_like(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -130,7 +132,7 @@ def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor,
 
 
 def _gathered(running: Running, arguments: Any) -> Any:
-    """Each tensor with the rows of all ranks, in the order that one process has them in."""
+    """The arguments, with each tensor holding the rows of all ranks in the order that one process would have."""
     step, channel = running.step, running.setting.channel
     tensors = [each for each in leaves_of(arguments) if torch.is_tensor(each) and each.ndim]
     own = list(step.batch.rows[: step.count]), [tuple(each.shape) for each in tensors]

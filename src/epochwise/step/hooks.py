@@ -10,7 +10,7 @@ from epochwise.step.running import uncompiled
 
 
 class Hook:
-    """Calls a method with what a module's hook gets. It keeps no object alive, and does nothing in a module's copy."""
+    """A module's hook that calls a method. It keeps no object alive, and does nothing in a copy of the module."""
 
     def __init__(self, method: Callable[..., None] | None = None) -> None:
         self._method = None if method is None else weakref.WeakMethod(method)

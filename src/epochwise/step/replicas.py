@@ -1,4 +1,4 @@
-"""Notices that ranks train networks of their own."""
+"""Warns if the ranks' copies of a network have drifted apart, as they do without DDP."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def compare_replicas(networks: Sequence[torch.nn.Module], control: ControlGroup)
 
 @torch.no_grad()
 def _checksums(network: torch.nn.Module) -> list[float]:
-    # A shard of a parameter, or a lazy one, is of another type.
+    # The exact type leaves out sharded and lazy parameters, which cannot be compared.
     trained = [each for each in network.parameters() if each.requires_grad and type(each) is torch.nn.Parameter]
     return [each.abs().sum().item() for each in trained if not each.is_meta]
 

@@ -14,10 +14,12 @@ from epochwise.order.steps import Step
 from epochwise.ranks.in_step import StepChannel
 from epochwise.utils.messages import Once
 
-# It is not local to a thread, as autograd runs a GPU's backward pass, and what that recomputes, in threads of its own.
+# The list is not thread-local, because autograd runs a GPU's backward pass, and what that recomputes, in threads of its
+# own.
 _open: list["Running"] = []
 
-# torch.compile must not trace what reseeds or talks to other ranks. `torch.compiler.disable` is slow to import.
+# torch.compile must not trace code that reseeds or talks to other ranks. The public `torch.compiler.disable` is slow to
+# import.
 uncompiled = torch._disable_dynamo
 
 Around = Callable[..., Any]  # It is called as `around(running, module, forward, ...)` in place of a layer's `forward`.
@@ -27,14 +29,15 @@ Around = Callable[..., Any]  # It is called as `around(running, module, forward,
 class Setting:
     """What all steps of one run have in common."""
 
-    loader: str  # its name, for messages
+    loader: str  # the loader's name, for messages
     networks: tuple[torch.nn.Module, ...]
     channel: StepChannel
     once: Once
     uneven: str
-    in_lockstep: bool  # The other ranks run the other parts of the very same steps.
+    in_lockstep: bool  # whether the other ranks run their parts of the very same steps
     invariant: bool
-    draw_sizes: dict[tuple[str, int], dict[int, int]] = field(default_factory=dict)  # by draw: its sizes, at what count
+    # For each (layer, number of the call), the sizes that its input has had, each with the step's count of samples.
+    draw_sizes: dict[tuple[str, int], dict[int, int]] = field(default_factory=dict)
 
     @property
     def weighs(self) -> bool:
@@ -46,17 +49,18 @@ class Running:
     step: Step
     setting: Setting
     thread: int = field(default_factory=threading.get_ident)
-    optimizers: set[int] = field(default_factory=set)  # the ids of those that have begun to step
-    had_forward: bool = False  # These two are noted only where a loop is watched.
+    optimizers: set[int] = field(default_factory=set)  # the ids of the optimizers that have begun to step
+    had_forward: bool = False  # This and `had_backward` are set only in a plain loop, by its `Watch`.
     had_backward: bool = False
     weight_left: float | None = None  # In the backward pass of a weighed loss: the factor that parameters still need.
-    hooked: set[int] = field(default_factory=set)  # the ids of the tensors whose gradients it scales
+    hooked: set[int] = field(default_factory=set)  # the ids of the tensors whose gradients this step scales
     hooks: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # They are removed after the step.
     layers: dict[int, tuple[str, Around]] = field(default_factory=dict)  # by a module's id: its name and its stand-in
-    global_loss: str | None = None  # the name of the one that is running
+    global_loss: str | None = None  # the name of the `GlobalLoss` that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.
     first_call: int = 0
-    untrained_inside: dict[str, list[Fraction]] = field(default_factory=dict)  # by loader: the shares of such a step
+    # For each other loader whose step ended untrained inside this one, the ranks' shares of that step.
+    untrained_inside: dict[str, list[Fraction]] = field(default_factory=dict)
     follows: list["Running"] = field(default_factory=list)  # open steps that had been trained when this one began
 
     @functools.cached_property
@@ -103,7 +107,7 @@ class Running:
 
     @contextlib.contextmanager
     def replacing(self, layers: Mapping[torch.nn.Module, str], around: Around) -> Iterator[None]:
-        """Have `around` called in place of the `forward` of each of these layers, which come with their names."""
+        """Call `around` in place of the `forward` of each of these layers. `layers` maps each layer to its name."""
         for module, name in layers.items():
             self.layers[id(module)] = name, around
             if not isinstance(own := vars(module).get("forward"), _StandIn):
@@ -116,16 +120,17 @@ class Running:
                 stand_in = vars(module).get("forward")
                 if isinstance(stand_in, _StandIn) and not any(id(module) in each.layers for each in _open):
                     del vars(module)["forward"]
-                    vars(module).update({} if stand_in.own is None else {"forward": stand_in.own})
+                    if stand_in.own is not None:
+                        vars(module)["forward"] = stand_in.own
 
 
 def open_steps() -> list[Running]:
-    """The newest last."""
+    """The open steps, the newest last."""
     return list(_open)
 
 
 def weight_left() -> float | None:
-    """None unless the running backward pass comes from a loss that has been weighed."""
+    """The factor that parameters still need, if the running backward pass comes from a weighed loss. Else None."""
     return next((each.weight_left for each in _open if each.weight_left is not None), None)
 
 
@@ -138,7 +143,9 @@ def steps_in_force() -> list[Running]:
     steps = [each for each in _open if not any(each in later.follows for later in _open)]
     training = [each for each in steps if each.setting.uneven != "free"]
     is_training = torch.is_grad_enabled() and any(net.training for each in training for net in each.setting.networks)
-    return steps[-1:] if not training or (steps[-1] is not training[-1] and not is_training) else training
+    if not training or (steps[-1] is not training[-1] and not is_training):
+        return steps[-1:]
+    return training
 
 
 def current() -> Running | None:
@@ -147,10 +154,11 @@ def current() -> Running | None:
 
 
 class _StandIn:
-    """A layer's `forward` while a step runs. A copy of the network takes it along, and there it does nothing."""
+    """Replaces a layer's `forward` while a step runs. In a copy of the network, it just calls the real one."""
 
     def __init__(self, module: torch.nn.Module, own: Callable[..., Any] | None) -> None:
-        self.module, self.own = module, own
+        self.module = module
+        self.own = own
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ import torch
 
 from epochwise.utils.walk import overridden
 
-_UNKNOWN = ("FullyShardedDataParallel", "DeepSpeedEngine")  # autograd does not run on their `parameters()`
+# Gradients cannot be weighed under these wrappers, because autograd does not run on their `parameters()`.
+_UNKNOWN = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -17,7 +18,8 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def fsdp_modules(networks: Sequence[torch.nn.Module]) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())  # importing it takes a second
+    # Importing FSDP takes a second, and a job that uses it has done so already.
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return list(dict.fromkeys(each for network in networks for each in network.modules() if isinstance(each, kind)))
 
 

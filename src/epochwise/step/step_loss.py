@@ -38,10 +38,11 @@ def is_loss(value: Any) -> bool:
 
 
 class LossChannel:
-    """All ranks send at each step, or none does. They settle that, and which way it goes, at their first step."""
+    """Sums the ranks' losses. At their first step, the ranks agree on whether they all have one, and how to send it."""
 
     def __init__(self, channel: StepChannel, *, shared: bool) -> None:
-        self._channel, self._shared = channel, shared
+        self._channel = channel
+        self._shared = shared
         self._device: torch.device | None = None
         self._is_open: bool | None = None
 

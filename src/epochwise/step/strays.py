@@ -16,17 +16,19 @@ class _Generators:
     """The state of all global generators at one moment."""
 
     def __init__(self) -> None:
-        self._host, self._devices = GlobalState.capture(), device_states()
+        self._host = GlobalState.capture()
+        self._devices = device_states()
 
     def have_moved(self) -> bool:
         return self._host.moved(but_for_the_seed=True) or device_states()[: len(self._devices)] != self._devices
 
 
 class StrayDraws:
-    """When a generator has moved in a step, the next step is followed through the networks to find the module."""
+    """Warns of draws from a global generator. After a step with one, the next step is traced to find the module."""
 
     def __init__(self, setting: Setting, names: Mapping[torch.nn.Module, str]) -> None:
-        self._once, self._names = setting.once, names
+        self._once = setting.once
+        self._names = names
         self._has_moved = False
         self._calls: list[_Generators] = []
 
@@ -37,10 +39,11 @@ class StrayDraws:
             return
         is_following, before = self._has_moved, _Generators()
         with contextlib.ExitStack() as hooks:
-            for module in self._names if is_following else ():
-                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                    hooks.enter_context(module.register_forward_pre_hook(Hook(self._enter)))
-                    hooks.enter_context(module.register_forward_hook(Hook(self._exit)))
+            if is_following:
+                for module in self._names:
+                    if not isinstance(module, torch.jit.ScriptModule):  # TorchScript takes no hooks.
+                        hooks.enter_context(module.register_forward_pre_hook(Hook(self._enter)))
+                        hooks.enter_context(module.register_forward_hook(Hook(self._exit)))
             yield
         if before.have_moved():
             self._has_moved = True
@@ -96,7 +99,7 @@ class StrayNorms:
 
 
 def _name_of(layer: torch.nn.Module) -> str:
-    """By its path in the outermost module that holds it."""
+    """A name for the layer, from its path in the outermost module that holds it."""
     modules = (each for each in instances_of(torch.nn.Module) if "_modules" in vars(each))
     paths = [(name, owner) for owner in modules for name, each in owner.named_modules() if each is layer]
     name, owner = max(paths, key=lambda pair: len(pair[0]), default=("", layer))

@@ -33,7 +33,7 @@ def ddp_groups(networks: Sequence[torch.nn.Module]) -> list[dist.ProcessGroup]:
 
 @contextmanager
 def weighing(running: Running) -> Iterator[None]:
-    """Around a step whose ranks differ in their samples. Each parameter's gradient is scaled."""
+    """Scale each parameter's gradient by this rank's weight, in a step whose ranks differ in their samples."""
     networks = running.setting.networks
     hooked = running.hooked
     reached: set[int] = set()
@@ -42,7 +42,8 @@ def weighing(running: Running) -> Iterator[None]:
         def hook_parameters(module: torch.nn.Module, _: object = None) -> None:
             for parameter in module.parameters():
                 if id(parameter) not in hooked and not is_sharded(parameter):
-                    with hookable(parameter) as can_be_hooked:  # The step may yet thaw one that is frozen.
+                    # Frozen parameters are hooked too, because the step may still unfreeze them.
+                    with hookable(parameter) as can_be_hooked:
                         if can_be_hooked:
                             hooked.add(id(parameter))
                             scale = functools.partial(_scaled, running, id(parameter), reached)
@@ -65,7 +66,7 @@ def weighing(running: Running) -> Iterator[None]:
 
 
 def weigh_loss(running: Running, loss: object, *, may_overflow: bool) -> None:
-    """For a step that shows its loss before the backward pass. `running.weight_left` must be reset after that.
+    """Put the weight on the loss's gradient. The caller must reset `running.weight_left` after the backward pass.
 
     A rank's weight is its share of the samples times the number of ranks. If the backward pass may overflow in
     float16, the loss gets only the share, so that the pass has the values of one process. The parameters get the rest.
@@ -82,8 +83,10 @@ def weigh_loss(running: Running, loss: object, *, may_overflow: bool) -> None:
         return gradient if gradient is None or running.weight_left is None else gradient * running.weight_left
 
     loss.register_hook(weigh)
-    # The step may train more than the networks, such as a loss with parameters.
-    for leaf in _leaves_of_graph(loss) if left != 1 else ():
+    if left == 1:
+        return
+    # The step may train more than the networks, such as a loss with parameters. Those need the rest of the weight too.
+    for leaf in _leaves_of_graph(loss):
         if not any(id(leaf) in each.hooked for each in open_steps()):
             running.hooked.add(id(leaf))
             running.hooks.enter_context(leaf.register_hook(finish))
@@ -102,7 +105,7 @@ def _leaves_of_graph(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 @contextmanager
 def _statistics_kept(running: Running) -> Iterator[None]:
-    """A filler must not move BatchNorm's running statistics."""
+    """Restore BatchNorm's running statistics after a filler, which must not change them."""
     saved = [(buffer, buffer.clone()) for norm in batch_norms(running.setting.networks) for buffer in norm.buffers()]
     try:
         yield
@@ -123,7 +126,8 @@ def _scaled(running: Running, parameter: int, reached: set[int], gradient: torch
     if weight != 0:
         return gradient * (weight if left is None else left)
     if left is not None and not gradient.is_sparse:
-        # Zero times NaN is NaN. What is finite came from other ranks, through SyncBatchNorm, and stays.
+        # A filler's loss has the weight 0, but zero times NaN is NaN. Any finite gradient has come from other ranks,
+        # through SyncBatchNorm, and is kept.
         return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0) * left
     return gradient.clone().zero_()
 
