@@ -10,7 +10,7 @@ from epochwise.utils.walk import defines, reachable
 
 
 def datasets_with_epochs(root: object) -> list[Any]:
-    """The outermost only, as a wrapper that has `set_epoch` passes it on."""
+    """The map-style datasets that have `set_epoch`. Only the outermost count, as a wrapper passes the call on."""
     found: list[Any] = []
     inner: set[int] = set()
     for thing in reachable(root):
@@ -24,18 +24,17 @@ def datasets_with_epochs(root: object) -> list[Any]:
 class SetEpoch:
     """Calls `set_epoch`, unless the user's own code is seen to do so.
 
-    It is seen by a change in a number that `set_epoch` sets. Each call of ours shows which numbers those are. Before
-    the first, they are the attributes that its code assigns.
+    The user's call shows as a change in one of the integer attributes that `set_epoch` sets. Each call by epochwise
+    shows which attributes those are. Before the first call, they are taken to be those that the method's code assigns.
     """
 
     def __init__(self) -> None:
-        self._left_at: dict[
-            int, dict[tuple[int, str], int]
-        ] = {}  # By a dataset's id: the numbers that its `set_epoch` sets.
+        # For each dataset's id, the attributes that its `set_epoch` sets, with the values that they were left at.
+        self._left_at: dict[int, dict[tuple[int, str], int]] = {}
         self._users_own = False
 
     def notice_users_calls(self, data: object) -> list[Any]:
-        """Returns the datasets that have a `set_epoch`."""
+        """Check whether the user has called `set_epoch`, and return the datasets that have that method."""
         datasets = datasets_with_epochs(getattr(data, "dataset", data if isinstance(data, IterableDataset) else None))
         left_at = {}
         for each in datasets:
@@ -47,7 +46,7 @@ class SetEpoch:
         return datasets
 
     def call(self, data: object, number: int) -> int | None:
-        """`number` if the datasets have been told it."""
+        """Call `set_epoch(number)` and return `number`. Returns None if the user calls it, or if no dataset has it."""
         datasets = self.notice_users_calls(data)
         if self._users_own or not datasets:
             return None

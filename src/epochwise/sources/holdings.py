@@ -24,8 +24,8 @@ _RANK = re.compile(r"^(get_|local_|global_)?rank$", re.IGNORECASE)
 
 
 class Holdings(NamedTuple):
-    state: bytes | None  # of all the data that it holds. None if its code asks for the rank
-    records: bytes | None  # of its lists that have an entry for each record, if it has any
+    state: bytes | None  # A digest of all the data that the dataset holds, or None if its code asks for the rank.
+    records: bytes | None  # A digest of its lists that have an entry for each record, or None if it has no such list.
 
 
 def holdings_of(dataset: Any) -> Holdings:
@@ -38,9 +38,10 @@ def holdings_of(dataset: Any) -> Holdings:
 
 
 def _samples_of(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | None, str]]:
-    """A sample of each list or array in `value` with its length, and each plain value."""
+    """Yield (length, text of a sample) for each list or array in `value`, and (None, text) for each plain value."""
     if isinstance(value, _PLAIN):
-        yield None, "pid" if type(value) is int and value == os.getpid() else repr(value)  # kept to notice a fork
+        # A dataset may keep its process id to notice a fork. That differs by rank, but is not data.
+        yield None, "pid" if type(value) is int and value == os.getpid() else repr(value)
     elif id(value) in seen or depth > 4 or callable(value) or isinstance(value, _NO_DATA):
         return
     elif isinstance(value, np.ndarray | torch.Tensor):
@@ -53,7 +54,8 @@ def _samples_of(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[int | 
         sample = list(islice(items, 0, None, len(value) // _SAMPLED + 1))
         parts = [each for item in sample for each in _samples_of(item, depth + 1, seen)]
         folder = os.path.commonprefix([text for _, text in parts if "/" in text]).rpartition("/")[0]  # noqa: RUF071
-        yield len(value), "".join(text.removeprefix(folder) for _, text in parts)  # it may differ by machine
+        # The common folder is kept apart, because it may differ by machine.
+        yield len(value), "".join(text.removeprefix(folder) for _, text in parts)
         yield None, folder
         yield from (pair for pair in parts if pair[0] is not None and len(value) <= _SAMPLED)
     else:

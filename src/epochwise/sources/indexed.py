@@ -33,7 +33,7 @@ def is_plain(dataset: object) -> bool:
 
 
 def is_runtime_cached(dataset: Any) -> bool:
-    """Whether the dataset asks for a cache that fills as it is read, and can be given ours."""
+    """Whether the dataset asks for a cache that fills as it is read, and can use the shared cache for that."""
     if inherits(dataset, SharedCacheDataset, "__getitem__", "_transform"):
         return True
     stock = inherits(dataset, CacheDataset, "__getitem__", "_transform", "_load_cache_item")
@@ -41,7 +41,7 @@ def is_runtime_cached(dataset: Any) -> bool:
 
 
 def load_of(data: Any) -> Load:
-    """Datasets inside datasets become one chain of transforms over the innermost records."""
+    """The dataset as a `Load`. Datasets inside datasets become one chain of transforms over the innermost records."""
     return load_of(data.data).then(data.transform) if is_plain(data) else Load(data)
 
 
@@ -63,7 +63,7 @@ def _finder(dataset: Any) -> Callable[[Any], object] | None:
         return _finder(dataset.dataset)
     if isinstance(dataset, ZipDataset | TensorDataset):
         parts = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.data
-        finders = [find for part in parts if (find := _finder(part))]
+        finders = [find for find in map(_finder, parts) if find]
         return (lambda index: [find(index) for find in finders]) if finders else None
     data = dataset.image_files if isinstance(dataset, ImageDataset) else getattr(dataset, "data", None)
     if not isinstance(data, (*_IN_MEMORY, Dataset, Subset, ConcatDataset)) or getattr(data, "ndim", 1) == 0:
@@ -99,18 +99,22 @@ def parts_of(dataset: Any) -> list[Any]:
         return parts_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset | StackDataset | ZipDataset):
         parts = dataset.data if isinstance(dataset, ZipDataset) else dataset.datasets
-        return [each for part in (parts.values() if isinstance(parts, dict) else parts) for each in parts_of(part)]
+        inner = parts.values() if isinstance(parts, dict) else parts
+        return [each for part in inner for each in parts_of(part)]
     return parts_of(dataset.data) if is_plain(dataset) else [dataset]
 
 
 def hides_records(dataset: object) -> bool:
-    """Whether two such datasets may differ although `record_finder` shows the same."""
+    """Whether two datasets like this may give different items although `record_finder` shows the same records."""
     finders = (_finder(dataset), *map(_finder, parts_of(dataset)))
     return None in finders or any(_is_users_own(part) for part in parts_of(dataset))
 
 
 def rewritten_records(dataset: object) -> dict[tuple[str, str], str] | None:
-    """For a dataset whose own code may write into the records that it shows. The notes last as long as it does."""
+    """The notes of what records were before the dataset's own code wrote into them, or None if it has no such code.
+
+    The notes last as long as the dataset does.
+    """
     if not any(_is_users_own(part) and _finder(part) for part in parts_of(dataset)):
         return None
     if id(dataset) not in _rewritten:

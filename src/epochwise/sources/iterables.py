@@ -22,7 +22,7 @@ from epochwise.utils.walk import replaced
 
 
 def source_of_iterable(dataset: object, serve: Callable[[Any], Loadable]) -> Source:
-    """`serve` gives the cache to loads that a scan runs itself."""
+    """The source for an iterable dataset. `serve` adds the cache to any load that the scan has to run itself."""
     source = _adapt(dataset, serve)
     if source is None:
         return Opaque(Load(), dataset, length=length_of(dataset))
@@ -54,7 +54,8 @@ def _adapt(dataset: Any, serve: Callable[[Any], Loadable]) -> Source | None:
 
 def _transformed(source: Scanned, transform: Callable[[Any], object] | None) -> Scanned:
     if transform is not None and not isinstance(transform, Compose):
-        transform = chain(transform, map_items=True)  # as MONAI's iterables call it
+        # MONAI's iterables map a transform over the items of a list, so the same is done here.
+        transform = chain(transform, map_items=True)
     return replace(source, load=as_load(source.load).then(transform))
 
 
@@ -76,7 +77,7 @@ def _repeated(source: Scanned, times: int) -> Scanned:
 
 def _csv(dataset: CSVIterableDataset) -> Scanned:
     given = dataset.src if isinstance(dataset.src, list | tuple) else [dataset.src]
-    # `reset(src=...)` changes the readers but not `src`.
+    # Take the paths from the open readers, because `reset(src=...)` changes the readers but not `src`.
     paths = [getattr(getattr(getattr(each, "handles", None), "handle", None), "name", None) for each in dataset.iters]
     reopenable = all(isinstance(each, str) for each in given)
     files = paths if reopenable and all(isinstance(path, str) for path in paths) else given
@@ -104,7 +105,7 @@ class Patch:
 
 @dataclass
 class _FinishPatch(RandomizableTrait):
-    """Marked as random so that the cache holds the images, and not each patch again."""
+    """Applies the patch transform. It is marked as random, so that the cache holds the images and not each patch."""
 
     transform: Callable[[Any], object] | None
 
@@ -128,7 +129,7 @@ class _Cutter:
 
 
 def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Loadable]) -> Scanned:
-    """How many patches an image has is known only once it is loaded, so the scan needs every image."""
+    """A scan over patches. It must load every image, because only that shows how many patches the image has."""
     grid = isinstance(dataset, GridPatchDataset)
     cutter = _Cutter(serve(images.load), dataset.patch_iter if grid else dataset.patch_func)
 

@@ -6,7 +6,7 @@ Each lane reads its shards through a shuffle buffer of its own. Steps take from 
     lane       0  1  2  3  0  1 | 2  3  0  1  2  3
     rank       0  1  0  1  0  1 | 0  1  0  1  0  1
 
-A lane that has run out leaves holes. Filling them would need to know of the other ranks' lanes.
+A lane that has run out leaves holes in the steps. To fill them, a rank would need to know the other ranks' lanes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -75,7 +75,8 @@ class _LaneCursor(ShardCursor):
         ]
         hosted = range(self._rank, lanes, self._ranks)
         start = config.start.taken if config.shared else config.start.steps * config.batch_size
-        progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
+        # Copy the progress, because the original changes as steps run.
+        progress = ShardProgress.from_plain(config.start.shards.to_plain())
         bare = config.portable()
         return [
             _Reader(
@@ -93,7 +94,7 @@ class _LaneCursor(ShardCursor):
         ]
 
     def steps_from(self, results: Iterator[Result]) -> Iterator[Fetched]:
-        """A step is made of one part from each worker. The readers themselves go to where a resumed pass starts."""
+        """Merge one part from each worker into a step. On a resume, the readers skip to the start by themselves."""
         while parts := list(islice(results, self.workers)):
             if not all(part.ended for part in parts):
                 yield self._merged([part.fetched for part in parts])
@@ -119,12 +120,12 @@ class _LaneCursor(ShardCursor):
 
 @dataclass
 class _Reader:
-    """For each step, it loads the records of this rank that come from this worker's lanes."""
+    """Loads, for each step, the records of this rank that come from this worker's lanes."""
 
-    lanes: dict[int, dict[int, Expected]]  # the shards of each
+    lanes: dict[int, dict[int, Expected]]  # the shards of each lane
     progress: ShardProgress
     config: PassConfig
-    start: int  # the position
+    start: int  # the position at which the pass starts or resumes
     rank: int
     ranks: int
 

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from epochwise.utils.messages import EpochwiseError, brief, is_path, require_count, summary
 
-_STRIDE = 4  # in key order, every fourth key is kept, and the cursor steps from there
+_STRIDE = 4  # Without `keys=`, every fourth key is kept in memory, and the cursor steps from there to the others.
 _CHUNK = 4096
 
 
@@ -34,7 +34,7 @@ class _Database:
 
     @property
     def cursor(self) -> Any:
-        """This thread's."""
+        """This thread's cursor."""
         try:
             return self.local.cursor
         except AttributeError:
@@ -54,7 +54,8 @@ def _connect(path: str) -> _Database:
     with _opening:
         database = _open.get((status.st_dev, status.st_ino))
         if database is not None and database.pid != os.getpid():
-            database.environment.close()  # inherited: it must not be used, and it blocks a new one
+            # A handle that is inherited through a fork must not be used, and would block a new one.
+            database.environment.close()
             database = None
         if database is None:
             database = _open[status.st_dev, status.st_ino] = _Database(path)
@@ -70,7 +71,7 @@ def _import_lmdb() -> Any:
 
 
 class _PackedKeys:
-    """Keys in two flat buffers. Forked workers share those, while they would slowly copy a Python list."""
+    """Keys in two flat buffers. Forked workers share such buffers, but would gradually copy a Python list."""
 
     def __init__(self, keys: Iterable[bytes]) -> None:
         chunks = []
@@ -136,7 +137,7 @@ class LMDBRecords(Dataset):
             raise ValueError(f"length is only for a keys function, got length={length} with keys={brief(keys)}.")
         self.path = os.path.abspath(os.path.expanduser(path))
         self.decode = decode
-        # Not a set, whose order differs by process: ranks compare what their datasets hold.
+        # This is a sorted dict, because a set's order differs by process and ranks compare what their datasets hold.
         self._exclude = dict.fromkeys(
             sorted(map(_as_bytes, [exclude] if isinstance(exclude, str | bytes) else exclude))
         )
@@ -178,7 +179,8 @@ class LMDBRecords(Dataset):
             )
         while steps:
             cursor.next()
-            steps -= not self._exclude or cursor.key() not in self._exclude
+            if not self._exclude or cursor.key() not in self._exclude:
+                steps -= 1
         try:
             return cursor.value() if self.decode is None else self.decode(cursor.value())
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The costly half of a dataset."""
+"""`Load`: the costly half of a dataset, which turns a key into an item."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class Load:
 
     data: Any = None
     transform: Callable[[Any], Any] | None = None
-    cached: CachedTransform | None = None  # stands in for `transform`
-    cache_num: int | None = None  # only for keys below this
+    cached: CachedTransform | None = None  # replaces `transform` if it is set
+    cache_num: int | None = None  # if it is set, only keys below this are cached
 
     def __getitem__(self, key: object) -> Any:
         if self.transform is None:
@@ -39,7 +39,7 @@ class Load:
         return len(self.data)
 
     def cached_for(self, key: Any) -> CachedTransform | None:
-        """None for a key that the cache does not serve."""
+        """The cached transform for this key, or None if the cache does not serve it."""
         if self.cached is None or (self.cache_num is not None and key % len(self.data) >= self.cache_num):
             return None
         return self.cached

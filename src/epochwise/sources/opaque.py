@@ -39,10 +39,11 @@ class Opaque(Source):
         return _OpaqueCursor(self, config, workers)
 
     def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
-        return super().steps(config, workers)[0], workers <= 1  # each worker ends on a short batch of its own
+        # With several workers the count is only a forecast, because each ends on a short batch of its own.
+        return super().steps(config, workers)[0], workers <= 1
 
     def with_cache(self, serve: Callable[[Any], Loadable]) -> Source:
-        serve(self.dataset)  # which says that it cannot be cached
+        serve(self.dataset)  # This only warns that the dataset cannot be cached.
         return self
 
     def for_workers(self, config: PassConfig) -> Callable[[Any], object] | None:
@@ -64,7 +65,9 @@ class _OpaqueCursor(PullCursor):
 
     def layout_facts(self) -> dict[str, object]:
         facts = super().layout_facts() | {"number of workers": self.workers}
-        return facts | {"global batch size": self.layout.step_size} if self.config.shared and not self.seeks else facts
+        if self.config.shared and not self.seeks:
+            facts["global batch size"] = self.layout.step_size
+        return facts
 
     def doing(self, worker: Whereabouts) -> str:
         return f"loading item {worker.reading} of {self._name}"
@@ -92,7 +95,7 @@ class _OpaqueCursor(PullCursor):
             for _, each in sorted(self._surveys.items()):
                 self.survey.absorb(each)
         starts = [each.start(_SAMPLED) for each in self._surveys.values() if each.count]
-        if self.workers > 1 and starts == starts[:1] * self.workers != []:
+        if self.workers > 1 and starts and starts == [starts[0]] * self.workers:
             warn(
                 f"All {self.workers} workers of {self._name} yield the same records, so an epoch holds each "
                 f"{self.workers} times. Split them by get_worker_info() in its __iter__, or use epochwise.Stream, "
@@ -102,7 +105,7 @@ class _OpaqueCursor(PullCursor):
 
 @dataclass
 class _Reader:
-    """Every rank's worker number k yields the same items, and each rank keeps its share of them."""
+    """Reads one worker's items. Worker k yields the same items on every rank, and each rank keeps its share."""
 
     worker: int
     config: PassConfig
@@ -110,7 +113,9 @@ class _Reader:
     skip: int
 
     def __call__(self, job: ReaderJob[Callable[[Any], object] | None]) -> Iterator[Result]:
-        fingerprint, survey, items = 0, Survey(), self._items(job)
+        fingerprint = 0
+        survey = Survey()
+        items = self._items(job)
         spares = [("", item) for index, item in enumerate(islice(items, self.skip)) if index < self.layout.ranks]
         for share in deal(self._entries(job.context, items, survey), self.layout, self.skip, spares):
             fingerprint = fold(fingerprint, share.start, (identity for identity, _ in share.step))
@@ -134,7 +139,10 @@ class _Reader:
     def _entries(
         self, key: Callable[[Any], object] | None, items: Iterator[object], survey: Survey
     ) -> Iterator[tuple[str, object]]:
-        """(identity, item), without the items of other ranks, so that a step does not hold them all in memory."""
+        """Yield (identity, item).
+
+        Other ranks' items are replaced by None, so that a step does not keep them in memory.
+        """
         rank, ranks = self.layout.rank, self.layout.ranks
         for index, item in enumerate(items):
             if index < _SAMPLED or (ranks > 1 and key is None):

@@ -1,8 +1,8 @@
-"""Whether ranks with data of their own may each have a seed of their own for the order.
+"""Decides whether presharded ranks may each shuffle with a seed of their own.
 
-They should: ranks that draw at random from the same data would all draw the same records from a common seed. But data
-that shuffles first and takes its rank's part afterwards is whole only under a common seed. To tell the two apart, each
-rank gathers `Evidence`, and all of them draw one conclusion from everyone's.
+Usually they should, because ranks that draw at random from the same data would all draw the same records from a common
+seed. But data that shuffles first and takes its rank's part afterwards is complete only under a common seed. To tell
+the two apart, each rank gathers `Evidence`, and all ranks draw one conclusion from the evidence of all.
 """
 
 import os
@@ -46,9 +46,9 @@ Exchange = Callable[["Evidence"], list["Evidence"]]  # It takes this rank's valu
 class Contents:
     """What one rank's data holds before it runs."""
 
-    rank_places: set[int]  # Which of its whole numbers, counted in the order of the walk, equal the rank.
-    world_size: bool  # One of them equals the number of ranks.
-    records: set[str]  # A sample of its longest list.
+    rank_places: set[int]  # Which of the data's integers, counted in the order of the walk, equal the rank.
+    world_size: bool  # Whether one of those integers equals the number of ranks.
+    records: set[str]  # A sample of the data's longest list.
 
 
 @dataclass
@@ -69,12 +69,12 @@ class Evidence:
 
 
 def names_the_world(data: object) -> bool:
-    """A guess from names whether data splits itself by rank. Positions of format 2 have their seeds from it."""
+    """Guess from the names in its code whether data splits itself by rank. Format 2 chose its seeds by this guess."""
     return any(mentions(thing, _WORLD) for thing in reachable(_roots(data)))
 
 
 def may_have_own_order(data: object, source: Source, config: PassConfig, exchange: Exchange) -> bool:
-    """All ranks call this together."""
+    """Whether each rank may have a seed of its own. This is a collective."""
     everyone = exchange(evidence_at_rest(data, source, config))
     if needs_trials(everyone):
         everyone = exchange(with_trials(everyone[config.rank], data, source, config))
@@ -94,12 +94,12 @@ def needs_trials(everyone: list[Evidence]) -> bool:
 
 
 def with_trials(evidence: Evidence, data: object, source: Source, config: PassConfig) -> Evidence:
-    """Each trial runs in a copy of the process, as data may shuffle a list in place or count its passes."""
+    """Add trials to the evidence. Each runs in a forked copy, as data may shuffle in place or count its passes."""
     if any(map(_is_used_up_by_reading, reachable(_roots(data)))):
         return evidence
     common = replace(config, start=PassPosition(1), rank_seeds=False)
     trials = []
-    for seed in (0, 0, 1):  # They are fixed, so that every pass and every resume comes to the same conclusion.
+    for seed in (0, 0, 1):  # The seeds are fixed, so that every pass and every resume comes to the same conclusion.
         trial = in_a_copy(lambda seed=seed: _try(source, replace(common, seed=seed)))  # type: ignore[misc]
         if trial is None:
             return evidence
@@ -108,7 +108,7 @@ def with_trials(evidence: Evidence, data: object, source: Source, config: PassCo
 
 
 def conclude(everyone: list[Evidence]) -> bool:
-    """Whether each rank may have its own seed. Where both are right, data that knows of the ranks has a common one."""
+    """Whether each rank may have its own seed. If either answer would do, data that knows of the ranks shares one."""
     if any(each.distributed_sampler for each in everyone):
         return False
     if not needs_trials(everyone):
@@ -118,7 +118,7 @@ def conclude(everyone: list[Evidence]) -> bool:
     first, again, other = ([each.trials[turn].survey for each in everyone] for turn in range(3))
     odd, agreeing = _compare(first)
     if agreeing and not odd:
-        return True  # Under a common seed they would all have the same records.
+        return True  # Under a common seed, all ranks would have the same records.
     holds_both = _hold_their_rank(everyone) and all(each.contents.world_size for each in everyone)
     if holds_both or any(each.trials[0].asked_world_size for each in everyone):
         return False
@@ -145,7 +145,10 @@ def _without_trials(everyone: list[Evidence]) -> bool:
 
 
 def _compare(surveys: list[Survey]) -> tuple[list[str], list[str]]:
-    """The fields in which ranks differ, and those in which they agree. A constant tells no records apart."""
+    """The fields in which ranks differ, and those in which they agree.
+
+    Constant fields identify nothing, and are left out.
+    """
     count = min(each.count for each in surveys)
     starts = [each.start(count) for each in surveys]
     shared = [path for path in starts[0] if all(path in each for each in starts)]
@@ -178,7 +181,7 @@ def _hold_other_records(everyone: list[Evidence]) -> bool:
 def _try(source: Source, config: PassConfig) -> Trial:
     asked = False
     world_size = getattr(dist.get_world_size, "__code__", None)
-    collective = getattr(dist.all_reduce, "__code__", None)  # All collectives have this one wrapper.
+    collective = getattr(dist.all_reduce, "__code__", None)  # All collectives share the code of this one wrapper.
     environment = type(os.environ).__getitem__.__code__
 
     def notice(frame: FrameType, event: str, result: object) -> None:
@@ -186,12 +189,13 @@ def _try(source: Source, config: PassConfig) -> Trial:
         if event != "call":
             return
         if frame.f_code is collective:
-            os._exit(0)  # A copy cannot talk to the other ranks.
+            os._exit(0)  # A forked copy cannot talk to the other ranks, so the trial ends without a result.
         reads_variable = frame.f_code is environment and frame.f_locals.get("key") == "WORLD_SIZE"
         asked = asked or reads_variable or frame.f_code is world_size
 
     most = _CHEAP_KEYS if source.has_cheap_keys else _LOADED_ITEMS
-    seed_globals(config.order_seed)  # Under a common seed, a Stream's function draws from these as the user left them.
+    # Seed these too, because a Stream's function draws from them as the user left them.
+    seed_globals(config.order_seed)
     sys.setprofile(notice)
     survey = Survey.of(source.keys(config), most)
     sys.setprofile(None)
@@ -226,7 +230,10 @@ def _is_array(value: object) -> bool:
 
 
 def _sample(records: Any) -> set[str]:
-    """The same for the same records in any order and in any folder. A few numbers may be settings, and give nothing."""
+    """A sample that is the same for the same records in any order and in any folder.
+
+    It is empty for a list of only a few numbers, which may be settings and not records.
+    """
     if not all(isinstance(each, str | os.PathLike | dict) for each in records[:_SAMPLED]) and len(records) < 4:
         return set()
     texts: Iterable[str] = (Fingerprinter().text(_without_folders(each)) for each in records[:100_000])

@@ -25,26 +25,26 @@ class PassConfig:
     """What one rank needs to know to read one pass."""
 
     seed: int = 0
-    start: PassPosition = field(default_factory=PassPosition)  # where to go on from, and the pass's number
+    start: PassPosition = field(default_factory=PassPosition)  # where to start or resume, and the pass's number
     rank: int = 0
     ranks: int = 1
-    deal: bool = False  # all ranks go through one source and split it
-    seeded: bool = False  # the order and each record's random numbers come from `seed`
+    deal: bool = False  # whether all ranks read one source and split it
+    seeded: bool = False  # whether the order and each record's random numbers come from `seed`
     uneven: str = "exact"
     key: Callable[[Any], object] | None = None
     shard_sizes: dict[int, int] = field(default_factory=dict)
-    set_epochs: bool = True  # else calling `set_epoch` is left to the user's own loop
-    rank_seeds: bool = True  # ranks with data of their own each get their own order
-    seeds_by_names: bool = True  # As up to format 2, names in the data's code may turn `rank_seeds` off.
-    skips: bool = False  # a record that fails to load leaves a hole
-    batch_size: int = 1  # this and the rest come from the loader
+    set_epochs: bool = True  # if False, calling `set_epoch` is left to the user's own loop
+    rank_seeds: bool = True  # whether presharded ranks each shuffle with a seed of their own
+    seeds_by_names: bool = True  # whether names in the data's code may turn `rank_seeds` off, as up to format 2
+    skips: bool = False  # whether a record that fails to load is skipped
+    batch_size: int = 1  # `batch_size`, `drop_last` and `threads` come from the loader
     drop_last: bool = False
     threads: bool = False
-    # Each key with `load[key]`, in order, for a scan that must load to know its keys.
+    # Yields each key with `load[key]`, in order, for a scan that must load to know its keys.
     map_ahead: Callable[[Loadable, Iterable[Any]], Iterator[tuple[Any, Any]]] = map_here
 
     def portable(self) -> "PassConfig":
-        """For a worker's reader, without the functions."""
+        """A copy without the functions, which can be sent to a worker."""
         return replace(self, key=None, map_ahead=map_here)
 
     @property
@@ -57,17 +57,24 @@ class PassConfig:
 
     @property
     def order_seed(self) -> int:
-        """Where nothing is dealt, ranks must not draw the same cases."""
+        """The seed of the shuffle.
+
+        Presharded ranks may each have their own, so that they do not draw the same cases.
+        """
         return derive(self.pass_seed, "rank", self.rank) if self.has_own_order else self.pass_seed
 
     @property
     def record_seed(self) -> int:
-        """Ranks with data of their own number their records alike, and must not augment them alike."""
+        """The base of the records' seeds.
+
+        It differs between presharded ranks, as their records have the same numbers.
+        """
         return derive(self.pass_seed, "records", 0 if self.deal else self.rank)
 
     @property
     def seeds_records(self) -> bool:
-        return self.seeded or self.threads  # copies of a transform would all draw the same numbers
+        # Threads always need it, because their copies of a transform would all draw the same numbers.
+        return self.seeded or self.threads
 
     @property
     def shared(self) -> bool:
@@ -77,7 +84,7 @@ class PassConfig:
 
 @dataclass
 class Source:
-    """A dataset, taken apart."""
+    """A dataset, taken apart into cheap keys and a costly `load[key]`."""
 
     load: Loadable
     dataset: Any = None  # what workers see as `get_worker_info().dataset`
@@ -85,9 +92,10 @@ class Source:
     length: int | None = None  # only a forecast, unless the records are indexed
 
     kind: ClassVar[str]  # checkpoints hold this name
-    separable: ClassVar[bool] = True  # `load` does the costly work, and not the dataset as it yields
-    collates_late: ClassVar[bool] = False  # a batch comes from several workers, so this process collates
-    dealt_first: ClassVar[bool] = False  # the order does not depend on the workers
+    separable: ClassVar[bool] = True  # whether `load` does the costly work, and not the dataset as it yields
+    # whether the training process collates, as a batch comes from several workers
+    collates_late: ClassVar[bool] = False
+    dealt_first: ClassVar[bool] = False  # whether the order is independent of the workers
 
     @property
     def order_is_users(self) -> bool:
@@ -100,7 +108,7 @@ class Source:
 
     @property
     def hides_records(self) -> bool:
-        """Whether it has `holdings`."""
+        """Whether the keys do not show all that the dataset holds, so that ranks must compare its `holdings`."""
         return False
 
     def keys(self, config: PassConfig) -> Iterable[object]:
@@ -108,7 +116,7 @@ class Source:
         return ()
 
     def most_workers(self, config: PassConfig) -> int:
-        """How many can be kept busy."""
+        """The most workers that this source can keep busy."""
         return sys.maxsize
 
     def open(self, config: PassConfig, workers: int) -> "Cursor":
@@ -128,53 +136,56 @@ class Source:
         return Layout(0, 1, config.batch_size, config.drop_last)
 
     def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
-        """The steps of a pass, and whether that is more than a forecast."""
+        """The number of steps in a pass, and whether that number is exact."""
         return (None if self.length is None else self.layout(config).steps(self.length)), True
 
     def with_cache(self, serve: Callable[[Any], Loadable]) -> "Source":
         return replace(self, load=serve(self.load))
 
     def for_workers(self, config: PassConfig) -> object:
-        """What its readers need besides `load`. They find it as `job.context`."""
+        """What the source's readers need besides `load`. They find it as `job.context`."""
 
     def version(self) -> object:
         """Persistent workers are started again when this changes."""
         return self.length
 
     def holdings(self) -> Holdings | None:
-        """For a map-style dataset that does not show its records."""
+        """Digests of what a map-style dataset holds, if `hides_records`."""
 
     def probe(self, config: PassConfig) -> Reader | None:
-        """A reader that surveys the same few items twice, if they can be had again."""
+        """A reader that surveys the same few items twice, or None if items cannot be loaded again."""
 
     def every_record(self) -> "Source":
         """This source without a sampler that draws only some of the records."""
         return self
 
     def unloaded(self, config: PassConfig) -> tuple["Source", Callable[[Any], object] | None]:
-        """For a dry run: this source without its costly half, and what turns the items that it gives into records."""
+        """For a dry run: this source without its costly half, and a function that turns its items into records."""
         raise NotImplementedError
 
 
 class Cursor:
-    """One rank's way through one pass, from `config.start` on. Each of its batches says how it moves the position."""
+    """Reads one rank's part of one pass, from `config.start` on. Each batch says how it moves the position."""
 
     def __init__(self, source: Source, config: PassConfig, workers: int) -> None:
-        self.source, self.config, self.workers = source, config, workers
+        self.source = source
+        self.config = config
+        self.workers = workers
         self.layout = source.layout(config)
-        self.dealt = config.deal  # all ranks see every record, so their fingerprints and their ends must match
-        self.has_origins = False  # the position is each record's origin, which every rank must hear of
-        self.dropped = 0  # records of this rank's own
-        self.replayed: tuple[int, int] | None = None  # (count, fingerprint) of the records passed over on resume
-        self.iterator: Iterator[object] | None = None  # the iterator at the bottom, which may not start again
+        self.dealt = config.deal  # whether all ranks see every record, so that their fingerprints and ends must match
+        self.has_origins = False  # whether the position consists of each record's origin, which all ranks must learn
+        self.dropped = 0  # this rank's records that were dropped
+        # (count, fingerprint) of the records that were skipped on a resume
+        self.replayed: tuple[int, int] | None = None
+        self.iterator: Iterator[object] | None = None  # the innermost iterator, which may be unable to restart
         self.sampler_state: str | None = None
-        self.survey: Survey | None = None  # of items that the fingerprint cannot vouch for
+        self.survey: Survey | None = None  # a survey of the items, if the fingerprint cannot identify them
 
     def deliveries(self, run: RunTasks) -> Iterator[Delivery]:
         raise NotImplementedError
 
     def doing(self, worker: Whereabouts) -> str | None:
-        """For a stall report: what this worker is busy with. None if the training process is the slow one."""
+        """What this worker is busy with, for a stall report. None if the training process is the slow one."""
         raise NotImplementedError
 
     def layout_facts(self) -> dict[str, object]:
@@ -187,9 +198,9 @@ class Cursor:
         return {"batch size": self.layout.batch_size} if self.dealt else {}
 
     def records_left(self, batches: Iterator[Batch]) -> int:
-        """Count this rank's records that have not come out yet. No batch comes after that."""
+        """Count this rank's records that have not been delivered yet. This uses up the pass."""
         return sum(batch.records for batch in batches if not batch.repeats_left)
 
     def shard_sizes(self, progress: ShardProgress) -> dict[int, int]:
-        """What a whole pass has shown about them."""
+        """The sizes of the shards, as a whole pass has shown them."""
         return {}

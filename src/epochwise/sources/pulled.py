@@ -1,4 +1,4 @@
-"""What the sources that each worker reads for itself have in common: this process asks them for batches in turn."""
+"""The base for sources that each worker reads by itself. The training process asks the workers for batches in turn."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,14 +10,15 @@ from epochwise.sources.tasks import Delivery, Fetched, Reader, Result, RunTasks,
 
 
 class PullCursor(Cursor):
-    seeks = False  # without a position that is common to the readers, batches are loaded again and thrown away
+    # Whether the readers can skip to a saved position. If not, a resume loads the earlier batches again and drops them.
+    seeks = False
 
     def readers(self) -> Sequence[Reader]:
         """One for each worker."""
         raise NotImplementedError
 
     def receive(self, result: Result, worker: int) -> None:
-        """Take note of a result, also of one that makes no step."""
+        """Take note of a result, even of one that makes no step."""
         self.dropped += result.dropped or 0
 
     def steps_from(self, results: Iterator[Result]) -> Iterator[Fetched]:
@@ -38,7 +39,7 @@ class PullCursor(Cursor):
         return Delivery(fetched, lambda index: self.name(places[index]))
 
     def _results(self, run: RunTasks) -> Iterator[Result]:
-        """One from each worker in turn, until all of them have ended."""
+        """Yield one result from each worker in turn, until all of them have ended."""
         ended: set[int] = set()
 
         def tasks() -> Iterator[Task]:

@@ -13,7 +13,7 @@ _REMEDY = "Give each rank its own part, and pass presharded=True."
 
 
 def require_index_matters(dataset: object) -> None:
-    """The code of `__getitem__` only raises the suspicion. The error needs a trial that shows it."""
+    """Raise if the dataset ignores its index. Its code only raises the suspicion, which a trial must confirm."""
     if not _looks_like_a_queue(dataset):
         return
     name = type(dataset).__name__

@@ -1,4 +1,4 @@
-"""Copies of a dataset in which the loads at the bottom are exchanged. The user's dataset stays as it is."""
+"""Copies a dataset, with other loads in place of the innermost ones. The user's dataset is not changed."""
 
 import itertools
 from collections.abc import Callable
@@ -44,8 +44,8 @@ class Caching:
 
     def __init__(self, cache: SharedCache | None, *, everything: bool) -> None:
         self.cache = cache
-        self._everything = everything  # False: only datasets that ask for a runtime cache
-        self.spares_devices = False  # leave alone a runtime cache that holds its results on a device
+        self._everything = everything  # if False, only datasets that ask for a runtime cache are served
+        self.spares_devices = False  # whether to leave alone a runtime cache that holds its results on a device
 
     def __call__(self, dataset: object) -> Any:
         return rewire(dataset, self._serve)
@@ -67,7 +67,7 @@ class Caching:
                 warn(_advice(dataset))
             return dataset
         load = dataset if isinstance(dataset, Load) else load_of(dataset)
-        if _has_own_loading(load.data):  # the costly part is further down
+        if _has_own_loading(load.data):  # The costly part is in an inner dataset, so that is the one to cache.
             inner = self(load.data)
             return dataset if inner is load.data else Load(inner, load.transform)
         if self._everything and self.cache is not None and load.transform is not None:
@@ -79,7 +79,7 @@ class Caching:
 
 
 def _has_own_loading(data: object) -> bool:
-    if isinstance(data, Subset | ConcatDataset):  # which may also be over plain lists, as from `random_split`
+    if isinstance(data, Subset | ConcatDataset):  # These may also wrap plain lists, as they do after `random_split`.
         return any(map(_has_own_loading, [data.dataset] if isinstance(data, Subset) else data.datasets))
     return isinstance(data, Dataset)
 

@@ -16,7 +16,8 @@ from epochwise.utils.walk import replaced
 
 def undistributed(sampler: Any) -> Any:
     """The sampler that one process would have used. The records are dealt later, and must not be split twice."""
-    if isinstance(sampler, DistributedSampler) and _inner(sampler) is sampler.dataset:  # as Ignite's proxy is
+    # This sampler only splits another sampler, as Ignite's `DistributedProxySampler` does.
+    if isinstance(sampler, DistributedSampler) and _inner(sampler) is sampler.dataset:
         return undistributed(sampler.dataset)
     if isinstance(sampler, DistributedWeightedRandomSampler):
         whole = sampler.num_samples_per_rank == sampler.num_samples
@@ -43,7 +44,7 @@ def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[object]:
     sampler = _with_generator(sampler, seed)
     announce_epoch(sampler, number)
     if type(sampler).__module__.startswith("torch.") and _inner(sampler) is None:
-        return sampler  # it draws from its generator alone
+        return sampler  # One of torch's samplers draws only from its generator, so it needs no isolation.
     return isolated(sampler, seed)
 
 
@@ -76,7 +77,7 @@ def generator_of(sampler: object) -> torch.Generator | None:
 
 
 def _inner(sampler: object) -> object:
-    """The sampler that this one wraps. One that leads back to it does not count, or the way down would never end."""
+    """The sampler that this one wraps. One that leads back to this one does not count, so that recursion ends."""
     chain = chain_of(sampler)
     is_ring = bool(chain) and _held_sampler(chain[-1]) is sampler
     return None if is_ring else _held_sampler(sampler)

@@ -30,14 +30,15 @@ class Scanned(Source):
     record: Callable[[Any], object] | None = lambda key: key  # a key's record, if that is cheap and stable
     indexed: bool = False
     iterator: Iterator[object] | None = None
-    generator: torch.Generator | None = None  # that the user's own sampler draws from
-    grouped: bool = False  # each key is a list of indices, from a batch sampler
-    size: Callable[[Any], int] | None = None  # if one key stands for a whole batch: its records
-    ready_made: bool = False  # each key is a finished batch, so there is nothing to load
-    kept: int | None = None  # the keys that a `DistributedSampler` with `drop_last` keeps
+    generator: torch.Generator | None = None  # the one that the user's own sampler draws from
+    grouped: bool = False  # whether each key is a list of indices, from a batch sampler
+    size: Callable[[Any], int] | None = None  # counts a key's records, if one key stands for a whole batch
+    ready_made: bool = False  # whether each key is a finished batch, so that there is nothing to load
+    kept: int | None = None  # how many keys a `DistributedSampler` with `drop_last` keeps
     unknown: Any = None  # the map-style dataset, if `record` does not show all that it holds
-    rewritten: dict[tuple[str, str], str] | None = None  # if loading may write to records: what each was before
-    users_order: bool = False  # `scan` runs code of the user's
+    # If loading may write into records, this maps (key, text after loading) to the record's text before.
+    rewritten: dict[tuple[str, str], str] | None = None
+    users_order: bool = False  # whether `scan` runs the user's code
     loads_to_scan: bool = False
 
     kind = "scanned"
@@ -164,11 +165,13 @@ class _ScanCursor(Cursor):
 
     def _scan(self) -> Iterable[object]:
         generator = self.source.generator
-        if generator is not None:  # the order is the sampler's own, so its state is the only way back to it
+        # The sampler makes its own order, which a resume can repeat only from the generator's state.
+        if generator is not None:
             if (saved := self.config.start.sampler_state) is not None:
                 generator.set_state(torch.frombuffer(bytearray.fromhex(saved), dtype=torch.uint8))
             self.sampler_state = generator.get_state().numpy().tobytes().hex()
-        keys, kept = self.source.scan(self.config, self.config.order_seed), self.source.kept
+        keys = self.source.scan(self.config, self.config.order_seed)
+        kept = self.source.kept
         return keys if kept is None else islice(keys, kept)
 
     def _tasks(self) -> Iterator[Task]:
@@ -188,7 +191,7 @@ class _ScanCursor(Cursor):
                 self._scanning = True
             if self.source.kept is not None and self.config.rank == 0:
                 self.dropped += (self.source.length or 0) - self.source.kept
-        except Exception as error:  # the batches that are being loaded come first
+        except Exception as error:  # The error is raised later, after the batches that are already being loaded.
             self._scan_error = error
         self._scanning = False
 
@@ -199,7 +202,7 @@ class _ScanCursor(Cursor):
         return [key for _, key in dealt], [(position,) for position, _ in dealt]
 
     def _add_to_fingerprint(self, keys: Sequence[object], start: int) -> list[str]:
-        """Returns the text that stands for each key's record."""
+        """Add the keys to the fingerprint of the pass, and return the text that stands for each key's record."""
         record, is_simple = self.source.record, self.config.key is None and not self.source.grouped
         texts = self._fingerprinter.texts(list(map(record, keys))) if record and is_simple else []
         texts = texts or [self._text(key) for key in (keys if record else ())]
@@ -213,7 +216,7 @@ class _ScanCursor(Cursor):
         return texts
 
     def _note_rewritten(self, share: Share[object], texts: list[str]) -> None:
-        """Only the rank that has loaded a record sees what a dataset writes into it."""
+        """Note how loading has changed a record, so that this rank's fingerprint still matches those of the others."""
         if self.source.rewritten is not None:
             for position, key in share.own:
                 if (now := self._text(key)) != texts[position - share.start]:
@@ -224,7 +227,8 @@ class _ScanCursor(Cursor):
 
     def _identity(self, key: object) -> object:
         record = self.source.record(key) if self.source.record else key
-        bare_index = self.source.indexed and isinstance(record, int)  # the dataset shows no record to apply it to
+        # If the dataset shows only an index, there is no record to apply `key` to.
+        bare_index = self.source.indexed and isinstance(record, int)
         return record if self.config.key is None or bare_index else self.config.key(record)
 
     def _count(self, share: Share[object]) -> int:
@@ -236,7 +240,7 @@ class _ScanCursor(Cursor):
 
     def _name(self, key: object) -> str:
         record = key
-        with contextlib.suppress(Exception):  # the index may be the very thing that is wrong
+        with contextlib.suppress(Exception):  # The look-up may fail, as the index may be the very thing that is wrong.
             record = self.source.record(key) if self.source.record else key
         if not self.source.indexed:
             return f"the record {brief(record)}"

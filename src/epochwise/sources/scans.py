@@ -34,13 +34,13 @@ def set_epoch(thing: Any, number: int) -> None:
 
 
 def with_dataset_checks(source: Scanned, dataset: object) -> Scanned:
-    """For a source that takes its records from a map-style dataset."""
+    """Add what is needed to compare the ranks' data to a source that reads a map-style dataset."""
     unknown = dataset if hasattr(dataset, "__len__") and hides_records(dataset) else None
     return replace(source, unknown=unknown, rewritten=rewritten_records(dataset))
 
 
 def scan_of(data: Any) -> Scanned:
-    """What can be indexed is scanned by index, so a rank fetches only the records that it is dealt."""
+    """The scan for any data. Indexable data is scanned by index, so that a rank fetches only its own records."""
     if is_indexable(data):
         length = len(data)
         record = record_finder(data)
@@ -58,7 +58,7 @@ def scan_of(data: Any) -> Scanned:
 def shuffled(source: Scanned, size: int) -> Scanned:
     if size < 2:
         return source
-    depth = source.shuffle  # two buffers in a row must not draw the same numbers
+    depth = source.shuffle  # This goes into the seed, because two buffers in a row must not draw the same numbers.
 
     def scan(config: PassConfig, seed: int) -> Iterable[object]:
         return buffered(source.scan(config, seed), size, derive(seed, "shuffle", depth))

@@ -26,14 +26,14 @@ from epochwise.utils.walk import reachable
 
 
 class RecordSeeder:
-    """Finds all that draws random numbers in a pipeline once, and reseeds it for each record.
+    """Finds everything in a pipeline that draws random numbers, once, and reseeds it for each record.
 
     `Compose.set_random_state` costs a hundred times as much, and misses transforms that are not in a `Compose`.
     """
 
     def __init__(self, pipeline: object, *, use_globals: bool = True) -> None:
         things = list(reachable(pipeline))
-        self._use_globals = use_globals  # threads share the global generators with the training step
+        self._use_globals = use_globals  # False in threads, which share the global generators with the training step.
         self._randomizables = [thing for thing in things if _draws(thing)]
         theirs = {id(vars(thing).get("R")) for thing in things if isinstance(thing, Randomizable)}
         self._generators = [each for each in things if isinstance(each, GENERATOR_TYPES) and id(each) not in theirs]
@@ -47,7 +47,7 @@ class RecordSeeder:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Afterwards, every generator is as it was before."""
+        """Wrap the loading of records, to restore every generator afterwards."""
         with ExitStack() as stack:
             if self._use_globals:
                 stack.enter_context(globals_borrowed())
@@ -70,7 +70,7 @@ class RecordSeeder:
                 thing.set_random_state(seed=own)
 
     def capture(self) -> list[Any]:
-        """The state of all generators, to go on with a record in another process."""
+        """The state of all generators, so that another process can finish a record."""
         own = (*(thing.R for thing in self._randomizables), *self._generators)
         return [GlobalState.capture() if self._use_globals else None, *map(get_state, own)]
 
@@ -91,14 +91,17 @@ class RecordSeeder:
 
 
 def seed_transforms(dataset: object, seed: int) -> None:
-    """For a dataset that loads as it yields. Its own generator is left alone: its workers may rely on it."""
+    """Seed the transforms of an opaque dataset. Its own generator is left alone, as its workers may rely on it."""
     transforms = (thing for thing in reachable(dataset) if isinstance(thing, Transform) and _draws(thing))
     for index, transform in enumerate(transforms):
         vars(transform)["R"] = np.random.RandomState(derive(seed, index) % 2**32)
 
 
 def _numbers(things: list[Any], randomizables: list[Any]) -> list[int]:
-    """Each one's number in a record's seeds. As under MONAI's loader, pipelines that are zipped get the same."""
+    """The number from which each randomizable's seed is derived.
+
+    Matching transforms of zipped pipelines get the same number, and so the same draws, as under MONAI's loader.
+    """
     numbers = {id(thing): number for number, thing in enumerate(randomizables)}
     for zipped in (thing for thing in things if isinstance(thing, ZipDataset | StackDataset)):
         parts = zipped.data if isinstance(zipped, ZipDataset) else zipped.datasets

@@ -1,4 +1,4 @@
-"""Reads one shard to its real end: it is opened again after a failure, and it may not stop short in silence."""
+"""Reads one shard to its real end. It reopens the shard after a failure, and notices if the shard ends early."""
 
 import time
 from array import array
@@ -32,7 +32,7 @@ _MISTAKES = (
 
 @dataclass(frozen=True)
 class Expected:
-    """What is known of a shard's size. 0 stands for nothing."""
+    """What is known of a shard's size. 0 means unknown."""
 
     counted: int = 0  # An earlier pass of this very stream has given that many records.
     stated: int = 0  # From `sizes=`, which may be a rough figure.
@@ -40,7 +40,7 @@ class Expected:
 
 
 class _Reordered(EpochwiseError):
-    """Another try cannot help."""
+    """The shard has changed its order, so another try cannot help."""
 
 
 class _Given:
@@ -50,7 +50,7 @@ class _Given:
         self._shard = shard
         self._fingerprinter = Fingerprinter()
         self._prints = array("q")
-        self._displaced = Counter[int]()  # those that were given, and that this reading has not passed over
+        self._displaced = Counter[int]()  # records given before that this reading has not skipped yet
         self._has_warned = False
 
     def note(self, position: int, record: object) -> None:
@@ -89,7 +89,7 @@ class _Given:
 def records_of(
     read: Callable[[Any], Iterable[object]], shard: object, retries: int, expected: Expected
 ) -> Iterator[object]:
-    """After a failure it opens the shard again, and passes over the records that it has given."""
+    """Yield a shard's records. After a failure, it reopens the shard and skips the records that it has yielded."""
     given = failures = 0
     doubted_at = None
     earlier = _Given(shard) if retries else None
@@ -123,7 +123,8 @@ def records_of(
         if not retries or doubted_at == count:
             warn(f"Shard {brief(shard)} {doubt}")
             return
-        doubted_at = count  # A connection that was cut will hardly be cut at the same record again.
+        # Read it again to be sure, because a connection will hardly be cut at the same record twice.
+        doubted_at = count
 
 
 def _require_all(count: int, given: int, expected: Expected, end: TarEnd) -> None:
@@ -144,7 +145,7 @@ def _require_all(count: int, given: int, expected: Expected, end: TarEnd) -> Non
 
 
 def _doubt(count: int, expected: Expected, end: TarEnd) -> str | None:
-    """What hints at lost records, where nothing proves it."""
+    """The text of a warning, if something hints at lost records but nothing proves it."""
     if end.is_whole is None and count < expected.stated:
         return (
             f"ends after {count} records, but sizes= gives it {expected.stated}. If it is cut off, each epoch lacks "
@@ -159,7 +160,7 @@ def _doubt(count: int, expected: Expected, end: TarEnd) -> str | None:
 
 
 def _origins(error: BaseException | None) -> Iterator[BaseException]:
-    """A reader may raise an error of its own while it handles the connection's."""
+    """The error and those behind it, because a reader may raise its own error while it handles a connection's."""
     for _ in range(20):
         if error is not None:
             yield error

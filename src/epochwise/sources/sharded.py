@@ -27,7 +27,7 @@ class Sharded(Source):
     read: Callable[[Any], Iterable[object]] = iter
     sizes: dict[int, int] = field(default_factory=dict)
     retries: int = 0
-    # By index: the shard that a pass of this stream has read there, and how many records it gave.
+    # For each shard's index, the shard that an earlier pass of this stream read there, and how many records it gave.
     counted: dict[int, tuple[object, int]] = field(default_factory=dict, kw_only=True)
 
     kind = "sharded"
@@ -36,7 +36,8 @@ class Sharded(Source):
         return ShardCursor(self, config, workers)
 
     def facts(self, config: PassConfig) -> dict[str, object]:
-        by_name = config.key is not None  # then paths may differ by machine
+        # With `key=`, paths may differ by machine, so only the file names are compared.
+        by_name = config.key is not None
         shards = [os.path.basename(x) if by_name and isinstance(x, str | os.PathLike) else x for x in self.shards]
         listed = f"{len(shards)} shards with the checksum {digest(Fingerprinter().text(shards)).hex()[:12]}"
         return super().facts(config) | {"list of shards": listed}
@@ -104,9 +105,10 @@ class ShardCursor(PullCursor):
 
     def readers(self) -> Sequence[Reader]:
         config = self.config
-        progress = ShardProgress.from_plain(config.start.shards.to_plain())  # the live one moves on
+        # Copy the progress, because the original changes as steps run.
+        progress = ShardProgress.from_plain(config.start.shards.to_plain())
         rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
-        # Free ranks know only their own progress, and must still all split the shards alike.
+        # Ranks that are not in lockstep know only their own progress, and must still all split the shards alike.
         common = ShardProgress() if config.uneven == "free" and ranks > 1 else progress
         own = shares(self.source, config.shard_sizes, common, config.order_seed, ranks, self.workers)[rank]
         own = [[shard for shard in share if not progress.finished(shard)] for share in own]
@@ -151,7 +153,7 @@ def fetch_records(job: ReaderJob[Sharded], records: Sequence[tuple[Origin, objec
 def shares(
     source: Sharded, learned: Mapping[int, int], progress: ShardProgress, seed: int, ranks: int, workers: int
 ) -> list[list[list[int]]]:
-    """The unfinished shards of each rank's each worker. Sizes only balance the load: wrong ones lose nothing."""
+    """The unfinished shards, as `shares[rank][worker]`. Sizes only balance the load, so wrong ones lose no record."""
     order = [shard for shard in permutation(len(source.shards), derive(seed, "shards")) if not progress.finished(shard)]
     sizes = {**source.sizes, **learned}
     left = {shard: max(sizes[shard] - progress.count(shard), 0) for shard in order if shard in sizes}
@@ -180,7 +182,8 @@ def read_shard(
 ) -> Iterator[tuple[Origin, object]]:
     if opening is not None:
         opening(shard)
-    records, offset = records_of(source.read, source.shards[shard], source.retries, expected), 0
+    records = records_of(source.read, source.shards[shard], source.retries, expected)
+    offset = 0
     record = next(records, _END)
     while record is not _END:
         following = next(records, _END)

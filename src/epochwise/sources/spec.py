@@ -34,17 +34,17 @@ class ThreadedLoader(DataLoader):
 class LoaderSpec:
     """A source, and how its records become batches."""
 
-    data: object  # what this was read from
+    data: object  # the loader or iterable that was taken apart
     source: Source
     batch_size: int | None = None  # None: each key is a whole batch
-    batched: bool = False  # `collate` takes a list of items
+    batched: bool = False  # whether `collate` takes a list of items
     drop_last: bool = False
     collate: Callable[[Any], object] | None = None
     workers: int = 0
     threads: bool = False
     repeats: int = 1
     options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader that runs the workers
-    epoch: int | None = None  # that the datasets have been told
+    epoch: int | None = None  # the number that the datasets' `set_epoch` has been given
 
     def configure(self, config: PassConfig) -> PassConfig:
         if config.has_own_order and config.seeds_by_names:
@@ -52,19 +52,20 @@ class LoaderSpec:
         return replace(config, batch_size=self.batch_size or 1, drop_last=self.drop_last, threads=self.threads)
 
     def steps(self, config: PassConfig) -> tuple[int | None, bool]:
-        """The steps of a pass, and whether that is more than a forecast."""
+        """The number of steps in a pass, and whether that number is exact."""
         steps, exact = self.source.steps(self.configure(config), self.workers)
         return steps and steps * self.repeats, exact
 
 
 def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Loadable]) -> LoaderSpec:
-    """`serve` gives a load its cache."""
+    """Take `data` apart. `serve` adds the cache to a load."""
     stock = any(inherits(data, kind, "__iter__", "_get_iterator") for kind in (DataLoader, ThreadDataLoader))
     if not stock and not isinstance(data, ThreadedLoader):
         bare = source_of_iterable(data, serve).with_cache(serve) if isinstance(data, IterableDataset) else None
         return LoaderSpec(data, bare or _ready_made(data, serve))
     spec = LoaderSpec(data, Source(Load()), data.batch_size, data.batch_sampler is not None, data.drop_last)
-    spec.collate, spec.workers = data.collate_fn, data.num_workers
+    spec.collate = data.collate_fn
+    spec.workers = data.num_workers
     spec.options = {name: getattr(data, name) for name in _WORKER_OPTIONS}
     _read_thread_options(data, spec)
     if isinstance(data.dataset, IterableDataset):
@@ -73,14 +74,15 @@ def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Loadable]) -> 
     sampler, grouped = data.sampler, False
     if inherits(data.batch_sampler, BatchSampler, "__iter__"):
         batches = data.batch_sampler
-        sampler, spec.batch_size, spec.drop_last = batches.sampler, batches.batch_size, batches.drop_last
+        sampler = batches.sampler
+        spec.batch_size = batches.batch_size
+        spec.drop_last = batches.drop_last
     elif data.batch_sampler is not None:
         sampler, grouped = data.batch_sampler, True
     source = _sampled(data.dataset, undistributed(sampler) if config.deal else sampler, config)
     kept = kept_by(sampler) if config.deal and not grouped else None
-    spec.source = replace(source, grouped=grouped, kept=kept, size=None if spec.batched else _indices_in).with_cache(
-        serve
-    )
+    size = None if spec.batched else _indices_in
+    spec.source = replace(source, grouped=grouped, kept=kept, size=size).with_cache(serve)
     return spec
 
 
@@ -109,7 +111,7 @@ def _ready_made(data: Any, serve: Callable[[Any], Loadable]) -> Scanned:
         return isolated(data, seed) if config.seeded and not isinstance(data, list | tuple | range) else data
 
     if data is not None:
-        serve(data)  # which says that it cannot be cached
+        serve(data)  # This only warns that the data cannot be cached.
     iterator = data if isinstance(data, Iterator) else None
     source = Scanned(Load(), length=length_of(data), scan=scan, iterator=iterator, size=leading_size, ready_made=True)
     source.users_order = not isinstance(data, list | tuple | range | None)
@@ -117,7 +119,7 @@ def _ready_made(data: Any, serve: Callable[[Any], Loadable]) -> Scanned:
 
 
 def _indices_in(key: Any) -> int:
-    """With `batch_size=None`, the sampler may be a batch sampler."""
+    """The number of records that a key stands for. With `batch_size=None`, the sampler may be a batch sampler."""
     return len(key) if isinstance(key, list) or getattr(key, "ndim", 0) > 0 else 1
 
 
@@ -139,5 +141,6 @@ def _read_thread_options(loader: DataLoader[object], spec: LoaderSpec) -> None:
             "len(loader) steps, in the middle of the data."
         )
     if not uses_processes(loader):
-        spec.threads, spec.workers = True, max(loader.num_workers, 1)
+        spec.threads = True
+        spec.workers = max(loader.num_workers, 1)
         spec.options["prefetch_factor"] = max(loader.buffer_size, loader.prefetch_factor or 1)

@@ -76,7 +76,7 @@ class Stream(IterableDataset):
         self._lanes: int | None = None
         self._retries = 0
         self._told = torch.tensor([-1, 0], device="cpu")  # the epoch, and whether it has warned
-        with contextlib.suppress(RuntimeError):  # so that persistent workers hear of both
+        with contextlib.suppress(RuntimeError):  # Shared memory lets persistent workers see both numbers.
             self._told.share_memory_()
         self._passes = 0
 
@@ -122,7 +122,9 @@ class Stream(IterableDataset):
         require_count("retries", retries, 0)
         listed = list(shards)
         stream = cls(listed, transform, shuffle=shuffle)
-        stream._read, stream._lanes, stream._retries = read, lanes, retries
+        stream._read = read
+        stream._lanes = lanes
+        stream._retries = retries
         if sizes is not None:
             is_list = isinstance(sizes, Iterable) and getattr(sizes, "ndim", 1) == 1
             if not is_list or isinstance(sizes, str | bytes | set | frozenset):
@@ -186,7 +188,7 @@ def warn_if_undealt(dataset: object) -> None:
 
 
 def _unsplit(keys: Iterable[object]) -> Iterator[object]:
-    """Hide the worker from a source that would split itself, as the stream does that."""
+    """Hide the worker's id from a source that would split itself by it, because the stream does the splitting."""
     iterator = itertools.chain.from_iterable([keys])
     while True:
         with outside_worker():
@@ -216,7 +218,7 @@ def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned
 
 
 def _call(function: Callable[..., Iterable[object]], config: PassConfig, seed: int) -> Iterable[object]:
-    if config.has_own_order:  # it may draw from global generators that are alike on all ranks
+    if config.has_own_order:  # The function may draw from the global generators, which are the same on all ranks.
         return isolated(_lazily(function, config), seed)
     records = function(config.start.number) if _takes_epoch(function) else function()
     if not isinstance(records, Iterable) and not hasattr(records, "__getitem__"):

@@ -1,7 +1,7 @@
 """Whether ranks hold the same data, judged from items that may carry random augmentation.
 
-Each field of the items is followed on its own. Augmentation changes some fields, and differently each time. Other
-data changes all that tell records apart, and in the same way each time.
+Each field of the items is followed on its own. Augmentation changes only some fields, and differently each time.
+Different data changes all fields that identify a record, and in the same way each time.
 """
 
 import numbers
@@ -19,8 +19,8 @@ import torch
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.seeds import derive
 
-FIRST = 8  # items whose fields are kept one by one
-_ENOUGH = 4  # different values in a row, from which a field is taken to tell records apart
+FIRST = 8  # the number of items whose fields are kept one by one
+_ENOUGH = 4  # a field with this many distinct values in a row is taken to identify records
 _DEEPEST = 32
 _WEIGHTS = np.random.RandomState(0).uniform(-1, 1, 2048)
 
@@ -46,11 +46,11 @@ class _Field:
 
 @dataclass
 class Survey:
-    """What one rank has seen."""
+    """Checksums of each field of the items that one rank has seen."""
 
     fields: dict[str, _Field] = field(default_factory=dict)
     count: int = 0
-    complete: bool = False  # it covers the whole pass
+    complete: bool = False  # whether it covers the whole pass
 
     @classmethod
     def of(cls, items: Iterable[object], count: int = FIRST) -> "Survey":
@@ -61,8 +61,10 @@ class Survey:
 
     def add(self, item: object) -> None:
         for path, kind, text in _fields(item, "", on_device=self.count < FIRST):
-            entry, value = self.fields.setdefault(path, _Field(kind)), derive(text)
-            entry.first += [value] if self.count < FIRST else []
+            entry = self.fields.setdefault(path, _Field(kind))
+            value = derive(text)
+            if self.count < FIRST:
+                entry.first.append(value)
             entry.unordered += value
             entry.ordered += value * (self.count + 1)
         self.count += 1
@@ -82,7 +84,8 @@ class Survey:
 
 def differing(surveys: list[Survey]) -> list[str]:
     """The fields in which ranks differ."""
-    count, complete = min(each.count for each in surveys), all(each.complete for each in surveys)
+    count = min(each.count for each in surveys)
+    complete = all(each.complete for each in surveys)
 
     def view(survey: Survey, path: str) -> object:
         entry = survey.fields.get(path, _Field(""))
@@ -92,16 +95,17 @@ def differing(surveys: list[Survey]) -> list[str]:
 
 
 def judge(surveys: list[Survey], repeats: list[Survey] | None = None, *, strict: bool = False) -> Verdict:
-    """`repeats` holds each rank's survey of the same items, loaded a second time.
+    """Judge whether the ranks have the same data. `repeats` has each rank's second survey of the same items.
 
-    With `strict`, any difference that repeats counts. Else it may be augmentation that is seeded by rank.
+    With `strict`, any difference that repeats counts. Otherwise it may be augmentation that is seeded by rank.
     """
     fields, odd = surveys[0].fields, differing(surveys)
     agreeing = [entry for path, entry in fields.items() if path not in odd and len(set(entry.first)) > 1]
     if not odd:
         blind = not agreeing and any(entry.kind == "hidden" for entry in fields.values())
         return Verdict.UNKNOWN if blind else Verdict.SAME
-    if not strict and any(entry.identifies and entry.kind != "number" for entry in agreeing):  # a number may count
+    # A number that agrees proves nothing, because it may just count the items.
+    if not strict and any(entry.identifies and entry.kind != "number" for entry in agreeing):
         return Verdict.SAME
     for path in odd:
         entries = [each.fields.get(path, _Field("")) for each in surveys]
@@ -110,7 +114,8 @@ def judge(surveys: list[Survey], repeats: list[Survey] | None = None, *, strict:
             return Verdict.DIFFERENT
     pairs = [(one.start(), other.start()) for one, other in zip(surveys, repeats or ())]
     firm = [fields[path] for path in odd if pairs and all(one.get(path) == other.get(path) for one, other in pairs)]
-    firm = [entry for entry in firm if strict or len(set(entry.first)) > 1]  # a constant may be the rank's number
+    # A constant that differs between ranks may be the rank's number.
+    firm = [entry for entry in firm if strict or len(set(entry.first)) > 1]
     if firm and (strict or not agreeing or any(entry.identifies and entry.kind == "number" for entry in firm)):
         return Verdict.DIFFERENT
     return Verdict.LIKELY_SAME if agreeing and not firm else Verdict.UNKNOWN
@@ -149,11 +154,12 @@ def _fields(
 
 
 def _stride(size: int) -> int:
-    return size // 1024 | 1  # odd, so as not to stay in one column of an image
+    return size // 1024 | 1  # The stride is odd, so that the sample does not stay in one column of an image.
 
 
 def _array(shape: Any, sample: np.ndarray) -> tuple[str, str]:
     sample = np.nan_to_num(sample[: len(_WEIGHTS)])
-    whole = bool((sample == sample.round()).all())  # else machines may differ in the last digits
+    # Only whole numbers are compared exactly, because machines may differ in the last digits of others.
+    whole = bool((sample == sample.round()).all())
     checksum = (sample * _WEIGHTS[: len(sample)]).sum()
     return "number" if sample.size == 1 else "array", f"{tuple(shape)} {checksum:.{15 if whole else 5}g}"

@@ -1,6 +1,6 @@
 """Sees how a tar file ends under a shard's reader.
 
-Python's `tarfile` takes a stream that stops at or inside a header for the end of the archive, and tells nobody.
+Python's `tarfile` treats a stream that stops at or inside a header as the end of the archive, without any error.
 """
 
 import sys
@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-_MOST_EVENTS = 100_000  # Looking slows a reader down, so it stops if no tar file has turned up by then.
-_PROPER_END = "EOFHeaderError"  # This is how `tarfile` tells itself of the block of zeros that ends an archive.
+_MOST_EVENTS = 100_000  # Profiling slows a reader down, so it stops if no tar file has turned up by then.
+_PROPER_END = "EOFHeaderError"  # `tarfile` raises this internally at the block of zeros that ends an archive.
 
 
 class TarEnd:
@@ -44,7 +44,7 @@ class TarEnd:
 
 
 class _Headers:
-    """Stands in for the class by which one archive parses its headers. The members stay of that class."""
+    """Replaces the class with which one archive parses its headers, to see its errors. Members keep their class."""
 
     def __init__(self, parser: Any, end: TarEnd) -> None:
         self._parser = parser

@@ -44,7 +44,7 @@ class Fetched:
     slots: Sequence[int] | None = None  # One for each item, if this rank's share of the step may have holes.
     own_items: int | None = None  # If it is set, the items from this index on are padding.
     records: int | None = None  # If one item is a whole batch: how many records of this rank's own it holds.
-    origins: Sequence[Origin] = ()  # This and the rest are as in `Batch`.
+    origins: Sequence[Origin] = ()  # This field and those below are as in `Batch`.
     taken: int = 0
     fingerprint: int = 0
     hits: int = 0
@@ -61,7 +61,7 @@ class Delivery:
 
 
 class Whereabouts:
-    """Where a worker is, for stall reports. A worker process keeps the two numbers in shared memory."""
+    """What a worker is working on, for stall reports. A worker process keeps the two numbers in shared memory."""
 
     def __init__(self, numbers: MutableSequence[int] | memoryview | None = None) -> None:
         self._numbers = [0, 0] if numbers is None else numbers
@@ -112,7 +112,7 @@ class ReaderJob(Protocol[Context_co]):
         """Collate the items, unless that is left to the training process."""
 
 
-# Goes through a worker's part of one pass. Each kind of source has readers for its own kind of context.
+# A reader goes through a worker's part of one pass. Each kind of source has readers for its own kind of context.
 Reader = Callable[[ReaderJob[Any]], Iterator["Result"]]
 
 
@@ -122,9 +122,10 @@ class Task:
 
     keys: Sequence[object] | None = None
     places: Sequence[Place] = ()
-    seed: int | None = None  # with a key's place, it gives that record's seed
+    seed: int | None = None  # together with a key's place, this gives that record's seed
     reader: Reader | None = None  # starts a new pass
-    keys_on_device: list[bytes] = field(default_factory=list)  # Those that this worker has not heard of yet.
+    # The keys of the entries cached on the GPU that this worker has not been told of yet.
+    keys_on_device: list[bytes] = field(default_factory=list)
     epoch: int | None = None  # for the `set_epoch` of a persistent worker's datasets
     track_meta: bool = field(default_factory=get_track_meta)
 
@@ -132,8 +133,8 @@ class Task:
 @dataclass
 class Result:
     fetched: Fetched = field(default_factory=Fetched)
-    ended: bool = False  # this worker's reader has no more
-    dropped: int | None = None  # set in place of a batch that is left out: its records of this rank's own
+    ended: bool = False  # whether this worker's reader has run out
+    dropped: int | None = None  # set in place of a batch that is dropped, to this rank's number of records in it
     surveys: list[Survey] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: BaseException | None = None
@@ -144,7 +145,7 @@ RunTasks = Callable[[Iterable[Task]], Iterator[Result]]
 
 
 class RecordFailed(Exception):
-    """Its arguments say which of a task's keys failed. The cursor knows which records those are."""
+    """Loading has failed. The arguments are the indices of the task's keys, which the cursor turns into names."""
 
     def named(self, name: Callable[[int], str]) -> EpochwiseError:
         more = f" and {len(self.args) - 8} more" if len(self.args) > 8 else ""
