@@ -19,7 +19,7 @@ from epochwise.utils.walk import replaced
 def map_ahead(
     spec: LoaderSpec, config: PassConfig, load: Loadable, keys: Iterable[object]
 ) -> Iterator[tuple[Any, Any]]:
-    """As many as the loader has, with its options. They end with the scan."""
+    """Yield each key with `load[key]`, loaded by temporary workers that have the loader's number and options."""
     if targets_accelerator(load):
         yield from map_here(load, keys)
         return

@@ -15,13 +15,13 @@ from epochwise.utils.messages import EpochwiseError, summary
 class Assembler:
     def __init__(self, spec: LoaderSpec, *, skips: bool, collates_late: bool) -> None:
         self.buffers = Buffers()
-        self.transforms_are_copies = False  # If they are, their ids are not those of the user's transforms.
+        self.transforms_are_copies = False  # If so, their ids in MONAI's traces would not match the user's transforms.
         self._skips = skips
         self._collates_late = collates_late
         self._collator = Collator(spec.collate, batched=spec.batched)
 
     def assemble(self, items: list[Any]) -> Items | Collated:
-        """A worker's part of the work."""
+        """Collate the items in the worker, unless that is left to the training process."""
         if self.transforms_are_copies:
             release_traces(items)
         if not len(items):

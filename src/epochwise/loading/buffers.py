@@ -1,4 +1,4 @@
-"""Memory for batches that is used again, because a fresh page costs more than the copy into it.
+"""Memory for batches that is reused, because faulting in a fresh page costs more than the copy into it.
 
 A batch belongs to whoever holds it, so a buffer is filled again only when nobody can see it any more:
 
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-_MOST = 48  # buffers of one worker. A user who keeps more batches than that gets ordinary memory.
+_MOST = 48  # The most buffers of one worker. A user who keeps more batches than that gets ordinary memory.
 _MOST_SIZES = 4  # With more sizes than this, shapes keep changing, and buffers that do not fit are given up.
 
 
@@ -36,7 +36,8 @@ def lend(memory: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> tupl
     """A tensor on the start of `memory`, and its loan."""
     lent = memory[: math.prod(shape) * dtype.itemsize]
     tensor = torch.from_numpy(lent).view(dtype).view(shape).detach()
-    # `share_memory_` moves a storage to other memory, while the arrays that were taken from it stay here.
+    # Tie the array to the storage as well, because `share_memory_` moves a storage to other memory while the numpy
+    # arrays that were taken from it still use this buffer.
     vars(tensor.untyped_storage())["epochwise_memory"] = lent
     return tensor, Loan(lent)
 
@@ -44,9 +45,10 @@ def lend(memory: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> tupl
 @dataclass(eq=False)
 class Buffer:
     memory: np.ndarray
-    number: int = 0  # It names a buffer that another process maps too.
+    number: int = 0  # identifies a buffer that another process maps too
     loan: Loan | None = None
-    sent_with: int | None = None  # the task with whose result it went to another process, which has not returned it
+    # While another process has the buffer, the number of the task with whose result it was sent.
+    sent_with: int | None = None
 
     @property
     def is_free(self) -> bool:
@@ -54,13 +56,13 @@ class Buffer:
 
 
 class Buffers:
-    """For one process and its threads. The memory is private, so a forked child has a copy of its own."""
+    """The buffers of one process and its threads. The memory is private, so a forked child has a copy of its own."""
 
     def __init__(self) -> None:
         self._buffers: list[Buffer] = []
         self._lock = threading.Lock()
-        # glibc hands freed memory back to the kernel until it has seen a block this large freed. Until then, each
-        # crop that a transform makes is on fresh pages too.
+        # Allocate and free one large block. glibc hands freed memory back to the kernel until it has seen a block this
+        # large freed, and until then each crop that a transform makes is on fresh pages too.
         np.empty(2**25 - 2**16, np.uint8)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -1,9 +1,9 @@
 """Runs the loader's `collate_fn`, and finds out which items its batch holds.
 
 A function that leaves out bad items fails when it gets only bad ones. That happens more often on several ranks, whose
-batches are smaller, so it must not end the job. Any other failure is an error. The error's text cannot tell the
-two apart, so the function is observed. That takes a good item: until one has come, a failure on an empty list is
-passed over with a warning, and judged later.
+batches are smaller, so it must not end the job. Any other failure is an error. The error's text cannot tell the two
+apart, so the function is called again with a good item added. Until a good item has come, a failure on an empty list is
+skipped with a warning, and judged later.
 """
 
 import dis
@@ -23,8 +23,9 @@ class Collator:
     def __init__(self, function: Callable[[Any], Any] | None, *, batched: bool) -> None:
         self._function = function
         self._batched = batched  # If not, each item is a whole batch.
-        self._good_item: list[Any] = []  # one that the function has been seen to keep
-        self._doubted: tuple[list[Any], Exception] | None = None  # the first batch that was passed over unjudged
+        self._good_item: list[Any] = []  # an item that the function has been seen to keep
+        # The first batch that was skipped before it could be judged, and its error.
+        self._doubted: tuple[list[Any], Exception] | None = None
 
     def collate(self, items: list[Any], buffers: Buffers) -> tuple[Any, Sequence[int]]:
         """The batch, and the item that each of its samples comes from."""
@@ -63,7 +64,10 @@ class Collator:
             ) from doubted[1]
 
     def _leaves_out(self, items: list[Any]) -> bool | None:
-        """Whether a good item gives a batch of the same shapes with these items beside it as alone. None if unknown."""
+        """Whether the function leaves out all of these items, or None if that is unknown.
+
+        It does if adding them to a good item does not change the shapes of the batch.
+        """
         good = self._good_item
         if not good or self._function is None or type(items) is not list:
             return None
@@ -87,7 +91,8 @@ def _failed_on_an_empty_list(error: BaseException) -> bool:
 def _returns_a_batch_of_nothing(error: BaseException) -> bool:
     """Whether the function was about to return what torch's or MONAI's collate function makes of an empty list."""
     stock = [each.__code__ for each in STACKING_COLLATES]
-    entry = error.__traceback__ and error.__traceback__.tb_next  # The first frame is our own.
+    # The first frame is that of `Collator.collate`, so it is skipped.
+    entry = error.__traceback__ and error.__traceback__.tb_next
     while entry is not None and entry.tb_frame.f_code not in stock:
         if not _returns_next(entry.tb_frame, entry.tb_lasti):
             return False

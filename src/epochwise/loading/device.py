@@ -1,4 +1,7 @@
-"""Cuts a pipeline at its first transform for an accelerator: workers run the head, the training process the tail."""
+"""Cuts a pipeline at its first transform for an accelerator.
+
+The workers run the *head*, which comes before the cut. The training process runs the *tail*, which is the rest.
+"""
 
 import copy
 from collections.abc import Callable
@@ -34,10 +37,10 @@ class Pending:
 
 @dataclass
 class _Tail:
-    fixed: Callable[[object], object]  # its deterministic start
+    fixed: Callable[[object], object]  # the deterministic start of the tail
     rest: Callable[[object], object]
     whole: Callable[[object], object]
-    configuration: str | None  # of everything up to `rest`, if all of that is deterministic
+    configuration: str | None  # describes all transforms before `rest`, if they are all deterministic
 
 
 class DeviceMemory:
@@ -105,11 +108,16 @@ class DeviceStage:
 
 class _Deferring:
     def __init__(self, head: Any, whole: Any, stage: DeviceStage, tail: int, cut: int) -> None:
-        self.transform = whole.transform  # ArrayDataset seeds it for each record
-        self._head, self._whole, self._stage, self._tail, self._cut = head, whole, stage, tail, cut
+        self.transform = whole.transform  # `ArrayDataset` looks for this attribute, to seed it for each record.
+        self._head = head
+        self._whole = whole
+        self._stage = stage
+        self._tail = tail
+        self._cut = cut
 
     def walked_parts(self) -> list[object]:
-        return [self._whole]  # so that each transform gets the seed that it has uncut
+        # The seeder walks the whole pipeline, so that each transform gets the seed that it would have without the cut.
+        return [self._whole]
 
     def __len__(self) -> int:
         return len(self._whole)
@@ -148,7 +156,7 @@ def _split(dataset: Any) -> tuple[Any, Any, int]:
         return dataset, None, 0
     cut = safe_cut(flat, first)
     if isinstance(load, CacheDataset | PersistentDataset) and all(map(is_deterministic, flat[:cut])):
-        return dataset, None, 0  # its own cache holds the device's results already
+        return dataset, None, 0  # The dataset's own cache holds the results on the device already.
     head = part(load.transform, 0, cut)
     if isinstance(load, Load) and load.cached is not None:
         cached = CachedTransform(head, load.cached.cache, load.cached.track_meta)
@@ -170,7 +178,7 @@ def _deterministic_start(flat: list[Leaf]) -> tuple[int, str]:
 
 
 def _duplicate(value: object) -> object:
-    """So that no transform or training step can spoil the kept one."""
+    """Copy a value, so that no transform or training step can change the one that is kept."""
     if isinstance(value, dict):
         return {key: _duplicate(item) for key, item in value.items()}
     return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

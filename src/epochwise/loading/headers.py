@@ -15,11 +15,14 @@ Header = dict[Hashable, torch.Tensor | None]  # None for a field that is left to
 
 
 def take_arrays(volumes: list[MetaTensor]) -> Header:
-    """The fields that all volumes have, in MONAI's order. The volumes get metadata without those that are stacked."""
+    """Stack the array fields that all volumes have, and take those fields out of the volumes' metadata.
+
+    The result has every common field, in the order that MONAI's collation would give.
+    """
     fields = set.intersection(*(set(each.meta.keys()) for each in volumes))
     header = {field: _stack([each.meta[field] for each in volumes]) for field in fields}
     left = [field for field, stack in header.items() if stack is None]
-    if not left:  # MONAI would take the volumes to have no metadata.
+    if not left:  # With no field left, MONAI would treat the volumes as having no metadata.
         return {}
     for volume in volumes:
         volume.meta = {field: volume.meta[field] for field in left}

@@ -1,4 +1,4 @@
-"""Lets a worker process use its memory again from one warm record to the next.
+"""Lets a worker process reuse its memory from one cached record to the next.
 
 glibc gives each block of over 32 MB back to the kernel at once. So each large volume that a transform makes is on fresh
 pages, and their faults cost more than the transform. The training process's allocator is never changed.
@@ -20,7 +20,7 @@ class WorkerHeap:
         self._keeps_blocks = False
 
     def after_task(self, hits: int, misses: int) -> None:
-        """Loading a record takes far more memory than augmenting it, and that is not kept."""
+        """Keep freed blocks once records come from the cache. After a miss, release them, as loading takes far more."""
         if self._libc is None:
             return
         if misses and self._keeps_blocks:

@@ -42,7 +42,7 @@ class ItemLoader:
         self.whereabouts = Whereabouts()
         self.in_thread = False
         self.stopping = False
-        self.track_meta = get_track_meta()  # What MONAI's flag is meant to be.
+        self.track_meta = get_track_meta()  # the value that MONAI's flag should have
         self._skips = skips
         self._collate = spec.collate
         self._seeder: RecordSeeder | None = None
@@ -52,7 +52,7 @@ class ItemLoader:
 
     @property
     def seeder(self) -> RecordSeeder:
-        if self._seeder is None:  # late, because a `worker_init_fn` may change the pipeline
+        if self._seeder is None:  # The seeder is built late, because a `worker_init_fn` may change the pipeline.
             self._seeder = RecordSeeder((self.load, self._collate), use_globals=not self.in_thread)
         return self._seeder
 
@@ -75,7 +75,7 @@ class ItemLoader:
             return [self._item(key, index, derive(seed, *places[index]), fetch) for index, key in enumerate(keys)]
 
     def guarded(self, index: int, fetch: Callable[[object], T], key: object) -> T | Skipped:
-        """The item, or what stands for it if it fails and may be skipped."""
+        """The item, or a `Skipped` if it fails to load and may be skipped."""
         try:
             return fetch(key)
         except Exception as error:
@@ -84,7 +84,11 @@ class ItemLoader:
             raise RecordFailed(index) from error
 
     def _whole_batch(self, dataset: Any, keys: Sequence[object], seeds: list[int | None]) -> list[Any]:
-        """`__getitems__` may do more than save time, such as pad a batch. So it is split only if it draws or fails."""
+        """Load a batch by `__getitems__`.
+
+        That method may do more than save time, such as pad the batch. So it is called for each record on its own only
+        if it draws random numbers or fails.
+        """
         with contextlib.suppress(RecordFailed):
             if not self._getitems_draws:
                 whole = self._item(keys, 0, seeds[0], dataset.__getitems__)

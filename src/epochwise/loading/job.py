@@ -33,7 +33,7 @@ class Job:
         self.assembler = Assembler(spec, skips=skips, collates_late=collates_late)
         self.dataset = spec.source.dataset
         self.context = context
-        self.stage = stage  # with one, the training process finishes the records and collates them
+        self.stage = stage  # If there is a stage, the training process finishes the records and collates them.
         self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
         self.heap: WorkerHeap | None = None  # Only a worker process has one.
@@ -56,7 +56,7 @@ class Job:
 
     def run(self, task: Task) -> Result:
         if not self.in_thread:
-            set_track_meta(task.track_meta)  # a spawned worker starts with it on, whatever the user chose
+            set_track_meta(task.track_meta)  # A spawned worker starts with tracking on, whatever the user chose.
         if self.stage is not None:
             self.stage.keys_on_device.update(task.keys_on_device)
         self.loader.track_meta = task.track_meta
@@ -89,7 +89,8 @@ class Job:
         return self.assembler.assemble(items)
 
     def _result(self, task: Task) -> Result:
-        if task.epoch not in (None, self._epoch):  # a persistent worker's copy has not heard of it
+        # A persistent worker's copy of the dataset has not been told the new epoch.
+        if task.epoch not in (None, self._epoch):
             self._epoch = task.epoch
             for dataset in datasets_with_epochs(self.load):
                 dataset.set_epoch(task.epoch)

@@ -22,20 +22,24 @@ _is_shielded = False
 
 
 class Lifeline:
-    """One for all workers of a loader. A worker leaves Ctrl-C to its parent, and SIGTERM too while it is shielded."""
+    """Shared by all workers of a loader. A worker leaves Ctrl-C to its parent, and SIGTERM too while it is shielded."""
 
     def __init__(self, context: Any) -> None:
         self._shared = context.RawArray("q", 2)
         self._shared[_SHIELDED] = _is_shielded
         self._is_child = context.get_start_method() != "forkserver"
-        # The kernel sends its signal when the thread that started the worker ends.
+        # The kernel sends its parent-death signal when the thread that started the worker ends, so it is used only if
+        # that is the main thread.
         self._by_kernel = self._is_child and threading.current_thread() is threading.main_thread()
         self._parent = os.getpid()
         _lifelines.add(self)
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """New workers inherit the blocked signals, so none dies before it has its handlers."""
+        """Block the stop signals while workers start.
+
+        They inherit the block, so none dies before it has its handlers.
+        """
         self._shared[_HEARD] *= _is_shielded
         if not (_is_shielded and self._is_child and hasattr(signal, "pthread_sigmask")):
             yield
@@ -47,17 +51,20 @@ class Lifeline:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def pass_on_ctrl_c(self) -> None:
-        """In the parent: a worker alone may have got it."""
+        """Raise `KeyboardInterrupt` in the parent if a worker has got Ctrl-C, which may have reached only
+        that worker.
+        """
         if self._shared[_HEARD] and not _is_shielded and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             raise KeyboardInterrupt
 
     def hold(self) -> None:
-        """In the worker."""
+        """In the worker, install the signal handlers and start watching the parent."""
         for number in STOP_SIGNALS:
             take_over(number, self._on_signal)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        if sys.platform == "linux" and self._by_kernel:  # this works also while C code holds the GIL
+        # Unlike the thread below, this works even while C code holds the GIL.
+        if sys.platform == "linux" and self._by_kernel:
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         parent = self._parent if self._is_child and sys.platform != "win32" else os.getppid()
         threading.Thread(target=_follow, args=(parent,), name="epochwise-lifeline", daemon=True).start()
@@ -71,7 +78,7 @@ class Lifeline:
 
 
 def _follow(parent: int) -> None:
-    """torch's own watch lets a worker finish writing its batches first, into a pipe that nobody reads any more."""
+    """Exit once the parent has died. torch's own check would first write batches into a pipe that nobody reads."""
     starter = multiprocessing.parent_process()
     while os.getppid() == parent and (starter is None or starter.is_alive()):
         time.sleep(0.5)

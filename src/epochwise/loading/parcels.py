@@ -16,8 +16,11 @@ from epochwise.utils.messages import causes
 
 @dataclass
 class Parcel:
-    """Large tensors go through shared memory. The dozens of small ones in MONAI's metadata go as bytes, because each
-    tensor in shared memory costs a file descriptor."""
+    """A pickled `Result`, with its large tensors in shared memory.
+
+    The dozens of small tensors in MONAI's metadata go as bytes, because each tensor in shared memory costs a file
+    descriptor.
+    """
 
     data: bytes
     large: list[torch.Tensor | Ticket]
@@ -25,7 +28,8 @@ class Parcel:
 
     @classmethod
     def of(cls, result: Result, buffers: WorkerBuffers | None, receiver: int) -> "Parcel":
-        chain, result.error = _portable(result.error), None
+        chain = _portable(result.error)
+        result.error = None
         large: list[torch.Tensor] = []
         data = b"".join(encode((result, chain), None, large))
         return cls(data, [(buffers and buffers.hand_over(each)) or _trimmed(each) for each in large], receiver)
@@ -42,12 +46,15 @@ class Parcel:
 
 
 def _trimmed(tensor: torch.Tensor) -> torch.Tensor:
-    """A small view is copied, or it would take its whole volume along."""
+    """Copy a small view, because sending it as it is would send its whole volume."""
     return tensor.clone() if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
 
 
 def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:
-    """Pickling drops an error's cause and traceback, and some errors do not survive it."""
+    """The error and its causes in a form that can be pickled, each with the text of its traceback.
+
+    Pickling drops an error's cause and traceback, and some errors do not survive it at all.
+    """
     chain = []
     for each in causes(error) if error else ():
         try:

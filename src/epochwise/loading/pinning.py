@@ -27,13 +27,13 @@ def pinned(collated: Collated) -> Collated:
 
 
 def with_pinned_batch(result: Result) -> Result:
-    """Items that have yet to be collated stay as they are, or they would be copied twice."""
+    """The result with its batch pinned. Items that are not collated yet stay, or they would be copied twice."""
     if not isinstance(result.fetched.content, Collated):
         return result
     return replace(result, fetched=replace(result.fetched, content=pinned(result.fetched.content)))
 
 
 def _pinned_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, MetaTensor):  # Its own method would also copy the metadata.
+    if isinstance(leaf, MetaTensor):  # `MetaTensor.pin_memory` would also copy the metadata.
         return with_meta(_pinned_leaf(plain(leaf)), leaf)
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf

@@ -40,9 +40,10 @@ class WorkerPool:
         self.memory = DeviceMemory(device_bytes) if device_bytes else None
         self._workers: Workers | None = None
         self._version: object = None
-        self._buffers = Buffers()  # they outlast a pass
+        self._buffers = Buffers()  # kept here, so that they outlast a pass
         _pools.add(self)
-        if os.getpid() not in _exit_hooks:  # else multiprocessing would end the workers, which torch takes for a crash
+        # Close the pools at exit before multiprocessing ends the workers, which torch would take for a crash.
+        if os.getpid() not in _exit_hooks:
             _exit_hooks[os.getpid()] = multiprocessing.util.Finalize(None, close_all_pools, exitpriority=10)
 
     def acquire(self, spec: LoaderSpec, config: PassConfig) -> Workers:
@@ -50,12 +51,13 @@ class WorkerPool:
         version = (spec.data, _version(spec)) if spec.options.get("persistent_workers") else None
         if self._workers is None or not self._workers.lasting or version != self._version:
             self.close()
-            self._workers, self._version = self._new_workers(spec, config), version
+            self._workers = self._new_workers(spec, config)
+            self._version = version
             self._close = weakref.finalize(self, _close_in, os.getpid(), self._workers)
         return self._workers
 
     def release(self) -> None:
-        """A pass is over."""
+        """End a pass. Persistent workers stay, and others are closed."""
         if self._workers is not None and self._workers.lasting:
             self._workers.end_pass()
         else:
@@ -94,7 +96,7 @@ class WorkerPool:
             # Threads cannot each have a `get_worker_info()`, by which an opaque dataset would split itself.
             return ThreadWorkers(job, 1 if opaque else count, spec.options["prefetch_factor"] or 1)
         options = dict(spec.options)
-        if config.seeded:  # the workers' base seed must not come out of the training process's generator
+        if config.seeded:  # The workers' base seed must not be drawn from the training process's generator.
             options["generator"] = torch.Generator().manual_seed(config.order_seed)
         return ProcessWorkers(job, count, options)
 
@@ -103,24 +105,26 @@ def _close_in(pid: int, workers: Workers) -> None:
     if os.getpid() == pid:
         workers.close()
     else:
-        _parents_workers.append(workers)  # freeing them here would try to shut them down
+        # This is a forked child. Keep the workers referenced, as freeing them would try to shut them down.
+        _parents_workers.append(workers)
 
 
 def close_all_pools() -> None:
-    """Forked workers hold copies of this process's sockets, which would keep other ranks waiting."""
+    """End all workers. Forked ones hold copies of this process's sockets, which would keep other ranks waiting."""
     for pool in list(_pools):
         pool.close()
 
 
 def _version(spec: LoaderSpec) -> list[object]:
-    """Changes when the records or transforms are no longer those that the workers were started with."""
+    """A value that changes when the records or transforms differ from those that the workers were started with."""
     source = spec.source
     version: list[object] = [source.version()]
     if spec.epoch is None and datasets_with_epochs(source.load):
-        version.append(object())  # the user calls its `set_epoch`, which the workers' copies do not hear
+        # The user calls `set_epoch`, which misses the workers' copies. A new object forces a restart.
+        version.append(object())
     for thing in reachable(source.load):
         if isinstance(thing, SmartCacheDataset):
-            version.append(object())  # it rotates in the training process
+            version.append(object())  # Its cache rotates in the training process only, so the workers must restart.
         elif isinstance(thing, CachedTransform):
             version.append(thing.configuration)
         elif isinstance(thing, Transform) and not is_sequence(thing):

@@ -45,7 +45,8 @@ class ProcessWorkers(Workers):
         remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
         self._lifeline = remote.lifeline = Lifeline(context)
         self._buffers = ReceivedBuffers()
-        remote.buffer_channel, remote.receiver = self._buffers.workers_end, self._buffers.number
+        remote.buffer_channel = self._buffers.workers_end
+        remote.receiver = self._buffers.number
         remote.copied = context.get_start_method() != "fork"
         self._tasks = _Tasks(self._buffers)
         own: dict[str, Any] = {
@@ -59,12 +60,14 @@ class ProcessWorkers(Workers):
         self._iterator: Any = None
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
-        self._tasks.error, self._tasks.current = None, tasks
+        self._tasks.error = None
+        self._tasks.current = tasks
         with self._lifeline.starting():
             self._iterator = iter(self._loader)
         for parcel in self._iterator:
             self._lifeline.pass_on_ctrl_c()
-            result = parcel.open() if isinstance(parcel, Parcel) else parcel  # The pinning thread opens them.
+            # With pinning, torch's pinning thread has opened the parcel already.
+            result = parcel.open() if isinstance(parcel, Parcel) else parcel
             self._buffers.settle()
             yield result
         if self._tasks.error is not None:
@@ -97,7 +100,7 @@ class ProcessWorkers(Workers):
             _forget_pass(self._iterator)
 
     def _stack(self, pid: int) -> str:
-        """faulthandler writes it from a signal handler in C, so the worker need not hold or free the GIL."""
+        """The worker's stack. faulthandler writes it from a signal handler in C, so it works whoever holds the GIL."""
         if _STACK_SIGNAL is None:
             return ""
         with contextlib.suppress(ProcessLookupError):
@@ -120,7 +123,8 @@ class _Tasks:
         self._buffers.abandon_unread()
         for task in self.current:
             try:
-                # Packed here: the loader's queue would print a pickling error, and then wait for ever.
+                # The task is pickled here, because the loader's queue would only print a pickling error, and then wait
+                # for ever.
                 yield b"".join(encode(task, None)), self._buffers.receipt()
             except Unstorable as reason:
                 self.error = EpochwiseError(
@@ -140,7 +144,10 @@ class _Remote(Dataset):
         stacks: Connection,
         users_init: Callable[[int], None] | None,
     ) -> None:
-        self.job, self.slots, self.stacks, self.users_init = job, slots, stacks, users_init
+        self.job = job
+        self.slots = slots
+        self.stacks = stacks
+        self.users_init = users_init
         self.copied = False
         self.lifeline: Lifeline
         self.buffer_channel: socket.socket | None = None
@@ -184,7 +191,7 @@ def _show_dataset(dataset: object) -> None:
 
 
 def _disown(iterator: Any) -> list[BaseProcess]:
-    """Its processes. torch stops watching them, or it would raise from a signal handler when they are killed."""
+    """Stop torch from watching the iterator's workers, and return them. torch would raise when they are killed."""
     if iterator is None:
         return []
     if iterator._worker_pids_set:
@@ -199,7 +206,7 @@ def _forget_pass(iterator: Any) -> None:
 
 
 def _shut_down(iterator: Any) -> None:
-    """torch would give each worker five seconds in turn, and not kill one that is stuck."""
+    """End the workers within one grace period. torch would give each five seconds, and not kill one that is stuck."""
     processes, deadline = _disown(iterator), time.monotonic() + _GRACE_SECONDS
     if not iterator._shutdown:
         with contextlib.suppress(ValueError):  # at exit, the queues may be closed
@@ -217,7 +224,7 @@ def _shut_down(iterator: Any) -> None:
 
 
 def _end_pinning(iterator: Any) -> None:
-    """Before the workers end. If one ended in the middle of a result, the thread would wait for the rest for ever."""
+    """End torch's pinning thread before the workers, as it would wait for ever for a result that one left half sent."""
     thread = vars(iterator).pop("_pin_memory_thread", None)  # Without this attribute, torch does not wait for it.
     if thread is None:
         return
@@ -233,7 +240,7 @@ def _end_pinning(iterator: Any) -> None:
 
 
 def _set_unless_locked(event: Any) -> None:
-    """A worker that is killed while it looks at the event holds its lock for ever. `set` would wait for that lock."""
+    """Set the event unless its lock is stuck. A worker that was killed may hold that lock, and `set` would hang."""
     if event._cond.acquire(timeout=_GRACE_SECONDS):
         event._flag.release()
         event._cond.release()

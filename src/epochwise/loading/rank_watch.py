@@ -21,7 +21,8 @@ class RankWatch:
     def __init__(self, control: ControlGroup) -> None:
         self._control = control
         self._ticks = 0
-        self._heard: dict[int, tuple[bytes, int]] = {}  # By rank: its last status, and for how many ticks it has stood.
+        # For each rank, its last status, and for how many ticks that has been unchanged.
+        self._heard: dict[int, tuple[bytes, int]] = {}
 
     def publish(self, *, is_late: bool, nesting: int) -> None:
         control = self._control
@@ -29,7 +30,11 @@ class RankWatch:
         control.store.set(f"status {control.rank}", f"{control.rounds} {int(is_late)} {nesting} {self._ticks}")
 
     def awaited(self, *, waiting: bool, nesting: int) -> Awaited:
-        """In a step, this rank may be waiting inside DDP. Only a rank that is late for data shows that it is."""
+        """The ranks that this one waits for.
+
+        `waiting` is False inside a step, where this rank may or may not be waiting in DDP. Then only ranks that are
+        late for data are named.
+        """
         control, awaited = self._control, Awaited([], [], [])
         for rank in range(control.ranks):
             if rank == control.rank:
@@ -41,7 +46,8 @@ class RankWatch:
             elif waiting and rounds < control.rounds:
                 if unchanged_ticks >= _SILENT_TICKS:
                     awaited.silent.append(rank)
-                elif its_nesting <= nesting:  # If it is deeper, that rank runs a validation of its own.
+                elif its_nesting <= nesting:
+                    # A rank whose runs are nested deeper is in a validation of its own, and is not late.
                     awaited.behind.append(rank)
         return awaited
 

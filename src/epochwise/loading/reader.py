@@ -22,16 +22,17 @@ from epochwise.utils.messages import warn
 
 class BatchReader:
     def __init__(self, spec: LoaderSpec, config: PassConfig, pool: WorkerPool) -> None:
-        self.spec, self.config = spec, spec.configure(config)
+        self.spec = spec
+        self.config = spec.configure(config)
         if spec.workers and not spec.threads:
             self.config = replace(self.config, map_ahead=functools.partial(map_ahead, spec, config))
         self.workers = pool.acquire(spec, self.config)
         self.last_result_at = 0.0
         self._memory = pool.memory
-        self._keys_known = [0] * self.workers.count  # how many of the device's keys each worker knows
+        self._keys_known = [0] * self.workers.count  # how many keys of entries on the device each worker has been told
         self._received = 0
         if spec.options and not config.seeded and not isinstance(self.workers, ProcessWorkers):
-            # A `DataLoader` draws a base seed before its sampler draws. The order stays the stock one.
+            # Draw a base seed as a `DataLoader` would, so that the sampler gives the same order as in a stock loader.
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=spec.options["generator"])
         self.cursor = spec.source.open(self.config, self.workers.count)
 
@@ -107,7 +108,7 @@ class BatchReader:
             if job.stage is not None:
                 finish = functools.partial(job.stage.finish, seeder=loader.seeder, memory=self._memory)
                 items = [loader.guarded(index, finish, item) for index, item in enumerate(items)]
-            elif self.config.seeds_records:  # `collate_fn` may draw
+            elif self.config.seeds_records:  # Seed the generators, because `collate_fn` may draw from them.
                 loader.seeder.seed(derive(self.config.record_seed, "collate", *places[0]))
             collated = job.assembler.collate(items)
         return pinned(collated) if job.pins else collated

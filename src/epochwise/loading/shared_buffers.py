@@ -38,7 +38,8 @@ _LONGEST_MESSAGE = 32
 _receivers: "weakref.WeakValueDictionary[int, ReceivedBuffers]" = weakref.WeakValueDictionary()
 _receiver_numbers = itertools.count()
 
-# Each gets one entry for each fork. A list's `append` is one call into C, so no other thread can come between.
+# Each list gets one entry for each fork. A list serves as the counter, because its `append` is one call into C that no
+# other thread can interrupt.
 _forks_begun: list[None] = []
 _forks_ended: list[None] = []
 if _IS_SUPPORTED:
@@ -58,16 +59,16 @@ class Ticket(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """All that a worker must know to take buffers back. Each is complete in itself, so one may get lost."""
+    """Tells a worker which buffers it may take back. Each receipt is complete in itself, so losing one does no harm."""
 
     task: int  # the number of the task that it comes with
     settled: int  # The results of the tasks below this number have been read or thrown away.
     on_loan: list[int]
-    lost: list[int]  # to a forked child
+    lost: list[int]  # the buffers that a forked child may still read
 
 
 class WorkerBuffers(Buffers):
-    """A worker's side."""
+    """The worker's side of the shared buffers."""
 
     def __init__(self, channel: socket.socket, worker: int, workers: int) -> None:
         super().__init__()
@@ -76,16 +77,17 @@ class WorkerBuffers(Buffers):
         self._task = 0
 
     def take_back(self, receipt: Receipt) -> None:
-        """Call it before each task."""
+        """Free the buffers that the training process is done with. Call it before each task."""
         self._task = receipt.task
         for buffer in list(self._buffers):
+            is_settled = buffer.sent_with is not None and buffer.sent_with < receipt.settled
             if buffer.number in receipt.lost:
                 self._forget(buffer)
-            elif buffer.sent_with is not None and buffer.sent_with < receipt.settled:
-                buffer.sent_with = buffer.sent_with if buffer.number in receipt.on_loan else None
+            elif is_settled and buffer.number not in receipt.on_loan:
+                buffer.sent_with = None
 
     def hand_over(self, tensor: torch.Tensor) -> Ticket | None:
-        """If the tensor is one of these buffers, it belongs to the training process from now on."""
+        """A ticket for the tensor if it is one of these buffers, which then belongs to the training process."""
         if not (tensor.is_cpu and tensor.is_contiguous()):
             return None
         for buffer in self._buffers:
@@ -107,7 +109,7 @@ class WorkerBuffers(Buffers):
 
     def _forget(self, buffer: Buffer) -> None:
         super()._forget(buffer)
-        with contextlib.suppress(OSError):  # Then the other side keeps its mapping until the workers end.
+        with contextlib.suppress(OSError):  # If this fails, the other side keeps its mapping until the workers end.
             self._channel.send(str(buffer.number).encode())
 
 
@@ -127,7 +129,8 @@ class ReceivedBuffers:
             self._own_end, self.workers_end = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
             self._own_end.setblocking(False)
         self._memory: dict[int, np.ndarray] = {}
-        self._loans: dict[int, tuple[Loan, int]] = {}  # each with the forks that had ended before it began
+        # Each loan, with the number of forks that had ended before it began.
+        self._loans: dict[int, tuple[Loan, int]] = {}
         self._tasks = self._settled = 0
 
     @staticmethod
@@ -135,7 +138,7 @@ class ReceivedBuffers:
         return _receivers[number]
 
     def receipt(self) -> Receipt:
-        """For the next task."""
+        """The receipt to send with the next task."""
         with self._lock:
             # Loans are looked at first, so that a fork during a loan is counted by the time that the loan has ended.
             ended = [number for number, (loan, _) in self._loans.items() if loan.has_ended]
@@ -146,17 +149,17 @@ class ReceivedBuffers:
             return Receipt(self._tasks - 1, self._settled, list(self._loans), lost)
 
     def redeem(self, tensors: Sequence[torch.Tensor | Ticket]) -> list[torch.Tensor]:
-        """The large tensors of a result."""
+        """The large tensors of a result, with each ticket replaced by its tensor."""
         with self._lock:
             self._read_news()
             return [self._lend(each) if isinstance(each, Ticket) else each for each in tensors]
 
     def settle(self) -> None:
-        """The next task's result has been redeemed."""
+        """Note that the next task's result has been redeemed."""
         self._settled += 1
 
     def abandon_unread(self) -> None:
-        """A new pass begins, and what is left of the last one will never be redeemed."""
+        """Settle all earlier tasks when a new pass begins, as their results will never be redeemed."""
         self._settled = self._tasks
 
     def close(self) -> None:
@@ -177,7 +180,10 @@ class ReceivedBuffers:
         return tensor
 
     def _read_news(self) -> None:
-        """A buffer's number comes with a file when a worker has made it, and alone when it has forgotten it."""
+        """Read the workers' messages.
+
+        A buffer's number comes with a file if it is new, and alone if it was given up.
+        """
         while self._own_end is not None:
             try:
                 message, files, _, _ = socket.recv_fds(self._own_end, _LONGEST_MESSAGE, 1)
@@ -192,7 +198,7 @@ class ReceivedBuffers:
 
 
 class _Mapping:
-    """A whole file, for `np.asarray`. Python's own `mmap` would keep a descriptor open."""
+    """Maps a whole file, for `np.asarray`. Python's own `mmap` would keep a descriptor open."""
 
     def __init__(self, descriptor: int) -> None:
         size = os.fstat(descriptor).st_size

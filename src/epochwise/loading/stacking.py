@@ -1,6 +1,6 @@
 """torch's and MONAI's collate functions, with large tensors stacked into buffers that are used again.
 
-The function itself gets a stand-in of one voxel for each, so all else that it does stays its own.
+The collate function gets a placeholder of one voxel for each large tensor, so it still does all the rest of its work.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: 
     samples = [each for item in items for each in item] if splices else items
     if _has_large(samples[:1], len(samples)) or any(type(each) is list or _has_deferred(each) for each in samples):
         samples = stacker.with_stand_ins(samples, ())
-    with outside_worker():  # where each small tensor would get a file in shared memory
+    with outside_worker():  # Inside a worker, torch would put each small tensor into a file in shared memory.
         batch = collate([samples] if splices else samples)
     for path, stack in stacker.stacks.items():
         holder: Any = [batch]
@@ -87,7 +87,9 @@ class _Stacker:
         if any(x.shape != first.shape for x in tensors) or any(each.dtype != dtype for each in volumes):
             return None
         stack = self._buffers.empty((len(tensors), *first.shape), dtype)
-        for row, each in () if stack is None else zip(stack, volumes):
+        if stack is None:
+            return None
+        for row, each in zip(stack, volumes):
             if isinstance(each, Deferred):
                 each.write_to(row)
             else:

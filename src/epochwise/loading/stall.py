@@ -1,4 +1,4 @@
-"""Says who is stuck, on what, and where in the code. A thread does the looking, so steps pay nothing for it."""
+"""Stall reports, which say who is stuck, on what, and where. A thread does the watching, so steps cost no more."""
 
 import contextlib
 import logging
@@ -13,14 +13,15 @@ from epochwise.loading.reader import BatchReader
 from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError
 
-_WAKE_SIGNAL = getattr(signal, "SIGURG", None)  # by default it is ignored, so a late one does no harm
+# This signal is ignored by default, so one that comes late does no harm.
+_WAKE_SIGNAL = getattr(signal, "SIGURG", None)
 _LONGEST_TICK = 3.0
 _watching: list["Watchdog"] = []
 _waits: dict[int, float] = {}  # by thread: since when it waits for a batch
 
 
 def waits_for_data_since(thread: int) -> float | None:
-    """On the clock of `time.monotonic`, or None if that thread does not wait for a batch."""
+    """When the thread began to wait for a batch, by `time.monotonic`, or None if it is not waiting."""
     return _waits.get(thread)
 
 
@@ -73,7 +74,8 @@ class Watchdog:
     def __init__(
         self, warn_after: float | None, abort_after: float | None, control: ControlGroup, logger: logging.Logger
     ) -> None:
-        self.nesting: Callable[[int], int] = lambda thread: len(_watching)  # how many runs are open, one in another
+        # Says how many runs are open inside each other in a thread.
+        self.nesting: Callable[[int], int] = lambda thread: len(_watching)
         self.step_began: float | None = None
         self._control = control
         self._logger = logger
@@ -105,7 +107,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def loading(self, reader: BatchReader) -> Iterator[None]:
-        """Around a wait for data. Whatever an abort makes that wait raise, the caller gets the report."""
+        """Wrap a wait for data. If the watchdog aborts the wait, its report replaces whatever error that caused."""
         began = time.monotonic()
         self._loading = reader, began
         _waits[threading.get_ident()] = began
@@ -128,7 +130,7 @@ class Watchdog:
         limit = self._limits.shortest
         assert limit is not None
         while not self._stopping.wait(min(limit / 4, _LONGEST_TICK)):
-            # The training process moves on meanwhile, and the store goes when its rank does.
+            # The training thread moves on meanwhile, and the store is gone once the rank that serves it exits.
             with contextlib.suppress(RuntimeError, LookupError):
                 self._look(limit, watched_thread)
 

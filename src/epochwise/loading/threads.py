@@ -66,7 +66,8 @@ class ThreadWorkers(Workers):
         return f"worker {worker} (a thread)", stack_of(self._threads[worker].ident)
 
     def abort(self) -> None:
-        self._aborted = True  # a thread cannot be killed; as a daemon it does not keep the process alive
+        # A thread cannot be killed, so it is left behind. As a daemon, it does not keep the process alive.
+        self._aborted = True
         for outbox in self._outboxes:
             outbox.put(Result(error=EpochwiseError("Loading was aborted.")))
 
@@ -86,7 +87,7 @@ def _work(
     while (task := inbox.get()) is not None and not job.loader.stopping:
         try:
             outbox.put(run_here(job, task))
-        except BaseException as error:  # such as `sys.exit` in a transform, which would end only this thread
+        except BaseException as error:  # This catches `sys.exit` in a transform too, which would end only this thread.
             outbox.put(Result(error=error))
     job.reader = iter(())
 
@@ -96,7 +97,8 @@ def _private_jobs(job: Job, count: int) -> list[Job]:
     if any(mentions(thing, _FLAG) for thing in reachable(job.load)):
         warn(TRACK_META_RACE)
         count = 1
-    if count > 1 or job.stage is not None:  # with a stage, the training process runs transforms too
+    # With a device stage, the training process runs transforms too, so even one thread needs a copy.
+    if count > 1 or job.stage is not None:
         try:
             copies = [_private_job(job) for _ in range(count)]
             originals = {id(thing) for thing in reachable(job.load) if isinstance(thing, Transform)}

@@ -1,4 +1,4 @@
-"""What all kinds of workers have in common, and the kind that is no worker at all."""
+"""The base class of all kinds of workers. By itself it loads in the calling thread, as with `num_workers=0`."""
 
 import os
 import traceback
@@ -16,7 +16,7 @@ class Workers:
     """Runs tasks in the calling thread. Subclasses give task number n to worker `n % count`."""
 
     count = 1
-    lasting = False  # they can serve the next pass too
+    lasting = False  # whether the workers can serve the next pass too
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -49,7 +49,7 @@ class Workers:
 
 
 def run_here(job: Job, task: Task) -> Result:
-    """For any thread of the training process. A worker process cannot pin memory."""
+    """Run a task in a thread of the training process, and pin its batch, which a worker process could not do."""
     result = job.run(task)
     return with_pinned_batch(result) if job.pins else result
 
@@ -60,7 +60,7 @@ def stack_of(thread: int | None) -> str:
 
 
 def process_state(pid: int) -> str:
-    """On Linux: what tells waiting for a disk (state D, rising faults) from a deadlock (state S, none)."""
+    """The process's state on Linux, which tells a wait for a disk (state D, rising faults) from a deadlock (S)."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:

@@ -2,8 +2,8 @@
 
     header | tree (a pickle) | array | array | ...        arrays start on 64-byte boundaries
 
-The tree names no code of its own: tensors, arrays and MONAI's types are tagged tuples. What else it may
-name is up to the caller, so a cache directory can be read without running anything from it.
+The tree needs no code of epochwise to load: tensors, arrays and MONAI's types are stored as tagged tuples. The caller
+decides which other classes it may name, so a cache directory can be read without running anything from it.
 """
 
 import collections
@@ -182,9 +182,8 @@ def _is_large(tensor: torch.Tensor) -> bool:
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor's elements in row-major order, as bytes. Unlike `numpy()`, it takes any dtype."""
     if tensor.dtype in _ALSO_IN_NUMPY and tensor.is_contiguous():
-        return (
-            tensor.numpy(force=True).reshape(-1).view(np.uint8)
-        )  # This is quicker for the many small ones in metadata.
+        # This way is quicker, which matters for the many small tensors in metadata.
+        return tensor.numpy(force=True).reshape(-1).view(np.uint8)
     dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 

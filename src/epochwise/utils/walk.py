@@ -32,7 +32,9 @@ def reachable(root: object, stop: Callable[[object], bool] | None = None) -> Ite
     stack = [root]
     long_lists: list[Any] = []
     while stack or long_lists:
-        if not stack:  # These come last, as the order of the walk decides each transform's seed.
+        # Long lists are searched last, so that they cannot shift the order of the walk, which decides each transform's
+        # seed.
+        if not stack:
             stack.extend(reversed(_actors_in(long_lists.pop(0))))
             continue
         thing = stack.pop()
@@ -45,7 +47,8 @@ def reachable(root: object, stop: Callable[[object], bool] | None = None) -> Ite
             )
             return
         seen[id(thing)] = thing
-        parts = parts_in(thing)  # Taken first, as a mock gains a part whenever the caller asks it for one.
+        # The parts are taken before the yield, because a mock gains a part whenever the caller asks it for one.
+        parts = parts_in(thing)
         yield thing
         if stop is None or not stop(thing):
             stack.extend(reversed(parts))
@@ -82,9 +85,9 @@ def parts_in(thing: Any) -> list[Any]:
         return [thing.func, *thing.args, *thing.keywords.values()]
     if isinstance(thing, _NOT_LOADING) and not isinstance(thing, Transform):
         return []
-    if defines(thing, "fire_event"):  # an engine, which leads to everything
+    if defines(thing, "fire_event"):  # This is an engine, which would lead to everything.
         return []
-    if defines(thing, "walked_parts"):  # our own wrappers leave out their bookkeeping
+    if defines(thing, "walked_parts"):  # epochwise's own wrappers list their parts, to leave out their bookkeeping.
         return thing.walked_parts()
     return list(getattr(thing, "__dict__", {}).values())
 
