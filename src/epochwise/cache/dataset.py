@@ -25,7 +25,7 @@ from epochwise.utils.messages import (
 
 
 def own_copy(record: object) -> Any:
-    """Many transforms assign to the dict that they are given, which would change the user's datalist."""
+    """A shallow copy of a dict, because many transforms assign to theirs, which would change the user's datalist."""
     return copy.copy(record) if isinstance(record, dict) else record
 
 
@@ -102,7 +102,7 @@ class SharedCacheDataset(Dataset):
         loader = DataLoader(filler, batch_size=None, num_workers=min(num_workers, len(filler)))
         with globals_kept():
             results = list(with_progress(loader, "Filling the cache", len(filler)) if progress else loader)
-            # Records that another rank was at: wait for them, or take over if that rank has died.
+            # Some records were being computed by another rank. Wait for them, or take over if that rank has died.
             results = [filler.fill(index, wait=True) if each is False else each for index, each in enumerate(results)]
         if bad := [f"\n  {each}" for each in results if isinstance(each, str)]:
             raise EpochwiseError(

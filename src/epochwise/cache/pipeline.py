@@ -18,7 +18,7 @@ class Leaf:
     """One transform of a flattened pipeline."""
 
     transform: Any
-    lazy: bool  # it leaves its resampling pending
+    lazy: bool  # whether it leaves its resampling pending
     context: tuple[object, ...]  # the options of the `Compose` objects around it that bear on its result
 
     @property
@@ -29,12 +29,12 @@ class Leaf:
 
 
 def is_sequence(transform: object) -> bool:
-    """Whether it just runs its transforms in order, unlike `OneOf` or `SomeOf`."""
+    """Whether it is a `Compose` that just runs its transforms in order, unlike `OneOf` or `SomeOf`."""
     return isinstance(transform, Compose) and type(transform).__call__ is Compose.__call__
 
 
 def chain(*transforms: Callable[[Any], object], map_items: bool = False) -> Compose:
-    """Transforms in a row. `Compose`'s constructor would reseed them."""
+    """A `Compose` of these transforms, built without its constructor, which would reseed them."""
     return replaced(Compose(map_items=map_items, lazy=None), transforms=transforms)
 
 
@@ -84,7 +84,7 @@ def targets_accelerator(root: object) -> bool:
 
 
 def _works_on_its_device(thing: object) -> bool:
-    """A resampling transform, such as `RandAffined(device=...)`, keeps that option in the parts that it holds."""
+    """Whether it has a `device` that it works on. One such as `RandAffined` keeps that in the parts that it holds."""
     if not isinstance(thing, Transform | SmoothField):
         return False
     resamples = any(kind.__module__.startswith(_RESAMPLING_MODULES) for kind in type(thing).__mro__)

@@ -1,4 +1,4 @@
-"""MONAI inverts a transform only if a trace holds its `id()`, which means nothing in another process."""
+"""Clears the ids in MONAI's traces. MONAI inverts a transform only if its `id()` matches, which a copy's does not."""
 
 from monai.data import MetaTensor
 from monai.utils import TraceKeys

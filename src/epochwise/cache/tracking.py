@@ -1,6 +1,7 @@
 """Runs the cached part of a pipeline under the `set_track_meta` that held when its dataset was built.
 
-MONAI's `CacheDataset` fills as it is built, so scripts turn tracking off right afterwards. Ours fills later.
+MONAI's `CacheDataset` fills as it is built, so scripts turn tracking off right afterwards. The shared cache fills
+later, when the setting may have changed.
 """
 
 import os
@@ -31,7 +32,7 @@ def _own_flag() -> _Flag:
 
 
 def differs(wanted: bool | None) -> bool:
-    """Whether running under `wanted` needs a change of the user's setting. None wants none."""
+    """Whether running under `wanted` needs a change of the user's setting. None means that any setting will do."""
     return wanted is not None and (wanted != get_track_meta() or _own_flag().changed)
 
 

@@ -24,35 +24,36 @@ from epochwise.cache.tracking import differs, one_at_a_time, tracking
 from epochwise.utils.generators import GlobalState
 from epochwise.utils.walk import reachable
 
-_running = 0  # computations in this process: while there is one, a changed variable is not the user's doing
+# The number of entries being computed in this process. While there is one, a changed variable is not the user's doing.
+_running = 0
 _running_lock = threading.Lock()
 
 
 def is_deterministic(leaf: Leaf) -> bool:
-    """MONAI's rule."""
+    """Whether the leaf is deterministic, by MONAI's rule."""
     return isinstance(leaf.transform, Transform) and not isinstance(leaf.transform, RandomizableTrait)
 
 
 @dataclass
 class _Stretch:
-    """Leaves that run in one go. One that holds the user's code is watched for draws."""
+    """Consecutive leaves that run in one call. A stretch with code that is not MONAI's is watched for random draws."""
 
     start: int
     stop: int
     run: Callable[[Any], Any]
     watched: str | None  # the names of the leaves to watch
-    trusted: bool = False  # it has run here without a draw
+    trusted: bool = False  # whether it has run in this process without a draw
 
 
 class Started(NamedTuple):
     value: Any
-    done: int  # how many leaves it has been through
-    key: bytes | None = None  # if it came out of the cache
+    done: int  # how many leaves the value has been through
+    key: bytes | None = None  # set if the value came out of the cache
 
 
 @dataclass
 class _Entry:
-    """What the shortcuts behind the cache may ask about the record that it has served."""
+    """What the shortcuts after the cache may ask about the record that it has served."""
 
     handle: Handle
     key: bytes
@@ -70,7 +71,8 @@ class CachedTransform:
     With `track_meta`, that part runs under this setting of `set_track_meta`, whatever the setting is by then.
     """
 
-    # MONAI's loaders reseed whatever they reach through a `__dict__`, and would follow the watch into modules.
+    # There is no `__dict__`, because MONAI's loaders reseed whatever they reach through one, and would follow `_watch`
+    # into modules.
     __slots__ = (
         "_handle",
         "_has_other_code",
@@ -98,14 +100,16 @@ class CachedTransform:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy of a used transform would be described differently, so the keys travel with it.
-        self.transform, self.cache, self._texts = state["transform"], state["cache"], state["_texts"]
+        self.transform = state["transform"]
+        self.cache = state["cache"]
+        self._texts = state["_texts"]
         self.track_meta = state.get("track_meta")
         self._handle = handle_of(self.cache)
         self._watch: Watch | None = None
 
     @property
     def configuration(self) -> str:
-        """Stands for the cached part as it is now."""
+        """A text that identifies the cached part as it is now."""
         self._refresh()
         return self._prefix(len(self._texts))
 
@@ -138,7 +142,8 @@ class CachedTransform:
         def compute() -> tuple[Any, bytes | None]:
             nonlocal done
             value, done = self._compute(record, stretches)
-            if not self._stretches or done != self._stretches[-1].stop:  # it holds a draw, or nothing
+            # The value holds a random draw, or nothing is cached any more, so it is not stored.
+            if not self._stretches or done != self._stretches[-1].stop:
                 return value, None
             release_traces(value)
             return value, self._key(done, described)
@@ -183,7 +188,8 @@ class CachedTransform:
 
     def _plan(self, known_texts: list[str] | None = None) -> None:
         self._watch = Watch()
-        for sequence in filter(is_sequence, reachable(self.transform)):  # the user may exchange its transforms
+        # Watch each `Compose` too, because the user may replace its transforms.
+        for sequence in filter(is_sequence, reachable(self.transform)):
             self._watch.describe(sequence, functools.partial(_contents, sequence), lambda _: "")
         self._leaves = leaves(self.transform)
         self._texts = []
@@ -200,7 +206,7 @@ class CachedTransform:
                 break
             self._texts.append(known_texts[index] if known_texts and index < len(known_texts) else text)
             self._has_other_code.append(has_other_code)
-        # A cache on disk may hold the entries of earlier jobs, which must stay hits.
+        # A cache on disk always hashes volumes, because it may hold entries of earlier jobs, which must stay hits.
         cacheable = (leaf.transform for leaf in self._leaves[: len(self._texts)])
         self._hashes_volumes = self._handle.directory is not None or is_worth_a_hash(cacheable)
         self._cut_at(len(self._texts))
@@ -235,7 +241,7 @@ class CachedTransform:
         )
 
     def _compute(self, record: object, stretches: list[_Stretch]) -> tuple[Any, int]:
-        """The record after as many leaves as the second value says."""
+        """Run the cached part. Returns the record, and the number of leaves that it has been through."""
         global _running
         with _running_lock:
             _running += 1
@@ -252,7 +258,8 @@ class CachedTransform:
             if stretch.watched is None:
                 value = stretch.run(value)
                 continue
-            # The first time, keep the input, so that a draw does not cost the work before it.
+            # The first time, keep a copy of the input. If the stretch draws, the work before it can then still be
+            # cached.
             spare = ABSENT if stretch.trusted else _copy_of(value)
             generators = GlobalState.capture()
             value = stretch.run(value)

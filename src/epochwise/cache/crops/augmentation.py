@@ -15,7 +15,8 @@ from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import is_row_major, plain
 from epochwise.utils.walk import replaced
 
-# None of them writes into a volume, so a deferred volume's source stays as it is while they run.
+# The transforms that have a shortcut, each with the inner transforms that it holds. None of them writes into a volume,
+# so the source of a deferred volume stays as it is while they run.
 AUGMENTATIONS: dict[type, dict[str, type]] = {
     T.RandFlipd: {"flipper": T.Flip},
     T.RandRotate90d: {},
@@ -73,7 +74,7 @@ def _is_usual(transform: Any, record: Any) -> bool:
 
 
 def _is_usual_volume(volume: object) -> bool:
-    """Whether MONAI would take it as it is, without a conversion."""
+    """Whether MONAI would take the volume as it is, without a conversion."""
     holder = holder_of(volume)
     if type(holder) is not MetaTensor or vars(holder).keys() != _ATTRIBUTES:
         return False

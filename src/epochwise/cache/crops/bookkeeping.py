@@ -18,7 +18,7 @@ def trace(info: dict[Any, Any], shape: tuple[int, ...], extra: dict[Any, Any]) -
 
 
 def has_usual_meta(volume: object) -> bool:
-    """Whether a crop or a flip changes nothing of it but the affine and the traces."""
+    """Whether the volume's metadata is such that a crop or a flip changes only its affine and its traces."""
     if type(volume) is not MetaTensor or not get_track_meta() or volume.pending_operations or volume.is_batch:
         return False
     affine: Any = volume.meta.get("affine")
@@ -34,7 +34,7 @@ def has_usual_meta(volume: object) -> bool:
 
 
 def description(value: object) -> str | None:
-    """The same for equal metadata, whichever copy of a transform has left its traces."""
+    """A text that is the same for equal metadata, whichever copy of a transform has left its traces."""
     value = copy.deepcopy(value)
     release_traces(value)
     try:
@@ -49,7 +49,10 @@ class _Sorted(Describer):
 
 
 def _is_up_to_date(pixdim: Any, affine: np.ndarray) -> bool:
-    """Else some releases of MONAI would change it. In 2D they always do, as they take the origin for a third axis."""
+    """Whether `pixdim` matches the affine. Otherwise some releases of MONAI would update it.
+
+    In 2D they always do, as they take the origin for a third axis.
+    """
     if type(pixdim) is not np.ndarray or len(affine) != 4:
         return False
     spacing = np.sqrt(np.square(affine[:3, :3]).sum(0))

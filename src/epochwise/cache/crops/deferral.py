@@ -1,6 +1,7 @@
-"""Flips, quarter turns, scales and shifts that have fired, without their pass over the voxels.
+"""Defers the pass over the voxels for flips, quarter turns, scales and shifts that have fired.
 
-MONAI's own transform runs, but on volumes without a channel. So the draws, the affine and the traces are its own.
+MONAI's own transform runs, but on empty volumes with no channel. So the draws, the affine and the traces are MONAI's
+own.
 """
 
 from collections.abc import Callable, Hashable
@@ -56,7 +57,7 @@ def can_defer(transform: Any, record: Record) -> bool:
 
 
 def deferred(transform: Any, run: Callable[[Record], Record], record: Record) -> Record:
-    """`run` calls the transform, which has drawn already and fires."""
+    """The record with the transform's work deferred. `run` calls the transform, which has drawn already and fires."""
 
     def by_monai() -> Record:
         return run(record | {key: without_voxels(holder_of(record[key])) for key in transform.keys})

@@ -16,14 +16,14 @@ from epochwise.utils.tensors import plain, with_meta
 _SLAB = 2**17  # voxels. A slab stays in the processor's cache from its copy to its last operation.
 _SMALL = 2**14  # voxels. Below this, the calls into torch cost more than they save.
 
-Operation = tuple[Callable[[torch.Tensor, float], object], float]  # It works in place.
+Operation = tuple[Callable[[torch.Tensor, float], object], float]  # an operation that works in place, and its operand
 
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
     source: torch.Tensor  # a view of the voxels as they were, with the shape and the metadata of the result
     dtype: torch.dtype  # of the result
-    flipped: frozenset[int] = frozenset()  # axes
+    flipped: frozenset[int] = frozenset()  # the axes that have yet to be flipped
     arithmetic: tuple[Operation, ...] = ()
 
     @property
@@ -42,7 +42,10 @@ class Deferred:
         return replace(self, arithmetic=(*self.arithmetic, operation))
 
     def computed(self) -> torch.Tensor:
-        """Its axes are in the order in memory that torch's own operations give, as the rounding of a sum follows it."""
+        """The volume as a tensor.
+
+        It has the strides that torch's own operations give, as they affect how sums round.
+        """
         result = torch.empty_like(plain(self.source), dtype=self.dtype)
         self.write_to(result)
         return with_meta(result, self.source)
@@ -52,7 +55,7 @@ class Deferred:
         if not self.flipped and not self.arithmetic:
             target.copy_(source)
             return
-        # torch has no views that run backwards, and numpy has. But along the last axis, torch's flip is quicker.
+        # numpy can flip by a view, which torch cannot. But along the last axis, torch's flip is quicker.
         last = source.ndim - 1
         by_torch = last in self.flipped and source.stride(last) == 1 and source.numel() > _SMALL
         voxels, into = np.flip(source.numpy(), tuple(self.flipped)), target.numpy()
@@ -73,12 +76,12 @@ class Deferred:
 
 
 def holder_of(volume: Any) -> Any:
-    """What has the shape and the metadata of a volume, deferred or not."""
+    """The tensor that has the shape and the metadata of a volume, deferred or not."""
     return volume.source if type(volume) is Deferred else volume
 
 
 def computed(samples: Any, may_wait: Callable[[Hashable, Deferred], bool] | None = None) -> Any:
-    """A sample, or lists of them, with a tensor for each deferred volume but those that may wait."""
+    """The sample, or lists of samples, with each deferred volume computed unless `may_wait` allows it to wait."""
     if type(samples) is list:
         return [computed(each, may_wait) for each in samples]
     if type(samples) is not dict:

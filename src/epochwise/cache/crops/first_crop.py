@@ -1,4 +1,4 @@
-"""Stands in for the first crop behind the cache, and gives it what is known about the cached record."""
+"""Stands in for the first crop after the cached part, and gives it what is known about the cached record."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -25,11 +25,11 @@ _GUIDED: dict[type, type] = {
 _PLAIN = (T.RandSpatialCropd, T.RandSpatialCropSamplesd)
 _INDEX_KEYS = ("fg_indices_key", "bg_indices_key", "indices_key")
 _COUNTABLE = (torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
-_LARGE = 2**18  # bytes. A smaller volume is copied sooner than its entry is read again.
+_LARGE = 2**18  # Bytes. Copying a smaller volume is quicker than reading its entry again.
 
 
 class Entry(Protocol):
-    """Where in the cache a record has come from."""
+    """The cache entry that a record has come from."""
 
     def remember(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
         """A fact about the record, worked out once per machine."""
@@ -41,18 +41,18 @@ class Entry(Protocol):
 class Served(NamedTuple):
     """The record that is on its way to the crop."""
 
-    volumes: dict[Hashable, tuple[Any, ...]]  # what `identity` gave for each
-    dtypes: dict[Hashable, torch.dtype]  # of those that are still narrow
+    volumes: dict[Hashable, tuple[Any, ...]]  # the `identity` of each volume as it left the cache
+    dtypes: dict[Hashable, torch.dtype]  # the true dtypes of the volumes that are still narrow
     entry: Entry | None
 
 
-current = threading.local()  # It holds `served`.
+current = threading.local()  # `current.served` is the `Served` of the record that this thread is working on
 
 
 class FirstCrop(StandIn):
     def __init__(self, crop: Any, *, is_first: bool) -> None:
         super().__init__(crop)
-        self._is_first = is_first  # Nothing runs between the cache and the crop.
+        self._is_first = is_first  # whether the crop comes directly after the cached part
 
     def run(self, record: Any, lazy: bool) -> Any:
         crop, served = self.transform, current.served
@@ -60,7 +60,9 @@ class FirstCrop(StandIn):
         lists = self._lists(record, served) if type(crop) in _GUIDED and is_on("label_index") else None
         searches = type(crop) in _GUIDED and lists is None
         if searches or lazy:
-            record, dtypes = widened(record, dtypes) if dtypes else record, {}
+            if dtypes:
+                record = widened(record, dtypes)
+            dtypes = {}
         uncropped = {} if searches else self._uncropped(record, served)
         if uncropped:
             record = record | {key: without_voxels(each) for key, each in uncropped.items()}
@@ -87,7 +89,7 @@ class FirstCrop(StandIn):
         return {key: record[key] for key in whole if plain(record[key]).nbytes >= _LARGE}
 
     def _lists(self, record: Any, served: Served) -> Any:
-        """None where MONAI must search for itself."""
+        """The lists of voxels that the crop chooses its centres from, or None if MONAI must search the label itself."""
         crop, cropper = self.transform, self.transform.cropper
         given = [getattr(crop, name, None) for name in _INDEX_KEYS]
         given += [getattr(cropper, name, None) for name in ("fg_indices", "bg_indices", "indices")]
@@ -107,7 +109,7 @@ class FirstCrop(StandIn):
 
 
 def _copies(volumes: dict[Hashable, torch.Tensor], entry: Entry) -> dict[Hashable, torch.Tensor]:
-    """A second map of an entry is a copy that costs nothing until it is written to."""
+    """Copy the volumes by mapping their entry again, which costs nothing until a copy is written to."""
     again = entry.read_again()
     stored = again.value if isinstance(again, Narrowed) else again
     copies: dict[Hashable, torch.Tensor] = {}
@@ -126,7 +128,7 @@ def _voxels(volume: torch.Tensor, dtype: torch.dtype | None) -> Voxels:
 
 
 def identity(volume: Any) -> tuple[object, ...]:
-    """Equal for the same voxels, if nothing but torch may have written to them. Empty for what cannot be indexed."""
+    """A value that stays equal while the voxels do, if only torch writes to them. Empty if the volume is unsuitable."""
     if type(volume) not in (torch.Tensor, MetaTensor) or getattr(volume, "pending_operations", None):
         return ()
     values = plain(volume)

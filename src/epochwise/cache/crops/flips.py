@@ -1,6 +1,6 @@
 """The metadata of a flipped volume, made without the dozen copies that MONAI takes of it.
 
-MONAI makes that of the first flip of a process, and this is used only if it has made the very same of it.
+MONAI itself runs the first flip of each process. This shortcut is used only if it gave the same metadata for that flip.
 """
 
 import functools
@@ -16,7 +16,7 @@ from epochwise.cache.crops.bookkeeping import description, has_usual_meta, trace
 from epochwise.cache.crops.deferred import holder_of
 from epochwise.utils.tensors import plain, with_meta
 
-_matches: dict[type, bool] = {}  # by kind of transform
+_matches: dict[type, bool] = {}  # for each kind of transform, whether the shortcut matched MONAI's result
 
 Record = dict[Hashable, Any]
 
@@ -25,7 +25,11 @@ def can_note(transform: Any, record: Record) -> bool:
     if type(transform) is not T.RandFlipd or not _matches.get(T.RandFlipd, True) or not transform.flipper.tracing:
         return False
     volumes = [holder_of(record[key]) for key in transform.keys]
-    return all(has_usual_meta(each) and len(set(axes := axes_of(transform, each))) == len(axes) > 0 for each in volumes)
+    return all(has_usual_meta(each) and _are_distinct(axes_of(transform, each)) for each in volumes)
+
+
+def _are_distinct(axes: tuple[int, ...]) -> bool:
+    return len(axes) > 0 and len(set(axes)) == len(axes)
 
 
 def noted(transform: T.RandFlipd, by_monai: Callable[[], Record], record: Record) -> Record:
@@ -35,7 +39,7 @@ def noted(transform: T.RandFlipd, by_monai: Callable[[], Record], record: Record
         return volumes
     stock = by_monai()
     ours, monais = (description([vars(each[key]) for key in transform.keys]) for each in (volumes, stock))
-    _matches[T.RandFlipd] = ours == monais is not None
+    _matches[T.RandFlipd] = monais is not None and ours == monais
     return stock
 
 
@@ -51,7 +55,7 @@ def _noted(transform: T.RandFlipd, volume: MetaTensor) -> MetaTensor:
     affine = volume.meta["affine"]
     result.meta = volume.meta | {"affine": affine @ _mirror(len(affine), shape, axes_of(transform, volume))}
     result.applied_operations = [*volume.applied_operations, trace(transform.get_transform_info(), shape, inner)]
-    result.clear_pending_operations()  # There are none, but it needs a list of its own.
+    result.clear_pending_operations()  # There are no pending operations, but the result needs a list of its own.
     return result
 
 

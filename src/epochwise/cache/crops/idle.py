@@ -1,7 +1,7 @@
-"""A random transform that does not fire still costs MONAI a dozen copies of each volume's metadata.
+"""Skips a random transform that does not fire, for which MONAI would copy each volume's metadata a dozen times.
 
-All that remains of them is one trace. MONAI runs the first such call of a process, and this is used only if it has
-left the very same.
+The only result of those copies is one more trace. MONAI itself runs the first such call of each process, and this
+shortcut is used only if it would have left the same trace.
 """
 
 from collections.abc import Callable, Hashable
@@ -14,7 +14,7 @@ from epochwise.cache.crops.bookkeeping import trace
 from epochwise.cache.crops.deferred import Deferred, computed, holder_of
 from epochwise.utils.tensors import plain
 
-_matches: dict[type, bool] = {}  # by kind of transform
+_matches: dict[type, bool] = {}  # for each kind of transform, whether the shortcut matched MONAI's result
 
 Record = dict[Hashable, Any]
 
@@ -27,10 +27,10 @@ def can_skip(transform: Any, record: Record) -> bool:
 
 
 def skipped(transform: Any, run: Callable[[Record], Record], record: Record) -> Record:
-    """`run` calls the transform, which has drawn already and does not fire."""
+    """The record as the idle transform leaves it. `run` calls the transform, which has drawn and does not fire."""
     if type(transform) not in _matches:
         return _checked(transform, run, computed(record))
-    # These two draw their settings even so.
+    # These two transforms draw their settings even when they do not fire.
     if type(transform) is T.RandRotated:
         transform.rand_rotate.randomize()
     elif type(transform) is T.RandZoomd:

@@ -1,7 +1,7 @@
 """Where a label's voxels of each kind are, without listing them.
 
 MONAI's label-guided crops need only the length of a list of voxels and its k-th entry. A count for each block of the
-volume gives the first, and says which block to search for the second. That takes a few kilobytes for a record.
+volume gives the length, and says which block to search for the entry. The counts take a few kilobytes for a record.
 """
 
 import functools
@@ -14,7 +14,7 @@ from monai.transforms import RandCropByPosNegLabel
 from monai.transforms.utils import map_binary_to_indices
 
 _BLOCK = 2**14
-_CHUNK = 16 * _BLOCK  # what is counted at a time stays in the processor's cache
+_CHUNK = 16 * _BLOCK  # the voxels that are counted at a time, which fit the processor's cache
 
 Voxels = Callable[[int, int], torch.Tensor]  # a range of a volume's voxels, by channel
 
@@ -23,10 +23,18 @@ class LabelIndex:
     """`cropper` is a `RandCropByPosNegLabel` or a `RandCropByLabelClasses`."""
 
     def __init__(self, cropper: Any, label: Voxels, image: Voxels | None, shape: torch.Size) -> None:
-        self._label, self._image, self._size = label, image, shape[1:].numel()
-        self._threshold, self._channels = cropper.image_threshold, shape[0]
+        self._label = label
+        self._image = image
+        self._size = shape[1:].numel()
+        self._threshold = cropper.image_threshold
+        self._channels = shape[0]
         self._binary = isinstance(cropper, RandCropByPosNegLabel)
-        self._kinds = 2 if self._binary else cropper.num_classes if shape[0] == 1 else shape[0]
+        if self._binary:
+            self._kinds = 2
+        elif self._channels == 1:
+            self._kinds = cropper.num_classes
+        else:  # A one-hot label has a channel for each class.
+            self._kinds = self._channels
         self._most = getattr(cropper, "max_samples_per_class", None)
 
     @property
@@ -44,7 +52,7 @@ class LabelIndex:
         return counts.tobytes()
 
     def lists(self, counts: bytes) -> list["_Voxels"]:
-        """The foreground and the background, or each class."""
+        """A list of voxels for the foreground and one for the background, or one for each class."""
         ends = np.frombuffer(counts, np.uint16).reshape(self._kinds, -1).cumsum(1, np.int64)
         return [_Voxels(self, kind, ends[kind], self._most) for kind in range(self._kinds)]
 
@@ -80,17 +88,20 @@ def _is_all_background(dtype: torch.dtype) -> bool:
 
 
 class _Voxels:
-    """Stands for one of MONAI's lists. It is no `Sequence`, or MONAI would make an array of it."""
+    """Acts as one of MONAI's lists of voxels. It is not a `Sequence`, or MONAI would make an array of it."""
 
     def __init__(self, index: LabelIndex, kind: int, ends: np.ndarray, most: int | None) -> None:
-        self._index, self._kind, self._ends, self._all = index, kind, ends, int(ends[-1])
+        self._index = index
+        self._kind = kind
+        self._ends = ends
+        self._all = int(ends[-1])
         self._length = min(self._all, most or self._all)
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, number: int) -> int:
-        if self._length < self._all:  # MONAI keeps evenly spaced ones
+        if self._length < self._all:  # With `max_samples_per_class`, MONAI keeps evenly spaced voxels.
             number = int(np.linspace(0, self._all - 1, self._length)[number].round())
         block = int(self._ends.searchsorted(number, "right"))
         return self._index.find(self._kind, block, number - (int(self._ends[block - 1]) if block else 0))

@@ -1,6 +1,7 @@
 """`NormalizeIntensityd(nonzero=True)` spends most of its time on masks: in making them, and in `volume[mask]`.
 
-torch first lists the coordinates of each chosen voxel. numpy does without, and takes the same voxels in the same order.
+To apply a mask, torch first lists the coordinates of each chosen voxel. numpy needs no such list, and takes the same
+voxels in the same order.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,7 @@ class _NumpyMasks(TorchFunctionMode):
 
 
 def _as_result(values: Any, func: Callable[..., Any], args: tuple[Any, ...]) -> torch.Tensor:
-    """With the metadata that `func` would have given it."""
+    """`values` as a tensor, with the metadata that `func` would have given its result."""
     result = torch.from_numpy(np.asarray(values))
     if type(args[0]) is not MetaTensor:
         return result

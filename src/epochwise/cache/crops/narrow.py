@@ -1,4 +1,4 @@
-"""Labels are small whole numbers that MONAI keeps as float32. They are stored narrow, and only a crop is widened."""
+"""Stores labels *narrow*, in one or two bytes a voxel where MONAI keeps float32. Only a crop is widened again."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -15,8 +15,11 @@ _CHUNK = 2**18
 
 
 def narrowed(record: Any, keys: Iterable[Hashable]) -> Any:
-    """The record itself if nothing can be saved."""
-    found = {key: each for key in keys if type(record) is dict and (each := _narrow(record.get(key))) is not None}
+    """The record with these keys stored narrow, or the record itself if that would save no memory."""
+    if type(record) is not dict:
+        return record
+    tried = {key: _narrow(record.get(key)) for key in keys}
+    found = {key: volume for key, volume in tried.items() if volume is not None}
     return Narrowed(record | found, {key: record[key].dtype for key in found}) if found else record
 
 
@@ -30,18 +33,17 @@ def _narrow(volume: Any) -> torch.Tensor | None:
     values = plain(volume)
     if values.dtype not in _BITS or values.numel() < _SMALLEST or values.requires_grad:
         return None
-    # In the order of its memory, which is not that of its axes for a NIfTI file.
+    # Read the volume in the order of its memory, which for a NIfTI file is not the order of its axes.
     axes = sorted(range(values.ndim), key=values.stride, reverse=True)
     flat = values.permute(axes).reshape(-1)
     for dtype in (torch.uint8, torch.int16):
-        if _fits(flat[:: len(flat) // 4096 | 1].contiguous(), dtype) and all(
-            _fits(x, dtype) for x in flat.split(_CHUNK)
-        ):
+        sample = flat[:: len(flat) // 4096 | 1].contiguous()  # A sample rules out most volumes quickly.
+        if _fits(sample, dtype) and all(_fits(chunk, dtype) for chunk in flat.split(_CHUNK)):
             return with_meta(values.to(dtype), volume)
     return None
 
 
 def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Bit for bit, so that a negative zero does not."""
+    """Whether the values survive a round trip through `dtype` bit for bit, which a negative zero does not."""
     bits = _BITS[values.dtype]
     return torch.equal(values.to(dtype).to(values.dtype).view(bits), values.view(bits))

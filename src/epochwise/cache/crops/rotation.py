@@ -1,7 +1,8 @@
 """MONAI builds a rotation's grid by dozens of operations on tiny `MetaTensor`s, and each copies the metadata.
 
-None of those copies reaches the result, whose metadata is worked out apart. So the rotation runs with `MetaTensor`'s
-hook turned off. The first one of a process also runs with it, and this is used only if both have given the very same.
+None of those copies reaches the result, whose metadata is worked out separately. So the rotation runs with
+`MetaTensor`'s hook turned off. The first rotation of each process runs both ways, and this shortcut is used only if the
+two results were the same.
 """
 
 from contextlib import AbstractContextManager
@@ -15,11 +16,11 @@ from monai.data import MetaTensor
 from epochwise.cache.crops.bookkeeping import description
 from epochwise.utils.tensors import is_row_major, plain
 
-_matches: dict[int, bool] = {}  # by the number of axes
+_matches: dict[int, bool] = {}  # for each number of axes, whether the shortcut matched MONAI's result
 
 
 class PlainRotator:
-    """Stands in for the `RandRotate` of a `RandRotated`, which has it draw before the first call."""
+    """Stands in for the `RandRotate` of a `RandRotated`, which calls `randomize` before it rotates."""
 
     def __init__(self, rotator: T.RandRotate) -> None:
         self._rotator = rotator

@@ -1,4 +1,4 @@
-"""What takes the place of one of MONAI's transforms in the part of a pipeline behind the cache."""
+"""`StandIn` takes the place of one of MONAI's transforms in the part of a pipeline after the cache."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,11 +9,11 @@ from epochwise.cache.crops.deferred import Deferred, computed
 
 
 class StandIn(T.LazyTrait):
-    """`Compose` treats it as it would the transform. Errors name the transform too."""
+    """Replaces a transform. `Compose` treats it as it would the transform, and errors name the transform."""
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
-        # Which deferred volumes the transforms that follow can do without.
+        # Says which volumes may stay deferred, because the transforms that follow do not need their voxels.
         self.may_wait: Callable[[Hashable, Deferred], bool] | None = None
 
     lazy = property(lambda self: getattr(self.transform, "lazy", False))
@@ -31,7 +31,7 @@ class StandIn(T.LazyTrait):
 
 
 def is_stock(transform: object, kinds: dict[type, dict[str, type]]) -> bool:
-    """Whether it is of one of these classes, and holds no code but the parts that are listed for its class."""
+    """Whether the transform is of one of these classes, and holds no code but the parts listed for its class."""
     if type(transform) not in kinds:
         return False
     parts = {name: each for name, each in vars(transform).items() if callable(each)}

@@ -1,4 +1,4 @@
-"""The part of a pipeline behind the cache, with a stand-in for each transform that has a shortcut."""
+"""The part of a pipeline after the cache, with a stand-in for each transform that has a shortcut."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -46,20 +46,28 @@ class Tail:
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
     def __call__(self, record: Any, entry: Entry | None, *, for_stacking: bool) -> Any:
-        """`entry` is None for a record that did not come out of the cache. Only stacking takes deferred volumes."""
+        """Run the tail on a record. `entry` is None for a record that did not come out of the cache.
+
+        The result may hold deferred volumes only `for_stacking`.
+        """
         record, dtypes = (record.value, record.dtypes) if isinstance(record, Narrowed) else (record, {})
-        narrow_keys = self._narrow_keys if is_on("narrow_labels") else ()  # A stored entry may be narrow anyway.
+        # With the shortcut off, a stored entry may still be narrow, and is widened here.
+        narrow_keys = self._narrow_keys if is_on("narrow_labels") else ()
         if others := {key: dtype for key, dtype in dtypes.items() if key not in narrow_keys}:
-            record, dtypes = widened(record, others), {key: dtypes[key] for key in dtypes if key not in others}
+            record = widened(record, others)
+            dtypes = {key: dtypes[key] for key in dtypes if key not in others}
         if not self._has_stand_ins:
             return self._run(record)
         volumes = {key: identity(each) for key, each in record.items()} if type(record) is dict else {}
-        outer, current.served = getattr(current, "served", None), Served(volumes, dtypes, entry)
+        served = Served(volumes, dtypes, entry)
+        outer = getattr(current, "served", None)
+        current.served = served
         try:
-            result = self._run(record)  # `record` stays alive meanwhile, so no other volume gets its addresses
+            result = self._run(record)  # `record` stays alive meanwhile, so no other volume can get its addresses.
         finally:
             current.served = outer
-        # Any other memory may be written to before the batch is stacked, as by a reader that has one buffer.
+        # Only volumes on the entry's own map may stay deferred. Any other memory may be written to before the batch is
+        # stacked, as by a reader that has one buffer.
         own_map = {found[0] for found in volumes.values() if found} if for_stacking and entry else set()
         return computed(result, lambda _, volume: _start_of_memory(volume.source) in own_map)
 
@@ -73,7 +81,11 @@ def _stand_in_for(transform: object) -> object:
 
 
 def _keys_to_narrow(crop: Any, later: list[Leaf]) -> tuple[Hashable, ...]:
-    """MONAI's samples share the voxels where they overlap, and widened ones do not. A write would show that."""
+    """The keys of the crop that may be stored narrow.
+
+    MONAI's samples share their voxels where they overlap, and widened samples do not. A later write would show the
+    difference, so a key that may be written to stays wide.
+    """
     if getattr(crop.cropper, "num_samples", 1) == 1:
         return crop.keys
     return tuple(key for key in crop.keys if not any(_may_write(leaf, key) for leaf in later))
@@ -93,7 +105,7 @@ def _waiting_rule(later: list[object], narrow_keys: tuple[Hashable, ...]) -> Cal
     between = [step.transform if isinstance(step, StandIn) else step for step in steps]
     if not between:
         return lambda key, volume: True
-    # These may write into another volume. Only a narrow one is sure to share no memory with that.
+    # The transforms in between may write into another volume. Only a narrow volume is sure to share no memory with it.
     untouched = [key for key in narrow_keys if all(_leaves_alone(each, key) for each in between)]
     return lambda key, volume: key in untouched and volume.is_narrow and not config.USE_META_DICT
 
@@ -103,7 +115,7 @@ def _start_of_memory(volume: torch.Tensor) -> int:
 
 
 def _leaves_alone(transform: Any, key: Hashable) -> bool:
-    """MONAI's intensity transforms touch only the keys that their settings hold."""
+    """Whether the transform cannot touch `key`. MONAI's intensity transforms touch only keys in their settings."""
     if type(transform).__module__ != "monai.transforms.intensity.dictionary":
         return False
     settings = leaves_of(list(vars(transform).values()))
@@ -111,7 +123,7 @@ def _leaves_alone(transform: Any, key: Hashable) -> bool:
 
 
 def _is_monais_own(leaf: Leaf) -> bool:
-    """Whether it runs no code but MONAI's, which might write to a volume unseen or need its real dtype."""
+    """Whether the leaf runs only MONAI's code. Other code might write to a volume unseen, or need its real dtype."""
     if isinstance(leaf.transform, T.Lambda | T.Lambdad | T.Compose) or hasattr(leaf.transform, "name"):
         return False
     homes = (getattr(each, "__module__", None) or "" for each in reachable(leaf.transform) if callable(each))

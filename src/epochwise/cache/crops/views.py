@@ -1,6 +1,6 @@
 """A crop's samples, made without the dozen copies of the metadata that MONAI takes for each.
 
-MONAI makes the first sample of a process, and this is used only if it has made the very same of it.
+MONAI itself makes the first samples of each process. This shortcut is used only if it made the same samples.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from monai.utils import TraceKeys, fall_back_tuple
 from epochwise.cache.crops.bookkeeping import description, has_usual_meta, trace
 from epochwise.utils.tensors import plain
 
-_matches: dict[type, bool] = {}  # by kind of cropper
+_matches: dict[type, bool] = {}  # for each kind of cropper, whether the shortcut matched MONAI's result
 
 
 class ViewCropper(Randomizable, LazyTrait):
@@ -42,12 +42,14 @@ class ViewCropper(Randomizable, LazyTrait):
             return views
         stock = cropper(volume, randomize=randomize, lazy=lazy)
         ours, monais = (_description(each if isinstance(each, list) else [each]) for each in (views, stock))
-        _matches[kind] = ours == monais is not None
+        _matches[kind] = monais is not None and ours == monais
         return stock
 
     def _views(self, volume: Any) -> list[MetaTensor]:
         shape, cropper = tuple(plain(volume).shape[1:]), self.cropper
-        size, info, views = fall_back_tuple(cropper.spatial_size, shape), cropper.get_transform_info(), []
+        size = fall_back_tuple(cropper.spatial_size, shape)
+        info = cropper.get_transform_info()
+        views = []
         inner = info | {TraceKeys.CLASS_NAME: "SpatialCrop", TraceKeys.ID: TraceKeys.NONE}
         for number, center in enumerate(cropper.centers):
             view = _view(volume, Crop.compute_slices(roi_center=center, roi_size=size), inner)

@@ -32,7 +32,7 @@ from epochwise.utils.code import (
 )
 from epochwise.utils.generators import GENERATOR_TYPES
 
-# These coordinate or report. They do not decide what a transform returns.
+# Objects of these types only coordinate or report, so they do not decide what a transform returns.
 _INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event, logging.Logger)
 _CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__annotate__", "__annotate_func__"})
 
@@ -47,8 +47,8 @@ class _CodeDescriber(Describer):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
-        self._recipes = 0  # How many of pickle's recipes are being described.
-        self.met_other_code = False  # That is, code that is not MONAI's own.
+        self._recipes = 0  # how many results of `__reduce__` are being described, one inside another
+        self.met_other_code = False  # whether it has met code that is not MONAI's own
 
     def other(self, value: object) -> str:
         if isinstance(value, GENERATOR_TYPES) or (isinstance(value, RandomizableTrait) and not is_sequence(value)):
@@ -101,7 +101,10 @@ class _CodeDescriber(Describer):
             self._recipes -= 1
 
     def _compiled(self, function: object) -> str:
-        """A library's Cython function. Where it only rebuilds a pickled object, stored keys have it without a name."""
+        """Describe a library's Cython function.
+
+        If it only rebuilds a pickled object, its name is left out, because the keys of existing caches lack it.
+        """
         if self._recipes:
             return self.text(type(function)) + "{}"
         return self._versioned(function.__module__, qualified(function))
@@ -113,7 +116,7 @@ class _CodeDescriber(Describer):
         return f"{name}=={version_of(module)}"
 
     def _whole(self, module: ModuleType) -> str:
-        """For a module of the user's of which any part may be used."""
+        """Describe all of a user's module, for code that may use any part of it."""
         if is_library(module.__name__):
             return ""
         return stamp_of(module.__name__) + self._slots(module, lambda: _settings(module))
@@ -145,7 +148,7 @@ def _unseen_code(value: object) -> Undescribable:
 
 
 def _is_proxy(value: object) -> bool:
-    """A wrapper that passes for the function inside it, so that its own code would go unseen."""
+    """Whether it is a wrapper that passes for the function inside it, so that its own code would go unseen."""
     passes_for_function = value.__class__ in (FunctionType, MethodType) and type(value) is not value.__class__
     return passes_for_function and type(value) not in weakref.ProxyTypes
 
@@ -167,7 +170,7 @@ def _is_installed(value: object) -> bool:
 
 
 def _namespace(module: object) -> Mapping[str, object]:
-    """Empty for a subclass of modules, as looking into a lazy one would import it."""
+    """A module's variables. They are empty for a subclass of `ModuleType`, as looking into a lazy one imports it."""
     return vars(module) if type(module) is ModuleType else {}
 
 
@@ -190,7 +193,7 @@ def _globals(function: FunctionType) -> dict[str, object]:
 
 
 class _Followed(str):
-    """The name of a module of which all that is used is described one by one."""
+    """The name of a user's module whose used attributes are each described, so that the rest of it does not count."""
 
 
 _followed = functools.cache(_Followed)
@@ -212,7 +215,7 @@ def _members(kind: type) -> dict[str, object]:
 
 
 class _Plain:
-    """As large as any class is whose objects hold nothing but a `__dict__`."""
+    """A class whose objects hold nothing but a `__dict__`, to compare the sizes of other classes with."""
 
 
 def _is_plain_object(value: object) -> bool:
@@ -237,7 +240,7 @@ def _attributes(value: object, ignored: set[str]) -> dict[str, object]:
 def _passing_attributes(value: object) -> set[str]:
     ignored = {"_tracing"}  # made on a transform's first call
     if isinstance(value, ImageReader):
-        ignored |= {"filenames", "has_series", "_setup_done"}  # about the file that it read last
+        ignored |= {"filenames", "has_series", "_setup_done"}  # These describe the file that the reader has read last.
     elif isinstance(value, RandomizableTrait):
         ignored.add("R")  # a plain Compose has a generator that it never draws from
     elif isinstance(value, torch.nn.Module):

@@ -97,20 +97,21 @@ class Describer:
             raise Undescribable(f"a {qualified(type(value))}, which cannot be pickled") from error
         if isinstance(recipe, str):
             return recipe
-        items = [None if part is None else list(part) for part in recipe[3:5]]  # these two are iterators
+        # The list items and the dict items come as iterators.
+        items = [None if part is None else list(part) for part in recipe[3:5]]
         return f"{self.text(type(value))}{self.text((*recipe[1:3], *items))}"
 
 
 class Fingerprinter(Describer):
     """Describes cheaply and never fails. It is for telling whether two ranks see the same record."""
 
-    blind = False  # it has met a tensor that it did not look into
+    blind = False  # whether it has met a tensor that it did not look into
 
     def texts(self, values: list[Any]) -> list[str]:
         return list(map(repr if _LITERALS.issuperset(map(type, values)) else self.text, values))
 
     def text(self, value: object) -> str:
-        # The usual record, a flat dict of names, is on the path of every step. This gives the same text sooner.
+        # The usual record is a flat dict of names, and is described in every step. This gives the same text faster.
         if type(value) is dict and _LITERALS.issuperset(map(type, (*value, *value.values()))):
             return ",".join(sorted([f"{key!r}:{item!r}" for key, item in value.items()]))
         return super().text(value)

@@ -1,7 +1,7 @@
-"""Telling a transform that its user changed from one that changed itself by running.
+"""Tells a transform that its user has changed from one that has changed itself by running.
 
-The first needs a new key. The second, a call counter or a lazily built kernel, must keep its key, or no
-other process would find its entries. So a variable that changes during a call is described from then on
+A change by the user needs a new key. A change by running, such as of a call counter or a lazily built kernel, must keep
+the key, or no other process would find the entries. So a variable that changes during a call is described from then on
 by the value that it had before.
 """
 
@@ -16,7 +16,8 @@ _LONG, _LONGEST, _DEEPEST = 64, 4096, 4  # These bound the time of a check, whic
 _VALUES = frozenset({str, int, bool, type(None)})
 _CONTAINERS = (list, tuple, dict, set)
 
-# id of a holder -> (the holder, to keep its id in use; variable -> its first description, None if it was absent)
+# For each holder's id: the holder itself, so that its id is not reused, and the first description of each variable that
+# has changed by running. That description is None if the variable did not exist yet.
 _pinned: dict[int, tuple[object, dict[str, str | None]]] = {}
 
 
@@ -28,7 +29,7 @@ class _Holder:
     read: Callable[[], Mapping[str, object]]
     texts: dict[str, str]
     snapshots: dict[str, object]
-    kept: list[object]  # what the snapshots name by id
+    kept: list[object]  # the objects whose ids are in the snapshots, so that no id is reused
 
     def changed(self) -> list[str]:
         snapshots = _snapshots(self.read(), [])
@@ -62,7 +63,7 @@ class Watch:
         return any(holder.changed() for holder in self._holders)
 
     def pin_changes(self) -> None:
-        """Put all changes since the description down to the transform's own running."""
+        """Attribute all changes since the description to the transform's own running, so that they keep the key."""
         for holder in self._holders:
             for name in holder.changed():
                 _pinned.setdefault(id(holder.thing), (holder.thing, {}))[1][name] = holder.texts.get(name)

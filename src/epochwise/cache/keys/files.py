@@ -48,7 +48,8 @@ def _stamps(path: str) -> list[tuple[str, int, int]]:
         paths = [path]
         if os.path.isdir(path):  # a DICOM series, or a study with a folder for each
             paths = [] if path in _too_large else sorted(islice(_below(path), _MOST_FILES))
-            if len(paths) == _MOST_FILES or path in _too_large:  # it is a root of all data, and not one record's
+            # Such a folder is the root of all the data, and not that of one record.
+            if len(paths) == _MOST_FILES or path in _too_large:
                 if path not in _too_large:
                     warn(
                         f"A record names the folder {path!r}, which holds over {_MOST_FILES:,} files. The cache looks "
@@ -58,7 +59,8 @@ def _stamps(path: str) -> list[tuple[str, int, int]]:
                 paths = sorted(entry.path for entry in os.scandir(path))
         elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file
             paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
-        return [(os.path.abspath(each), (status := os.stat(each)).st_size, status.st_mtime_ns) for each in paths]
+        statuses = [(os.path.abspath(each), os.stat(each)) for each in paths]
+        return [(file, status.st_size, status.st_mtime_ns) for file, status in statuses]
     except (OSError, ValueError):  # most strings are not paths
         return []
 

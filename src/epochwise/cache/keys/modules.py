@@ -14,11 +14,13 @@ from epochwise.utils.code import is_library, is_library_file
 def version_of(module: str | None) -> str:
     package = (module or "").partition(".")[0]
     version = getattr(sys.modules.get(package), "__version__", None)
-    return str(version) if version is not None else _installed_version(package) if is_library(package) else ""
+    if version is not None:
+        return str(version)
+    return _installed_version(package) if is_library(package) else ""
 
 
 def stamp_of(module: str) -> str:
-    """Changes with any source file of the module's package, and of the user's packages that those import."""
+    """A text that changes with any source file of the module's package, or of the user's packages that it imports."""
     seen: dict[str, str] = {}
     left = [module]
     while left:
@@ -38,7 +40,7 @@ def stamp_of(module: str) -> str:
 
 
 def _files_of(package: str) -> list[Path]:
-    """It imports nothing, so a key does not depend on whether the transform has run."""
+    """The package's source files. Nothing is imported, so a key does not depend on whether the transform has run."""
     try:
         spec = importlib.util.find_spec(package)
     except ValueError:  # the script itself, or a module that was made by hand
@@ -55,7 +57,7 @@ def _scan(file: Path, *_stamp: int) -> tuple[str, list[str]]:
     source = file.read_bytes()
     try:
         nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):  # it cannot be imported either, or is compiled
+    except (SyntaxError, ValueError):  # The file is compiled, or could not be imported either.
         nodes = []
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]

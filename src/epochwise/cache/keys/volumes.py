@@ -1,7 +1,7 @@
 """Records that hold their volume in memory.
 
-Anything may write into an array unseen, so only a hash of all its voxels is a safe key, and each hit must take it anew.
-That costs more than most transforms do.
+Anything may write into an array unseen, so only a hash of all its voxels is a safe key, and each hit must compute that
+hash again. That costs more than most transforms do.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,8 @@ from epochwise.utils.walk import leaves_of, reachable
 
 _LARGE = 2**20  # bytes
 
-# Each reads a file, resamples, filters or sorts, which takes longer than a hash. Dictionary transforms hold these.
+# Each of these reads a file, resamples, filters or sorts, which takes longer than a hash. The dictionary transforms are
+# found through the array transforms that they hold.
 _COSTLY = (
     *(T.LoadImage, T.SpatialResample, T.Resize, T.Rotate, T.Zoom, T.Affine),
     *(T.GaussianSmooth, T.GaussianSharpen, T.MedianSmooth, T.ScaleIntensityRangePercentiles, T.HistogramNormalize),

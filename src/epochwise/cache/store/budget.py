@@ -13,7 +13,10 @@ class OverBudget(Exception):
 
 
 class Budget:
-    """Decides whether an entry is admitted. A full cache evicts nothing: under a fresh shuffle that gains nothing."""
+    """Decides whether an entry is admitted.
+
+    A full cache evicts nothing, as under a fresh shuffle that gains no hits.
+    """
 
     def __init__(self, folder: str, max_bytes: int | None, *, in_memory: bool) -> None:
         self._folder = folder
@@ -27,7 +30,7 @@ class Budget:
                 f"it has reached its budget of {self._max_bytes:,} bytes. Raise SharedCache(max_bytes=...)"
             )
         if self._checked_until - _MB <= used + size < self._checked_until:
-            return  # the machine is looked at once per megabyte, not once per small entry
+            return  # The machine is checked once for each megabyte, and not for each small entry.
         if self._in_memory:
             self._check_memory(used, size)
         elif shutil.disk_usage(self._folder).free - size < 16 * _MB:
@@ -46,7 +49,8 @@ class Budget:
         available = available_memory()
         if available is None:
             return
-        # By default the cache takes half of what is free without it. A budget may take nearly all.
+        # By default the cache takes half of the memory that would be free without it. With `max_bytes`, it may take
+        # nearly all.
         floor = 256 * _MB if self._max_bytes is not None else max(used + size, 256 * _MB)
         if available - size < floor:
             raise OverBudget(

@@ -23,14 +23,17 @@ class _Process:
 
     def __init__(self, *, inherited_group: bool = False) -> None:
         self.lock = threading.RLock()
-        self.inherited_group = inherited_group  # its connection to the store is the parent's
+        # whether the process group, and its connection to the store, is the parent's
+        self.inherited_group = inherited_group
         self.stores: dict[str, Store] = {}
         self.users: dict[str, set[str]] = {}
         self.exit_hook: object = None
 
     @functools.cached_property
     def token(self) -> str:
-        """Drawn on first use, or jobs that are forked from a process that has only imported this would share it."""
+        """A random name, drawn on first use, so that jobs forked from a process that only imported this do not share
+        it.
+        """
         return secrets.token_hex(8)
 
 
@@ -43,12 +46,12 @@ def has_memory() -> bool:
 
 
 def _prefix() -> str:
-    # Without shared memory the job's store holds marks only, never data.
+    # Without shared memory, the job's store is on disk. It then holds only marks, and never data.
     return os.path.join(MEMORY if has_memory() else tempfile.gettempdir(), "epochwise-")
 
 
 def job_folder(token: str, budget: int | None) -> str:
-    # Two torchrun agents on one host stand for two machines.
+    # `GROUP_RANK` is in the name, because two torchrun agents on one host stand for two machines.
     return f"{_prefix()}{token}-{os.environ.get('GROUP_RANK', '0')}-{'auto' if budget is None else budget}"
 
 
@@ -65,7 +68,7 @@ def connect(folder: str, user: str, *, in_memory: bool) -> Store:
     if store is not None and user in _process.users.get(folder, ()):
         return store
     with _process.lock:
-        # First, as the garbage collector may disconnect the store's other users at any point.
+        # Add the user first, because the garbage collector may disconnect the store's other users at any point.
         _process.users.setdefault(folder, set()).add(user)
         if folder not in _process.stores:
             _sweep(keep=folder)

@@ -31,11 +31,11 @@ class Store:
 
     def __init__(self, folder: str, *, in_memory: bool) -> None:
         self.folder = folder
-        self._in_memory = in_memory  # it is removed when its last user leaves
+        self._in_memory = in_memory  # A store in memory is removed when its last user leaves.
         self._user = _USERS + secrets.randbelow(_USER_COUNT)
         self._writing = threading.RLock()
         self._times = UseTimes(os.path.join(folder, "used"))
-        self.refusal: OSError | None = None  # why it can only be read
+        self.refusal: OSError | None = None  # why the store is read-only, if it is
         self._locks: Any = None
         try:
             self._locks = self._join()
@@ -45,11 +45,12 @@ class Store:
                 self._locks.close()
             if in_memory or not os.access(os.path.join(folder, _PACK), os.R_OK):
                 raise
-            self.refusal, self._locks = error.with_traceback(None), None
+            self.refusal = error.with_traceback(None)
+            self._locks = None
             self._pack = Pack(os.path.join(folder, _PACK), writable=False)
 
     def _join(self) -> LockFile:
-        while True:  # the last user may be removing the folder at this very moment
+        while True:  # Retry, because the last user may be removing the folder at this very moment.
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_joined:
                 locks = LockFile(os.path.join(self.folder, _LOCKS))
@@ -60,7 +61,7 @@ class Store:
                     return locks
 
     def claim(self, key: bytes, *, wait: bool = True) -> AbstractContextManager[bool]:
-        """The right to compute one entry."""
+        """Take the right to compute one entry, so that no other process does it at the same time."""
         return self._locks.holding(_CLAIMS + int.from_bytes(key[:5], "little"), wait=wait)
 
     def read(self, key: bytes) -> tuple[np.ndarray, os.stat_result | None] | None:
@@ -76,7 +77,7 @@ class Store:
             if not self._in_memory:
                 note_use(path, status)
             return map_privately(path, status.st_size), status
-        except (FileNotFoundError, RuntimeError, MemoryError):  # torch's word for a missing file is RuntimeError
+        except (FileNotFoundError, RuntimeError, MemoryError):  # torch raises a `RuntimeError` for a missing file.
             return None
 
     def status(self, key: bytes) -> os.stat_result | None:
@@ -89,8 +90,8 @@ class Store:
         """Publish an entry whose claim the caller holds. `admit(used, size)` raises if there is no room."""
         size = sum(len(piece) for piece in pieces)
         with self._write_lock():
-            self._remove(key, "part")  # of a writer that was killed
-            self._remove(key, "entry")  # that was found damaged
+            self._remove(key, "part")  # left by a writer that was killed
+            self._remove(key, "entry")  # one that was found to be damaged
             totals = self._totals()
             admit(totals.bytes, size)
             if size < SMALL:
@@ -113,11 +114,12 @@ class Store:
             raise
 
     def mark(self, key: bytes, text: bytes = b"") -> bool:
-        """Leave a mark that takes no part in the totals. False if it was there already."""
+        """Store a small note that does not count in the totals. Returns False if it was there already."""
         with self._write_lock():
             if self.marked(key) is not None:
                 return False
-            self._pack.set_totals(self._totals())  # totals that are worked out later would count the mark
+            # Write the totals first, because totals that are worked out from the files later would count the mark.
+            self._pack.set_totals(self._totals())
             self._pack.append(key, text)
             return True
 
@@ -137,7 +139,7 @@ class Store:
             self._times.clear()
 
     def prune(self, before: float) -> None:
-        """Remove what has not been used since then, and what killed writers have left."""
+        """Remove the entries that have not been used since `before`, and the files that killed writers have left."""
         for name in self._entry_files():
             key, _, suffix = name.partition(".")
             with (
@@ -158,20 +160,25 @@ class Store:
         self.forget()
 
     def forget(self) -> None:
-        """Drop what a forked child inherited. It holds none of the locks, and would share the file offset."""
+        """Close the files that a forked child has inherited.
+
+        It holds none of the locks, and would share file offsets.
+        """
         self._pack.close()
         if self._locks is not None:
             self._locks.close()
 
     def _prune_pack(self, before: float) -> None:
-        """Readers take no lock, so the file is emptied and filled again in place. They see a miss meanwhile."""
+        """Empty the pack and fill it again in place, because readers take no lock. They see misses meanwhile."""
         latest = {key: (offset, size) for key, offset, size in reversed(list(self._pack.entries()))}
-        unknown = os.path.getmtime(os.path.join(self.folder, _PACK))  # for one that has not been read since its writing
+        # An entry that has never been read counts as used when the pack was last written.
+        unknown = os.path.getmtime(os.path.join(self.folder, _PACK))
         now = time.time() - 1
         kept = {key: place for key, place in latest.items() if min(self._times.get(key) or unknown, now) >= before}
         if len(kept) == len(latest):
             return
-        totals, gone = self._totals(), [size for key, (_, size) in latest.items() if key not in kept]
+        totals = self._totals()
+        gone = [size for key, (_, size) in latest.items() if key not in kept]
         with tempfile.TemporaryFile(dir=self.folder) as spare:
             spare.writelines(self._pack.read(*place) for place in kept.values())
             spare.seek(0)
@@ -181,7 +188,10 @@ class Store:
         self._pack.set_totals(Totals(max(totals.entries - len(gone), 0), max(totals.bytes - sum(gone), 0)))
 
     def _reserve(self, key: bytes, size: int) -> BinaryIO:
-        """The file's size is its share of the totals, which whoever removes the file gives back."""
+        """Create an entry's file at its full size, and add that to the totals.
+
+        Whoever removes the file subtracts it.
+        """
         totals = self._totals()
         file = open(self._path(key, "part"), "w+b", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
         try:

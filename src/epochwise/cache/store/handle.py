@@ -1,4 +1,4 @@
-"""What stands behind a `SharedCache`. It can be pickled, forked and shared between threads."""
+"""`Handle`, which implements a `SharedCache`. It can be pickled, forked and shared between threads."""
 
 import contextlib
 import errno
@@ -43,7 +43,9 @@ class Handle:
 
     def __init__(self, max_bytes: int | None, directory: str | None, types: tuple[type, ...], version: object) -> None:
         self.version = "" if version is None else f" version {version!r}"
-        self.max_bytes, self.directory, self.types = max_bytes, directory, types
+        self.max_bytes = max_bytes
+        self.directory = directory
+        self.types = types
         self._name = secrets.token_hex(8)  # the same in this handle's copies in workers
         self._token: str | None = None
         self._provisional_in: int | None = None  # the process that chose the token before it had a group
@@ -65,7 +67,7 @@ class Handle:
 
     @property
     def full(self) -> bool:
-        """A store stays full until it has shrunk, as after `epochwise cache clear` in another process."""
+        """Whether the store refuses entries. It does until it has shrunk, as after `epochwise cache clear`."""
         full_at = self._full_at
         if full_at and (held := self._bytes_held()) is not None and held < full_at:
             self._full_at = None
@@ -73,11 +75,13 @@ class Handle:
 
     def clear(self) -> None:
         self.data().clear()
-        self._full_at, self._once = None, Once()
+        self._full_at = None
+        self._once = Once()
 
     def close(self) -> None:
         connections.disconnect(self._user)
-        self._token, self._full_at = None, None
+        self._token = None
+        self._full_at = None
 
     def fetch(
         self,
@@ -87,7 +91,7 @@ class Handle:
         wait: bool = True,
         compact: Callable[[Any], Any] = lambda value: value,
     ) -> Any:
-        """The entry, computed by this process if no other has it or is at it.
+        """The entry. This process computes it, unless another has done so or is doing so.
 
         `compute` returns the value and the key to store it under. Without `wait`, an entry that another
         process is computing gives `ABSENT`. What is stored, and read back, is `compact(value)`.
@@ -100,7 +104,8 @@ class Handle:
                 self._give_up_on(store.refusal)
             if store is None or self.full or store.refusal is not None:
                 self._count(hit=False)
-                value, counts.served = compute()[0], False
+                value = compute()[0]
+                counts.served = False
                 return value
             with store.claim(key, wait=wait) as claimed:
                 if not claimed:
@@ -127,7 +132,7 @@ class Handle:
             return True
 
     def remember(self, key: bytes, fact: str, work_out: Callable[[], bytes]) -> bytes:
-        """Something small about an entry, which the job's processes on this machine work out once."""
+        """A small fact about an entry, which the job's processes on this machine work out once and then share."""
         key, known = digest(f"{key.hex()} {self.directory} {fact}"), None
         with contextlib.suppress(OSError):
             if (known := self._job().marked(key)) is None:
@@ -141,7 +146,10 @@ class Handle:
             return False
 
     def warn_once(self, text: str) -> None:
-        """Once for this handle and its copies, as each epoch has new workers. An engine drops repeats itself."""
+        """Warn once for this handle and its copies, as each epoch may have new workers.
+
+        An engine drops repeats itself.
+        """
         if is_collecting() or (self._once.first(text) and self.mark(self._name + text)):
             warn(text)
 
@@ -168,14 +176,14 @@ class Handle:
                 with tempfile.TemporaryFile(dir=store.folder) as new:
                     if os.fstat(new.fileno()).st_uid != os.stat(store.folder).st_uid:
                         raise PermissionError(f"{store.folder} belongs to another user")
-                with contextlib.suppress(OSError):  # and it may have no modes
+                with contextlib.suppress(OSError):  # The file system may have no modes.
                     os.chmod(store.folder, 0o700)
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise ValueError(
                 f"directory must be a folder that you can write to, got {self.directory!r} ({error})."
             ) from error
         except OSError:
-            return  # a full disk is no reason to stop: the first read warns
+            return  # A full disk is no reason to stop, and the first read warns of it.
 
     def _job(self) -> Store:
         if self._token is None or (self._provisional_in == os.getpid() and has_group()):
@@ -238,7 +246,7 @@ class Handle:
             return value
         if self.directory is not None and (status := store.status(key)) is not None:
             self.mark(_verified(key, status))
-        # A miss returns what a hit would, and frees the private copy.
+        # Read the entry back, so that a miss returns what a hit would and the private copy is freed.
         stored = self._read(store, key)
         return value if stored is ABSENT else stored
 
@@ -267,8 +275,12 @@ class Handle:
             return None
 
     def _count(self, *, hit: bool) -> None:
-        self.hits, counts.hits = self.hits + hit, counts.hits + hit
-        self.misses, counts.misses = self.misses + (not hit), counts.misses + (not hit)
+        if hit:
+            self.hits += 1
+            counts.hits += 1
+        else:
+            self.misses += 1
+            counts.misses += 1
 
 
 def _verified(key: bytes, status: os.stat_result) -> str:

@@ -87,7 +87,7 @@ class LockFile:
             return False
 
     def text(self) -> str:
-        """What the holder has said of itself."""
+        """The text in the file, in which the lock's holder names itself."""
         os.lseek(self._descriptor, 0, os.SEEK_SET)
         return os.read(self._descriptor, 1024).decode(errors="replace")
 

@@ -42,7 +42,7 @@ class Pack:
         for found, offset, size in self._chain(self._head(key)):
             if found == key:
                 payload = self._read(offset, size)
-                # The file may have been emptied and filled again meanwhile.
+                # Check the key again, because the file may have been emptied and filled again meanwhile.
                 return payload if self._read(offset - _CHECK.size - 20, 16) == key else None
         return None
 
@@ -52,7 +52,7 @@ class Pack:
         self._write(_slot(key), _OFFSET.pack(offset))
 
     def entries(self) -> Iterator[tuple[bytes, int, int]]:
-        """Each key with the offset and size of its payload. Of two with one key, the later comes first."""
+        """Each key with the offset and size of its payload. Of two records with one key, the later comes first."""
         table = self._read(_TABLE_START, _TABLE_END - _TABLE_START).ljust(_TABLE_END - _TABLE_START, b"\0")
         for (head,) in _OFFSET.iter_unpack(table):
             yield from self._chain(head if head < 2**48 else 0)
@@ -67,7 +67,7 @@ class Pack:
         return max(self.size() - _TABLE_END, 0)
 
     def totals(self) -> Totals | None:
-        """None if they were never written or are damaged."""
+        """The totals, or None if they were never written or are damaged."""
         fields = self._read_checked(0, _TOTALS)
         return Totals(*fields) if fields else None
 

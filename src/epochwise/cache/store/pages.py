@@ -32,13 +32,15 @@ def _libc() -> ctypes.CDLL | None:
         return None
     libc = ctypes.CDLL(None)
     address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.restype, libc.mmap.argtypes = address, [address, size, number, number, number, ctypes.c_long]
-    libc.munmap.argtypes, libc.madvise.argtypes = [address, size], [address, size, number]
+    libc.mmap.restype = address
+    libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
+    libc.munmap.argtypes = [address, size]
+    libc.madvise.argtypes = [address, size, number]
     return libc
 
 
 class _AlignedMap:
-    """It is unmapped when the last array on it is freed, and holds no descriptor meanwhile."""
+    """A map of a file on a 2 MB boundary. It holds no descriptor, and is unmapped with the last array on it."""
 
     def __init__(self, libc: ctypes.CDLL, descriptor: int, size: int, sharing: int) -> None:
         area = libc.mmap(None, size + _HUGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
@@ -53,12 +55,13 @@ class _AlignedMap:
 
 
 def use_huge_pages(descriptor: int, size: int) -> None:
-    """For a file in shared memory that has its size but no contents yet. It also makes writing it quicker."""
+    """Back a file in shared memory with huge pages. The file must have its size, but no contents yet."""
     if size < _HUGE or not is_on("huge_pages") or (libc := _libc()) is None:
         return
     whole = size // _HUGE * _HUGE
     for offset in range(0, whole, _HUGE):
-        os.pwrite(descriptor, b"\0", offset)  # the kernel passes over a range that holds no page at all
+        # Touch each range, because the kernel skips one that holds no page at all.
+        os.pwrite(descriptor, b"\0", offset)
     with contextlib.suppress(MemoryError):
         mapped = _AlignedMap(libc, descriptor, whole, mmap.MAP_SHARED)
         libc.madvise(mapped.address, whole, _MADV_COLLAPSE)
@@ -75,7 +78,7 @@ def map_privately(path: str, size: int) -> np.ndarray:
 
 @functools.cache
 def _most_maps() -> int:
-    """Linux limits a process's maps. One of ours takes up to three, and all else in the process needs some too."""
+    """The most maps to make. Linux limits a process's maps, one entry takes up to three, and others need some too."""
     limit = Path("/proc/sys/vm/max_map_count")
     return (int(limit.read_text()) if limit.exists() else 65530) // 4
 

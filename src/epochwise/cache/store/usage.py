@@ -10,7 +10,7 @@ _SLOTS = 2**20
 
 
 def note_use(path: str, status: os.stat_result) -> None:
-    """At most once an hour, as it is a write. The time of change is left alone."""
+    """Set the file's access time, but at most once an hour, as that is a write. Its modification time stays."""
     if time.time() - status.st_atime > _HOUR:
         with contextlib.suppress(OSError):  # a folder that can only be read
             os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
@@ -22,15 +22,17 @@ def last_use(path: str) -> float:
 
 
 class UseTimes:
-    """For entries in the pack: a sparse table of hours. Keys that share a slot keep each other from being pruned."""
+    """The hour in which each entry of the pack was last read. Keys that share a slot keep each other from pruning."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._hour, self._noted = 0, set[int]()
+        self._hour = 0
+        self._noted = set[int]()
 
     def note(self, key: bytes) -> None:
         if (hour := int(time.time() // _HOUR)) != self._hour:
-            self._hour, self._noted = hour, set()
+            self._hour = hour
+            self._noted = set()
         if (slot := _slot(key)) not in self._noted:
             self._noted.add(slot)
             with contextlib.suppress(OSError), self._opened(os.O_WRONLY | os.O_CREAT, "wb") as file:
@@ -38,7 +40,7 @@ class UseTimes:
                 file.write(hour.to_bytes(4, "little"))
 
     def get(self, key: bytes) -> float | None:
-        """The end of the hour in which it was last read."""
+        """The end of the hour in which the entry was last read, or None if it never was."""
         with contextlib.suppress(OSError), self._opened(os.O_RDONLY, "rb") as file:
             file.seek(_slot(key))
             hour = int.from_bytes(file.read(4), "little")
