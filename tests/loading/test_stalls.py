@@ -174,5 +174,15 @@ def look_at_a_thread_among_garbage():
     return names, gc.isenabled()
 
 
+def garbage_after_a_look():
+    gc.collect()
+    frame_of(threading.get_ident())
+    return gc.collect()
+
+
+def test_looking_at_a_thread_leaves_no_garbage_that_holds_its_frames():
+    assert run_alone(garbage_after_a_look) == 0
+
+
 def test_looking_at_a_thread_does_not_deadlock_with_the_garbage_collector():
     assert run_alone(look_at_a_thread_among_garbage, seconds=30) == (["frame_of"] * 2000, True)

@@ -16,5 +16,5 @@ def frame_of(thread: int) -> FrameType | None:
     """
     if not gc.isenabled():
         return sys._current_frames().get(thread)
-    _, frames, _ = map(_call, (gc.disable, sys._current_frames, gc.enable))
-    return frames.get(thread)
+    # The frames include this function's own. In a variable they would form a cycle, and keep other threads' batches.
+    return list(map(_call, (gc.disable, sys._current_frames, gc.enable)))[1].get(thread)
