@@ -76,6 +76,44 @@ def test_it_draws_as_the_bare_pipeline_and_counts_in_the_report(kind, log, tmp_p
     assert logged(log) == list(range(N))
 
 
+def ramp(_):
+    return torch.arange(400.0).view(1, 20, 20)
+
+
+CROPS = {"a pipeline": lambda: T.Compose([T.Lambda(ramp), T.RandSpatialCrop(4)]), "one": lambda: T.RandSpatialCrop(4)}
+
+
+@pytest.mark.parametrize("kind", CROPS)
+def test_an_array_dataset_crops_image_and_label_alike_if_only_one_is_cached(kind):
+    volumes = [ramp(None)] * N
+    pairs = list(D.ArrayDataset(volumes, cached(CROPS[kind]()), volumes, CROPS[kind]()))
+    assert all(torch.equal(image, label) for image, label in pairs)
+    assert len({image.min().item() for image, _ in pairs}) > 1
+
+
+@pytest.mark.parametrize("kind", [D.Dataset, D.CacheDataset])
+def test_monais_datasets_draw_the_same_with_it_without_a_handler(kind):
+    def corners(wrap):
+        dataset = kind(list(range(N)), wrap(CROPS["a pipeline"]().set_random_state(1)))
+        return [each.min().item() for each in dataset]
+
+    assert corners(cached) == corners(lambda transform: transform)
+
+
+def twice(_):
+    return dict.fromkeys(("image", "label"), D.MetaTensor(torch.ones(1, 32, 32, 32)))
+
+
+def add_one(record):
+    record["image"] += 1
+    return record
+
+
+def test_a_volume_under_two_keys_stays_one_volume():
+    transform = cached([T.Lambda(twice), T.RandSpatialCropd(("image", "label"), 8), add_one])
+    assert [transform(0)["label"].max().item() for _ in range(2)] == [2, 2]
+
+
 def counts_on_a_rank(log):
     return two_epochs(D.DataLoader(Own(cached(pipeline(log))), shuffle=True, num_workers=1), uneven="free")[1]
 

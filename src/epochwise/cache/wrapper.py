@@ -7,23 +7,32 @@ import numpy as np
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
 from epochwise.cache.dataset import own_copy
+from epochwise.cache.pipeline import chain, is_sequence
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
 from epochwise.cache.transform import CachedTransform
 from epochwise.utils.messages import brief
 
 
-class CachedPipeline(Randomizable, InvertibleTransform):
-    """What `cached` returns. MONAI seeds and inverts it as it would the pipeline inside."""
+class CachedPipeline(Compose):
+    """What `cached` returns. MONAI seeds and inverts it as it would the pipeline inside.
+
+    It is a `Compose`, because MONAI's datasets wrap anything else in one, and that would derive other seeds for it.
+    """
 
     def __init__(self, transform: Callable[..., Any], cache: SharedCache) -> None:
+        vars(self).update(vars(chain(transform)))  # The constructor of `Compose` would reseed the transform.
         self._cached = CachedTransform(transform, cache)
 
     @property
     def cache(self) -> SharedCache:
         return self._cached.cache
 
-    def __call__(self, data: Any) -> Any:
-        return self._cached(own_copy(data))
+    def __call__(
+        self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
+    ) -> Any:
+        if start or end is not None or lazy:  # The cache holds only what the pipeline gives by its own settings.
+            return super().__call__(input_, start, end, threading, lazy)
+        return self._cached(own_copy(input_))
 
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> "CachedPipeline":
         if isinstance(self._cached.transform, Randomizable):
@@ -40,7 +49,7 @@ class CachedPipeline(Randomizable, InvertibleTransform):
 
 def cached(
     transform: Sequence[Callable[..., Any]] | Callable[..., Any], cache: SharedCache | None = None
-) -> CachedPipeline:
+) -> Callable[..., Any]:
     """Return a pipeline whose deterministic transforms run once per machine, for a dataset class of your own.
 
     Call it once, in the dataset's `__init__`. Then call the result with a cheap record, such as a file's name, because
@@ -63,6 +72,8 @@ def cached(
             f"transform must be a callable or a list of them, got {brief(transform)}. Pass the pipeline that your "
             "dataset applies to each record."
         )
+    if isinstance(transform, Randomizable) and not is_sequence(transform):
+        return transform  # It is random from its start, so nothing of it can be cached.
     cache = cache or default_cache()
     handle_of(cache).join_job()
     return CachedPipeline(transform, cache)

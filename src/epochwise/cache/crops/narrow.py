@@ -1,5 +1,6 @@
 """Stores labels *narrow*, in one or two bytes a voxel where MONAI keeps float32. Only a crop is widened again."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -18,7 +19,9 @@ def narrowed(record: Any, keys: Iterable[Hashable]) -> Any:
     """The record with these keys stored narrow, or the record itself if that would save no memory."""
     if type(record) is not dict:
         return record
-    tried = {key: _narrow(record.get(key)) for key in keys}
+    # A volume that is under two keys must stay one volume, or a write under one key would not show under the other.
+    holders = Counter(map(id, record.values()))
+    tried = {key: _narrow(record.get(key)) for key in keys if holders[id(record.get(key))] == 1}
     found = {key: volume for key, volume in tried.items() if volume is not None}
     return Narrowed(record | found, {key: record[key].dtype for key in found}) if found else record
 
