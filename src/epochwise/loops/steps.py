@@ -108,7 +108,8 @@ class Loop:
         self._running_thread: int | None = None
         self._fetching_thread: int | None = None
         self._fetching = threading.RLock()
-        self._changing = threading.RLock()
+        self._change_lock = threading.RLock()
+        self._changer: int | None = None  # the thread that is inside `_changing`
 
     @property
     def owner(self) -> Owner:
@@ -178,7 +179,7 @@ class Loop:
         self._running_thread = threading.get_ident()
         if self.epoch.fetches_ahead:
             watch_this_thread()
-        with self._changing, self._failing():
+        with self._changing():
             self._arrive()
             if self._agree():
                 raise EpochwiseError(
@@ -203,7 +204,7 @@ class Loop:
     def end_step(self, error: BaseException | None) -> None:
         if self.running is None:  # Something in the step has ended the epoch.
             return
-        with self._changing, self._failing():
+        with self._changing():
             self._close_step(error)
             if not self._is_in_last_step:
                 self._end_if_drained()
@@ -224,7 +225,7 @@ class Loop:
             return
         self._ended_by = None if cause is None else (cause, threading.get_ident())
         self._withdraw()
-        with self._changing, self._failing():
+        with self._changing():
             if not self.is_closed:
                 self._close_step(GeneratorExit())
                 self._leave()
@@ -257,7 +258,7 @@ class Loop:
                 "Call that before or after the loop. To look at a batch in it, use the loader that you gave to prepare."
             )
         if self._can_agree_now():
-            with self._changing, self._failing():
+            with self._changing():
                 if stop := self._agree():
                     self._end(stop)
         try:
@@ -292,9 +293,12 @@ class Loop:
             return fetched
 
     def _after_fetching(self) -> None:
-        if not self.is_closed:
-            self._stop_fetching()
-            with self._changing, self._failing():
+        if self.is_closed:
+            return
+        self._stop_fetching()
+        # The garbage collector may close `steps` in the middle of a change, which must not end the epoch twice.
+        if self._changer != threading.get_ident():
+            with self._changing():
                 self._end_if_drained()
 
     def _end_if_drained(self) -> None:
@@ -389,11 +393,16 @@ class Loop:
         self.owner.after_epoch(self)
 
     @contextlib.contextmanager
-    def _failing(self) -> Generator[None, None, None]:
-        """End the epoch if epochwise's own code raises inside the block, and tell the other ranks."""
-        try:
-            yield
-        except BaseException as error:
-            if not self.is_closed:
-                self.owner.fail(error)
-            raise
+    def _changing(self) -> Generator[None, None, None]:
+        """Let one thread at a time begin or end a step or the epoch. If that raises, tell the other ranks."""
+        with self._change_lock:
+            outer = self._changer
+            self._changer = threading.get_ident()
+            try:
+                yield
+            except BaseException as error:
+                if not self.is_closed:
+                    self.owner.fail(error)
+                raise
+            finally:
+                self._changer = outer
