@@ -1,5 +1,6 @@
 """A worker uses its memory again, and does not grow."""
 
+import os
 import platform
 import resource
 
@@ -11,6 +12,7 @@ from monai.data import DataLoader, Dataset, MetaTensor
 
 from epochwise import prepare
 from epochwise.utils.shortcuts import VARIABLE
+from support.ranks import run_alone
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators are left as they are.")
 
@@ -52,8 +54,12 @@ def test_a_workers_memory_stays_flat_over_100_epochs(random_size, cache):
     assert max(memory[30:]) - max(memory[:30]) < 20 * MB
 
 
+def faults_by_epoch(off):
+    os.environ[VARIABLE] = off
+    return [int(batch["faults"]) for batch in batches_of([with_faults_of_a_large_block], 12, cache=True)]
+
+
 @pytest.mark.parametrize("off", ["", "worker_heap"])
-def test_a_warm_worker_needs_no_fresh_pages_for_a_large_block(off, cache, monkeypatch):
-    monkeypatch.setenv(VARIABLE, off)
-    faults = [int(batch["faults"]) for batch in batches_of([with_faults_of_a_large_block], 12, cache)]
+def test_a_warm_worker_needs_no_fresh_pages_for_a_large_block(off):
+    faults = run_alone(faults_by_epoch, off)  # A worker inherits its allocator's state, which earlier tests change.
     assert (min(faults[1:]) >= 32) == bool(off)
