@@ -141,6 +141,7 @@ def test_the_epoch_is_logged_and_a_long_wait_is_said_once(caplog):
         engine.run(DataLoader(Stream(range(3), lambda record: time.sleep(0.05) or record), batch_size=2), max_epochs=2)
     assert len(re.findall(r"Epoch\[\d\] 3 records in 2 steps, 0 fillers, 0 dropped, waited", caplog.text)) == 2
     assert caplog.text.count("Things to try: more num_workers") == 1
+    assert re.search(r"waiting for the data of the \w+ Engine took", caplog.text)
 
 
 def keep_rank_1_waiting(validating):

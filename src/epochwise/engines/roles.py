@@ -39,7 +39,8 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
-    name = f"the {'training' if trains else 'evaluating'} {type(engine).__name__}"
+    # The engine is behind a weak proxy, so `type` would give the proxy's name.
+    name = f"the {'training' if trains else 'evaluating'} {engine.__class__.__name__}"
     return Role(name, uneven, trains, tuple(networks or _wrapped_networks(engine)), accumulation_steps(engine) > 1)
 
 
