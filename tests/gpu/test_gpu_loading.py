@@ -1,6 +1,7 @@
 """Pinned batches, transforms on the GPU, and caches there."""
 
 import gc
+import math
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ from monai import data as D
 from monai import transforms as T
 
 from epochwise import PipelineHandler, Stream, ThreadLoader, prepare
+from epochwise.feed import report
 from support.gpus import own_gpu, run_on_gpus
 from support.ranks import rank, wait_for
 from support.toys import Log, Sample, batches_of, logged, records
@@ -123,6 +125,7 @@ MOVES = {
 
 def transform_on_the_gpu(start_method, move, errors):
     os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
+    report._NOTABLE_WAIT_SECONDS = math.inf  # The advice on slow loading depends on how busy this machine is.
     torch.zeros(1, device=own_gpu())
 
     def batches(device):
