@@ -16,10 +16,8 @@ needs_the_stand_in = pytest.mark.skipif(IS_REAL, reason="only the stand-in can c
 needs_two_gpus = pytest.mark.skipif(_GPUS < 2, reason="needs a second GPU")
 
 
-def run_on_gpus(count, function, *args, backend="by count", first_gpu=0, **kwargs):
-    """As `run_ranks`. Ranks talk over NCCL, unless they must share a real GPU, which only gloo allows."""
-    if backend == "by count":
-        backend = "gloo" if IS_REAL and count > _GPUS else NCCL
+def run_on_gpus(count, function, *args, backend=NCCL, first_gpu=0, **kwargs):
+    """As `run_ranks`, but each rank has a GPU."""
     return run_ranks(count, _main, backend, first_gpu, function, *args, group=False, seconds=120, **kwargs)
 
 
@@ -27,6 +25,9 @@ def _main(backend, first_gpu, function, *args, **kwargs):
     assert torch.cuda.is_available(), "the stand-in could not be loaded: importing support.standin shows why"
     torch.cuda.set_device((first_gpu + int(os.environ["RANK"])) % _GPUS)
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if int(os.environ["WORLD_SIZE"]) > _GPUS:
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank {os.environ['RANK']}"
     join_group(backend)
     torch.manual_seed(0)
     return function(*args, **kwargs)
