@@ -59,8 +59,8 @@ class LossChannel:
             return None
         part = 0.0 if step.filler else (value if is_loss(value) else math.nan) * (step.count / sum(step.counts))
         if self._device is None:
-            receive = self._channel.send("step_loss", np.array([float(part)]).view(np.uint8))
-            return StepLoss(lambda: receive().copy().view(np.float64).sum())
+            receive = self._channel.send("step_loss", np.float64(float(part)).tobytes())
+            return StepLoss(lambda: np.frombuffer(receive()[0]).sum())
         total = torch.zeros((), device=self._device, dtype=torch.float64).add_(part)
         work = dist.all_reduce(total, group=self._channel.device_group, async_op=True)
         return StepLoss(lambda: (work.wait(), total)[1])

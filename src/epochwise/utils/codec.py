@@ -184,8 +184,13 @@ def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype in _ALSO_IN_NUMPY and tensor.is_contiguous():
         # This way is quicker, which matters for the many small tensors in metadata.
         return tensor.numpy(force=True).reshape(-1).view(np.uint8)
-    dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return byte_view(tensor.cpu()).numpy()
+
+
+def byte_view(tensor: torch.Tensor) -> torch.Tensor:
+    """As `raw_bytes`, but on the tensor's own device. It shares the memory of a contiguous tensor."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def _array_bytes(array: object) -> np.ndarray:
