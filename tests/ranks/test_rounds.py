@@ -1,30 +1,51 @@
-"""Groups of more than three ranks exchange their rows through a tree."""
+"""Ranks exchange rows over local sockets, or else over gloo's ring or through a tree."""
 
+import multiprocessing
 import os
+import time
 
+import pytest
 import torch
 
 from epochwise.ranks.in_step import StepChannel
 from epochwise.ranks.roll_call import roll_call
+from epochwise.utils.shortcuts import VARIABLE
 from support.ranks import rank, run_ranks, world
 
+every_way = pytest.mark.parametrize(
+    ("ranks", "without_sockets"),
+    [pytest.param(3, (), id="sockets"), pytest.param(3, (1,), id="ring"), pytest.param(5, range(5), id="tree")],
+)
 
-def post_ahead():
+
+def meet(without_sockets):
+    if rank() in without_sockets:
+        os.environ[VARIABLE] = "local_sockets"
     control = roll_call(range(world()), None, None)
-    rounds = [control.post([rank(), number, 0]) for number in range(50)]
+    assert (control._mesh is None) == bool(without_sockets)
+    return control
+
+
+def post_ahead(without_sockets):
+    control = meet(without_sockets)
+    if rank() == 1:
+        time.sleep(0.3)  # Meanwhile the others post more rows than a socket holds.
+    rounds = [control.post([rank(), number, 0]) for number in range(1000)]
     channel = StepChannel(control.in_step)
     tensors = [channel.gather("it", torch.full((size, 3), rank()).bfloat16()).tolist() for size in (0, 1, 20_000)]
     return [control.collect(each).tolist() for each in rounds], control.exchange("x" * rank()), tensors
 
 
-def test_rounds_that_are_on_their_way_together_keep_their_rows():
-    rows = [[[each, number, 0] for each in range(5)] for number in range(50)]
-    tensors = [[[[each] * 3] * size for each in range(5)] for size in (0, 1, 20_000)]
-    assert run_ranks(5, post_ahead) == [(rows, ["x" * each for each in range(5)], tensors)] * 5
+@every_way
+def test_rounds_that_are_on_their_way_together_keep_their_rows(ranks, without_sockets):
+    rows = [[[each, number, 0] for each in range(ranks)] for number in range(1000)]
+    tensors = [[[[each] * 3] * size for each in range(ranks)] for size in (0, 1, 20_000)]
+    expected = rows, ["x" * each for each in range(ranks)], tensors
+    assert run_ranks(ranks, post_ahead, without_sockets) == [expected] * ranks
 
 
-def lose_the_last_rank():
-    control = roll_call(range(world()), None, None)
+def lose_the_last_rank(without_sockets):
+    control = meet(without_sockets)
     control.numbers(1)
     torch.distributed.barrier()
     if rank() == world() - 1:
@@ -32,7 +53,44 @@ def lose_the_last_rank():
     return control.numbers(1)
 
 
-def test_no_rank_takes_the_rows_of_a_round_that_a_dead_rank_has_missed():
-    *others, dead = run_ranks(5, lose_the_last_rank, may_fail=True)
+@every_way
+def test_no_rank_takes_the_rows_of_a_round_that_a_dead_rank_has_missed(ranks, without_sockets):
+    *others, dead = run_ranks(ranks, lose_the_last_rank, without_sockets, may_fail=True)
     assert dead is None
     assert all("Lost contact with another rank" in each.message for each in others)
+
+
+def post_and_exit():
+    control = meet(())
+    first = control.post([rank()]) if rank() == 0 else None
+    torch.distributed.barrier()
+    if rank() == 1:
+        control.numbers(1)
+        control.post([7])
+        torch.distributed.barrier()
+        time.sleep(0.3)
+        os._exit(0)
+    torch.distributed.barrier()
+    for link in control._mesh._links.values():
+        link.socket.send(b"unread")
+    time.sleep(1)
+    return control.collect(first).tolist(), control.numbers(6)
+
+
+def test_a_row_counts_although_its_rank_has_exited_without_reading_ours():
+    assert run_ranks(2, post_and_exit, may_fail=True)[0] == ([[0], [1]], [6, 7])
+
+
+def die_before_a_worker():
+    control = meet(())
+    if rank() == 1:
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(8,)).start()
+        os._exit(0)
+    began = time.monotonic()
+    with pytest.raises(Exception, match="Lost contact with another rank"):
+        control.numbers(1)
+    return time.monotonic() - began < 8
+
+
+def test_a_worker_that_outlives_its_rank_does_not_hide_its_death():
+    assert run_ranks(2, die_before_a_worker, may_fail=True)[0] is True

@@ -1,4 +1,4 @@
-"""A gloo group of epochwise's own, on which the ranks of one job agree without touching the GPU."""
+"""A group of epochwise's own, on which the ranks of one job agree without touching the GPU."""
 
 import contextlib
 import io
@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from epochwise.ranks.deadlock import detector
 from epochwise.ranks.rounds import Round, start_round
+from epochwise.ranks.sockets import LARGEST_ROW, Delivery, Mesh, connect_locally
 from epochwise.ranks.waits import exchanging
 from epochwise.utils.codec import decode, encode
 from epochwise.utils.distributed import Progress, disconnect
@@ -60,6 +61,7 @@ class ControlGroup:
         self.interruption: BaseException | None = None  # another thread sets it to end a wait
         self._next_look = 0.0
         self._latest: list[Round] = []
+        self._mesh: Mesh | None = None
         self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
         if group is not None:
             _in_use.add(self)
@@ -78,12 +80,19 @@ class ControlGroup:
         """Whether this group can be reused: it has these members, and the default process group is still the same."""
         return self.members == list(members) and (self._world is None or self._world() is dist.group.WORLD)
 
+    def take_local_sockets(self) -> None:
+        """Send small rows over Unix sockets from now on, if the ranks share a machine. It waits for all ranks."""
+        self._mesh = connect_locally(self.rank, self.ranks, self.exchange)
+
     def post(self, row: Sequence[int] | np.ndarray) -> Round:
         """Send this rank's row without waiting for the others. The rows of all ranks must have the same size."""
         own = row if isinstance(row, np.ndarray) else np.array(row, np.int64)
         if self.ranks == 1:
             return Round(None, own[None])
-        self._latest[:] = [start_round(_groups[id(self)], own, self._count_round())]
+        if self._mesh is not None and 0 < own.nbytes <= LARGEST_ROW:
+            self._latest[:] = [Round(*self._mesh.start_round(own), self._count_round())]
+        else:
+            self._latest[:] = [start_round(_groups[id(self)], own, self._count_round())]
         return self._latest[0]
 
     def collect(self, sent: Round, purpose: str = _AT_A_STEP) -> np.ndarray:
@@ -187,19 +196,24 @@ class ControlGroup:
             if self.members[self.rank] == 0:
                 wait_until(lambda: self._count("gone") >= self._count("left"), grace)
         for each in filter(None, (self, self.in_step)):
-            disconnect(_groups[id(each)])
+            each._disconnect()
 
     def withdraw(self) -> None:
         """Leave this group, and end the waits of all ranks in it, without reporting a failure."""
         if self.ranks > 1:
             with contextlib.suppress(RuntimeError):
                 self.store.set(f"withdrawn from {self.label}", "")
-            disconnect(_groups[id(self)])
+            self._disconnect()
 
     def has_lost_a_member(self) -> bool:
         with contextlib.suppress(RuntimeError):
             return self.ranks > 1 and self.store.check([f"withdrawn from {self.label}"])
         return False
+
+    def _disconnect(self) -> None:
+        if self._mesh is not None:
+            self._mesh.disconnect()
+        disconnect(_groups[id(self)])
 
     def _pack(self, value: object) -> np.ndarray:
         large: list[torch.Tensor] = []  # `encode` puts large tensors here, and those that are on an accelerator.
@@ -226,7 +240,7 @@ class ControlGroup:
         self._detector.begun[self.label] = self.rounds
         return self.rounds
 
-    def _wait(self, work: dist.Work, number: int, purpose: str) -> None:
+    def _wait(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
         if not work.is_completed():
             self._wait_in_slices(work, number, purpose)
         try:
@@ -234,7 +248,7 @@ class ControlGroup:
         except RuntimeError as error:
             raise self.failure() or EpochwiseError(_LOST_CONTACT) from error
 
-    def _wait_in_slices(self, work: dist.Work, number: int, purpose: str) -> None:
+    def _wait_in_slices(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()
         try:
             with exchanging(purpose, self.label, Progress(tuple(self.members), number)):

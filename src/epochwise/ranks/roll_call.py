@@ -106,7 +106,9 @@ class _RollCall:
         return f"{self._prefix}/{self._handshake.checksum}"
 
     def group(self, store: dist.Store, label: str) -> ControlGroup:
-        return ControlGroup(self._members, self._rank, store, self._connect(label), label)
+        control = ControlGroup(self._members, self._rank, store, self._connect(label), label)
+        control.take_local_sockets()
+        return control
 
     def _connect(self, prefix: str) -> dist.ProcessGroup:
         """Connect from a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died meanwhile."""

@@ -1,7 +1,8 @@
 """Sends one row of numbers from each rank to all ranks, over gloo, without waiting for it.
 
 Gloo's all-gather goes round a ring, which takes W - 1 hops on W ranks. So larger groups gather the rows on their first
-rank, in one hop, and broadcast them down a tree, in log W hops.
+rank, in one hop, and broadcast them down a tree, in log W hops. A few ranks on one machine use
+`sockets.py` instead.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from epochwise.ranks.sockets import Delivery
+
 _LARGEST_RING = 3  # Up to this many ranks, the ring has no more hops than the tree.
 
 
@@ -18,7 +21,7 @@ _LARGEST_RING = 3  # Up to this many ranks, the ring has no more hops than the t
 class Round:
     """The rows of all ranks, which may still be on their way."""
 
-    work: dist.Work | None
+    work: dist.Work | Delivery | None
     rows: np.ndarray  # one for each rank
     number: int = 0  # its number among the group's collectives
     marks: np.ndarray | None = None  # In a tree, each row is sent with a 1, so that a 0 shows a row that never came.

@@ -16,6 +16,7 @@ NAMES = (
     "huge_pages",
     "idle_transforms",
     "label_index",
+    "local_sockets",
     "narrow_labels",
     "numpy_masks",
     "plain_rotations",
