@@ -1,8 +1,10 @@
 """Any number of ranks trains and scores on GPUs as one stock process does."""
 
+import math
+
 import pytest
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from ignite.metrics import MeanAbsoluteError
 from monai.data import DataLoader, Dataset
 from monai.handlers import IgniteMetricHandler
@@ -12,6 +14,7 @@ from torch import nn
 from epochwise import PipelineHandler, prepare
 from support.gpu_jobs import Job, with_a_loop, with_an_engine, without_epochwise
 from support.gpus import own_gpu, run_on_gpus
+from support.ranks import rank
 from support.toys import Sample, gap, model, records, weights
 
 both_ways = pytest.mark.parametrize("train", [with_an_engine, with_a_loop])
@@ -136,3 +139,23 @@ def test_metrics_on_the_device_cover_each_record_once_and_stay_there(ranks, coun
     for means, errors in run_on_gpus(ranks, scores, count):
         assert means == pytest.approx([sum(expected) / count] * 3, rel=1e-6)
         assert errors == pytest.approx(expected, rel=1e-6)
+
+
+def logged_losses(first):
+    """Rank 0 alone reads, from step `first` on. The others go on to wait for it in DDP."""
+    trainer, logged = Job(records=39).build().trainer(PipelineHandler()), []
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def log():
+        if rank() == 0 and trainer.state.iteration >= first:
+            logged.append(float(trainer.state.step_loss))
+
+    trainer.run()
+    return logged, float(trainer.state.step_loss)
+
+
+@pytest.mark.parametrize("first", [3, math.inf])
+def test_one_rank_may_read_the_loss_of_all_ranks(first):
+    ((expected, last),) = run_on_gpus(1, logged_losses, first)
+    (logged, own_last), (_, others_last) = run_on_gpus(2, logged_losses, first)
+    assert [*logged, own_last, others_last] == pytest.approx([*expected, last, last], rel=1e-9)

@@ -215,7 +215,7 @@ class Adapter:
         if not self._loss_seen:
             self._require_no_loss()
         if feed.run.role.trains:
-            vars(self._engine.state)["step_loss"] = feed.run.effects.losses.send(loss, step)
+            vars(self._engine.state)["step_loss"] = feed.run.losses.keep(loss, step)
         return output
 
     def fail(self, error: BaseException) -> BaseException | None:
@@ -389,6 +389,7 @@ class Adapter:
     def _terminated(self, fire: Fire) -> None:
         if not self.feed.run.in_lockstep and self.feed.run.control.ranks > 1:
             self._close_epoch()  # The other ranks will wait for this one at the end of the epoch.
+        self.feed.run.losses.add_up_kept()
         fire()
 
     def _close_epoch(self) -> int:
@@ -400,6 +401,7 @@ class Adapter:
             if self.epoch.is_over and not stop_of(engine) and engine.state.iteration != engine.state.max_iters:
                 self._hooks.steps_done()
             self._stops = self.epoch.end(stop_of(engine), needs_steps=engine.state.max_iters is not None)
+            self.feed.run.losses.add_up_kept()
             if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
                 set_stop(engine, self._stops)
             vars(engine.state)["data_report"] = self.epoch.report

@@ -24,6 +24,7 @@ from epochwise.step.buffers import no_buffer_broadcast, share_buffers
 from epochwise.step.effects import Effects
 from epochwise.step.running import Setting
 from epochwise.step.sharding import fsdp_modules, kept_whole
+from epochwise.step.step_loss import LossChannel
 from epochwise.step.weights import ddp_groups
 from epochwise.utils.distributed import device_group, gloo_groups, has_group
 from epochwise.utils.messages import EpochwiseError, Once
@@ -87,6 +88,7 @@ class Run:
         channel = StepChannel(control.in_step or control, device_group(options.group) if self.in_lockstep else None)
         setting = Setting(role.name, role.networks, channel, once, role.uneven, self.in_lockstep, options.invariant)
         self.effects = Effects(setting)
+        self.losses = LossChannel(channel, control, shared=self.in_lockstep)
         limits = (options.warn_after, options.abort_after) if options.reports_stalls else (None, None)
         self.watchdog = Watchdog(*limits, control, logger)
         self._closing = contextlib.ExitStack()
@@ -136,6 +138,7 @@ class Run:
         self.watchdog.start()
         self._closing.callback(self.watchdog.stop)
         self._closing.callback(self.effects.close)
+        self._closing.callback(self.losses.close)
         if not self.in_job or self.in_lockstep:
             return
         if control.ranks > 1:

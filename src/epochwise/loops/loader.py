@@ -167,7 +167,7 @@ class PreparedLoader:
         loop = self._running_loop()
         if loop is None or loop.running is None or not is_loss(loss):
             raise ValueError(f"step_loss takes the loss of the current step, as one number, got {brief(loss)}.")
-        return loop.epoch.run.effects.losses.send(loss, loop.running.step)
+        return loop.epoch.run.losses.send(loss, loop.running.step)
 
     @property
     def report(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from epochwise.ranks.rounds import Round, start_round
 from epochwise.ranks.sockets import LARGEST_ROW, Delivery, Mesh, connect_locally
 from epochwise.ranks.waits import exchanging
 from epochwise.utils.codec import decode, encode
-from epochwise.utils.distributed import Progress, disconnect
+from epochwise.utils.distributed import Progress, disconnect, is_broken
 from epochwise.utils.messages import EpochwiseError, name_ranks
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.005
 _AT_A_STEP = "to agree on what comes next"
-_LOST_CONTACT = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
+LOST_CONTACT = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
 
 # The process groups, by the id of their `ControlGroup`. They are held here so that a forked worker never frees one:
 # that would wait for gloo's threads, which do not exist in the worker.
@@ -57,6 +57,7 @@ class ControlGroup:
         # that status would be matched with the sums of the other ranks.
         self.in_step: ControlGroup | None = None
         self.rounds = 0
+        self.has_asked = False  # whether this rank has ever had to ask for a number that the ranks had kept
         self.waiting_since: float | None = None
         self.interruption: BaseException | None = None  # another thread sets it to end a wait
         self._next_look = 0.0
@@ -99,7 +100,7 @@ class ControlGroup:
         if sent.work is not None:
             self._wait(sent.work, sent.number, purpose)
             if not sent.is_whole:
-                raise self.failure() or EpochwiseError(_LOST_CONTACT)
+                raise self.failure() or EpochwiseError(LOST_CONTACT)
             sent.work = None
         return sent.rows
 
@@ -174,6 +175,13 @@ class ControlGroup:
             if (error := self.failure()) is not None:
                 raise error
 
+    def require_contact(self) -> None:
+        """Raise if another rank has failed or has gone, for a wait that is not on this group itself."""
+        if (error := self.interruption or self.failure()) is not None:
+            raise error
+        if is_broken(_groups[id(self)]):
+            raise EpochwiseError(LOST_CONTACT)
+
     def leave(self, reason: str, *, patient: bool) -> None:
         """Tell the other ranks why this one stops, and make sure that they stop too.
 
@@ -246,7 +254,7 @@ class ControlGroup:
         try:
             work.wait()
         except RuntimeError as error:
-            raise self.failure() or EpochwiseError(_LOST_CONTACT) from error
+            raise self.failure() or EpochwiseError(LOST_CONTACT) from error
 
     def _wait_in_slices(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()

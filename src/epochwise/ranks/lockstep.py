@@ -39,6 +39,7 @@ class _Status(NamedTuple):
     stop: int
     failures: int
     taken: int
+    has_asked: int
     origins: list[int]
 
 
@@ -170,7 +171,15 @@ class Lockstep:
         origins = [number for origin in batch.origins for number in origin]
         samples = len(batch.rows) if batch.records else 0
         slot.own = _Status(
-            slot.state, batch.records, samples, batch.fingerprint, stop, len(batch.failures), batch.taken, origins
+            state=slot.state,
+            records=batch.records,
+            samples=samples,
+            fingerprint=batch.fingerprint,
+            stop=stop,
+            failures=len(batch.failures),
+            taken=batch.taken,
+            has_asked=self.control.has_asked,
+            origins=origins,
         )
         self._post(slot)
         self._ahead.append(slot)
@@ -238,6 +247,7 @@ class Lockstep:
             skipped=[text for _, text in sorted((row, text) for each in failures for row, text in each.items())],
             last=last and any(counts),
             empty_after=empty_after,
+            loss_is_read=any(each.has_asked for each in statuses),
         )
 
     def _keep_a_batch(self, batch: Batch, statuses: list[_Status]) -> None:

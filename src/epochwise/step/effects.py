@@ -13,7 +13,6 @@ from epochwise.step.batch_norm import keeps_own_statistics, over_all_ranks
 from epochwise.step.draws import counting_calls, draws_inside, dropping, is_dropout, sequence_first
 from epochwise.step.running import Running, Setting
 from epochwise.step.sharding import unknown_wrapper
-from epochwise.step.step_loss import LossChannel
 from epochwise.step.strays import StrayDraws, StrayNorms
 from epochwise.step.weights import batch_norms, modules_of, weighing
 from epochwise.utils.messages import EpochwiseError
@@ -24,7 +23,6 @@ class Effects:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.losses = LossChannel(setting.channel, shared=setting.in_lockstep)
         names = _layer_names(setting) if setting.invariant else {}
         self._dropouts = {layer: name for layer, name in names.items() if is_dropout(layer)}
         self._dropping = functools.partial(dropping, sequence_first(setting.networks))

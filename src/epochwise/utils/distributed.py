@@ -137,13 +137,15 @@ def is_broken(group: dist.ProcessGroup) -> bool:
 
 def _is_closed(group: dist.ProcessGroup, peer: int) -> bool:
     """Whether the connection to `peer` is closed, which gloo shows by refusing to post a receive on it."""
-    before = _collectives_begun(group)["gloo"]
+    is_users = isinstance(group, dist.ProcessGroup)  # Nobody reads gloo's counts for the groups of epochwise.
+    before = _collectives_begun(group)["gloo"] if is_users else 0
     try:
         group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG - 1)
     except RuntimeError:
         return True
     finally:
-        _probes[group] = _probes.get(group, 0) + _collectives_begun(group)["gloo"] - before
+        if is_users:
+            _probes[group] = _probes.get(group, 0) + _collectives_begun(group)["gloo"] - before
     return False
 
 

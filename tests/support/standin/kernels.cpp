@@ -49,6 +49,8 @@ class Call {
     IValue* arguments = stack_.data() + stack_.size() - parameters.size();
     bool copies_to_host = is_copy_ && !arguments[0].toTensor().is_cuda();
     bool is_blocking_copy = is_copy_ && !arguments[2].toBool();
+    // Only a copy into pinned memory can go on in the background.
+    bool waits_for_copy = copies_to_host && (is_blocking_copy || !arguments[0].toTensor().is_pinned());
     for (size_t index = 0; index < parameters.size(); index++) {
       const AliasInfo* alias = parameters[index].alias_info();
       arguments[index] = on_host(arguments[index], alias && alias->isWrite(), /*is_in_list=*/false);
@@ -59,7 +61,7 @@ class Call {
         arguments[index] = *generator;
       }
     }
-    report_wait(copies_to_host, is_blocking_copy);
+    report_wait(waits_for_copy, is_blocking_copy);
 
     op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack_);
 
@@ -73,9 +75,9 @@ class Call {
  private:
   Device device() const { return device_.value_or(Device(kCUDA, current_device)); }
 
-  void report_wait(bool copies_to_host, bool is_blocking_copy) const {
+  void report_wait(bool waits_for_copy, bool is_blocking_copy) const {
     if (!on_wait) return;
-    if (copies_to_host) {
+    if (waits_for_copy) {
       on_wait("a copy to the host");
     } else if (is_blocking_copy && has_host_argument_) {
       on_wait("a blocking copy to the device");

@@ -1,0 +1,148 @@
+"""`state.step_loss` costs no message while nobody reads it, and one rank alone may read it at any time."""
+
+import contextlib
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from monai.data import DataLoader, Dataset
+
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler
+from epochwise.engines.adapter import control_of
+from support.ranks import rank, run_ranks, world
+from support.toys import chunks
+
+RECORDS, RANKS, BATCH = 61, 3, 2  # The last step has one record, so two ranks run a filler.
+EXPECTED = [pytest.approx(sum(step) / len(step)) for step in chunks(range(RECORDS), RANKS * BATCH)]
+STEPS = len(EXPECTED)
+
+
+def averaging_engine(*handlers, before_step=lambda number: None):
+    def step(engine, batch):
+        before_step(engine.state.iteration)
+        return {"loss": batch.double().mean()}
+
+    engine = Engine(step)
+    for handler in (PipelineHandler(network=torch.nn.Identity()), *handlers):
+        handler.attach(engine)
+    return engine
+
+
+def run(engine, epochs=1):
+    engine.run(DataLoader(Dataset(range(RECORDS)), batch_size=BATCH), max_epochs=epochs)
+
+
+def collected_by(engine):
+    losses = []
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: losses.append(engine.state.step_loss))
+    return losses
+
+
+def read_after_the_job(ending, folder):
+    engine = averaging_engine(*[ResumeHandler(folder, every=4, parts={})] * (ending == "checkpoints"))
+    losses, rounds = collected_by(engine), []
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: rounds.append(control_of(engine).in_step.rounds))
+    if ending == "terminate":
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=5), engine.terminate)
+    run(engine, epochs=2)
+    dist.destroy_process_group()
+    messages = [later - earlier for earlier, later in pairwise(rounds)]
+    return [float(each) for each in losses], messages, control_of(engine).has_asked
+
+
+@pytest.mark.parametrize(("ending", "steps"), [("whole", 2 * STEPS), ("checkpoints", 2 * STEPS), ("terminate", 5)])
+def test_losses_that_are_read_only_after_the_job_are_not_sent_in_its_steps(tmp_path, ending, steps):
+    for losses, messages, has_asked in run_ranks(RANKS, read_after_the_job, ending, tmp_path):
+        assert losses == (EXPECTED * 2)[:steps]
+        assert not has_asked
+        meetings = {STEPS, *(range(4, steps, 4) if ending == "checkpoints" else ())}
+        assert {number for number, count in enumerate(messages, 1) if count} <= meetings
+
+
+def log_and_then_meet(first, in_a_thread):
+    engine, logged, reads = averaging_engine(), [], []
+    losses = collected_by(engine)
+
+    @engine.on(Events.ITERATION_COMPLETED)
+    def log():
+        if rank() == 1 and engine.state.iteration >= first:
+            reads.append(pool.submit(float, losses[-1]))
+            if not in_a_thread:
+                logged.append((reads[-1].result(), float(losses[0])))
+        dist.barrier()  # The other ranks wait here, as they would in a validation.
+
+    with ThreadPoolExecutor(1) as pool:
+        run(engine, epochs=2)
+    return [each.result() for each in reads], [float(each) for each in losses], logged
+
+
+@pytest.mark.parametrize(("first", "in_a_thread"), [(1, False), (7, False), (STEPS, False), (3, True)])
+def test_one_rank_may_begin_to_read_at_any_step_while_the_others_wait_elsewhere(first, in_a_thread):
+    results = run_ranks(RANKS, log_and_then_meet, first, in_a_thread)
+    assert results[1][0] == (EXPECTED * 2)[first - 1 :]
+    assert all(oldest == EXPECTED[0] for _, oldest in results[1][2])
+    assert all(losses == EXPECTED * 2 for _, losses, _ in results)
+
+
+def read_after(trouble):
+    def fail(number):
+        if number == 4 and trouble == "failure":
+            dist.barrier()
+            raise ValueError("no more")
+
+    engine = averaging_engine(before_step=fail)
+    losses = collected_by(engine)
+    if trouble == "pause":
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=3), engine.interrupt)
+    with contextlib.suppress(ValueError):
+        run(engine)
+    found = [float(each) for each in losses] if rank() == 0 else None
+    dist.barrier()
+    return found
+
+
+@pytest.mark.parametrize("trouble", ["failure", "pause"])
+def test_the_losses_of_a_run_that_has_not_ended_can_be_read(trouble):
+    assert run_ranks(RANKS, read_after, trouble)[0] == EXPECTED[:3]
+
+
+def wait_for_a_rank_that(does):
+    def hold_up(number):
+        if number == 3 and rank() == world() - 1:
+            os._exit(0) if does == "dies" else dist.barrier()
+
+    engine = averaging_engine(before_step=hold_up)
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: float(engine.state.step_loss))
+    run(engine)
+
+
+@pytest.mark.parametrize(("does", "message"), [("dies", "Lost contact"), ("is stuck", "to answer for step_loss")])
+def test_a_read_that_no_rank_will_answer_is_an_error(does, message):
+    reader, _ = run_ranks(2, wait_for_a_rank_that, does, may_fail=True)
+    assert reader.kind == "EpochwiseError"
+    assert message in reader.message
+
+
+def read_in_a_forked_process():
+    engine, context = averaging_engine(), multiprocessing.get_context("fork")
+    messages = context.SimpleQueue()
+
+    def read():
+        with pytest.raises(EpochwiseError) as raised:
+            float(engine.state.step_loss)
+        messages.put(str(raised.value))
+
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: context.Process(target=read).start())
+    run(engine)
+    return messages.get(), float(engine.state.step_loss)
+
+
+def test_a_forked_process_cannot_ask_and_does_no_harm():
+    for message, last in run_ranks(RANKS, read_in_a_forked_process):
+        assert "before you start that process" in message
+        assert last == EXPECTED[-1]
