@@ -7,16 +7,17 @@ never changes a result.
 
 import weakref
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
+from epochwise.order.steps import Shares
 from epochwise.step.running import Running, open_steps
 from epochwise.utils.instances import instances_of
 from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.tensors import plain
 from epochwise.utils.walk import leaves_of
 
 _BATCHES_BEFORE_A_SWEEP = 256
@@ -27,7 +28,7 @@ class _Origin:
     """What is kept of a step once it has ended."""
 
     loader: str
-    shares: list[Fraction] | None  # None if the ranks were not in lockstep, and so did not know each other's counts.
+    shares: Shares | None  # None if the ranks were not in lockstep, and so did not know each other's counts.
 
 
 class _EndedBatches:
@@ -50,7 +51,7 @@ _ended = _EndedBatches()
 def storages(value: Any) -> set[StorageWeakRef]:
     """Weak references to the memory of a batch's tensors. They identify the batch even after it is sliced or viewed."""
     tensors = (each for each in leaves_of(value) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
-    return {StorageWeakRef(each.as_subclass(torch.Tensor).untyped_storage()) for each in tensors}
+    return {StorageWeakRef(plain(each).untyped_storage()) for each in tensors}
 
 
 def note_end(running: Running) -> None:
@@ -123,6 +124,8 @@ def _origin_of(running: Running) -> _Origin:
 def _origins_of(arguments: tuple[Any, ...]) -> list[_Origin]:
     """The steps that the arguments come from. Open training steps are left out, because their weights are combined."""
     given, origins = storages(arguments), []
+    if _ended.origins.keys().isdisjoint(given) and all(each.setting.uneven != "free" for each in open_steps()):
+        return []  # This is the usual case, which needs no look at the open steps' batches.
     for running in open_steps():
         own = given & storages(running.step.data)
         given -= own
@@ -131,9 +134,8 @@ def _origins_of(arguments: tuple[Any, ...]) -> list[_Origin]:
     return origins + [_ended.origins[each] for each in given if each in _ended.origins]
 
 
-def _even(like: _Origin) -> list[Fraction]:
-    ranks = len(like.shares or ())
-    return [Fraction(1, ranks)] * ranks
+def _even(like: _Origin) -> Shares:
+    return (1,) * len(like.shares or ())
 
 
 def _other_batch(origin: _Origin, step: _Origin) -> str:

@@ -1,16 +1,17 @@
 """`Batch` and `Step`, which carry the data from the workers to the user's code."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
-from fractions import Fraction
 from typing import Any
 
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin
 
 Place = tuple[int, ...]  # where a record stands in its pass, whichever rank loads it
+Shares = tuple[int, ...]  # the ranks' parts of a step, as a ratio in its lowest terms
 
 
 class StopRequest(IntFlag):
@@ -74,9 +75,9 @@ class Step:
         return len(set(self.counts)) == 1
 
     @property
-    def shares(self) -> list[Fraction]:
-        """Each rank's part of the step."""
-        return [Fraction(count, sum(self.counts)) for count in self.counts]
+    def shares(self) -> Shares:
+        divisor = math.gcd(*self.counts) or 1
+        return tuple(count // divisor for count in self.counts)
 
     @property
     def count(self) -> int:

@@ -39,25 +39,26 @@ class _Link:
     due: deque[np.ndarray] = field(default_factory=deque)  # where the other rank's next rows belong
     is_closed: bool = False
 
-    def advance(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while self.unsent:
-                self._send(self.unsent[0])
-                self.unsent.popleft()
-        with contextlib.suppress(BlockingIOError):
-            while self.due and not self.is_closed:
-                self._receive(self.due[0])
+    def send(self) -> None:
+        while self.unsent:
+            try:
+                self.socket.send(self.unsent[0], socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                pass  # The other rank has gone. This rank learns of that when a row fails to come.
+            self.unsent.popleft()
 
-    def _send(self, row: bytes) -> None:
-        # If the other rank has gone, this rank learns of it when a row of that rank fails to come.
-        with contextlib.suppress(ConnectionError):
-            self.socket.send(row, socket.MSG_NOSIGNAL)
-
-    def _receive(self, row: np.ndarray) -> None:
-        # Linux reports a reset once if the other rank has left rows unread. What it had sent can still be read.
-        with contextlib.suppress(ConnectionResetError):
-            # With MSG_TRUNC the size is that of the packet, so a row that is too long is not taken for a whole one.
-            if self.socket.recv_into(row.data, 0, socket.MSG_TRUNC) == row.nbytes:
+    def receive(self) -> None:
+        while self.due and not self.is_closed:
+            try:
+                # With MSG_TRUNC the size is that of the packet, so a row that is too long is not taken for a whole one.
+                size = self.socket.recv_into(self.due[0].data, 0, socket.MSG_TRUNC)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                continue  # The other rank has exited with rows unread. What it had sent can still be read.
+            if size == self.due[0].nbytes:
                 self.due.popleft()
             else:
                 self.is_closed = True
@@ -84,8 +85,9 @@ class Mesh:
             self._rounds += 1
             for other, link in self._links.items():
                 link.unsent.append(packet)
+                link.send()
+                link.receive()  # A round that nobody waits for must not fill the socket.
                 link.due.append(rows[other])
-                link.advance()
             return Delivery(self, self._rounds), rows
 
     def lagging(self, number: int) -> list[_Link]:
@@ -93,8 +95,8 @@ class Mesh:
         with self._lock:
             later_rounds = self._rounds - number
             for link in self._links.values():
-                if link.unsent or link.due:
-                    link.advance()
+                link.send()
+                link.receive()
             return [each for each in self._links.values() if max(len(each.unsent), len(each.due)) > later_rounds]
 
     def disconnect(self) -> None:

@@ -5,12 +5,11 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
 import torch
 
-from epochwise.order.steps import Step
+from epochwise.order.steps import Shares, Step
 from epochwise.ranks.in_step import StepChannel
 from epochwise.utils.messages import Once
 
@@ -60,7 +59,7 @@ class Running:
     foreign_input: bool = False  # The network has got another number of samples than the step has.
     first_call: int = 0
     # For each other loader whose step ended untrained inside this one, the ranks' shares of that step.
-    untrained_inside: dict[str, list[Fraction]] = field(default_factory=dict)
+    untrained_inside: dict[str, Shares] = field(default_factory=dict)
     follows: list["Running"] = field(default_factory=list)  # open steps that had been trained when this one began
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without MONAI's metadata, which makes each operation costly."""
-    return tensor.as_subclass(torch.Tensor)
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
 
 
 def with_meta(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
