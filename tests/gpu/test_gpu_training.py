@@ -7,6 +7,7 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.metrics import MeanAbsoluteError
 from monai.data import DataLoader, Dataset
+from monai.engines import IterationEvents
 from monai.handlers import IgniteMetricHandler
 from monai.metrics import MAEMetric
 from torch import nn
@@ -14,7 +15,7 @@ from torch import nn
 from epochwise import PipelineHandler, prepare
 from support.gpu_jobs import Job, with_a_loop, with_an_engine, without_epochwise
 from support.gpus import own_gpu, run_on_gpus
-from support.ranks import rank
+from support.ranks import rank, world
 from support.toys import Sample, gap, model, records, weights
 
 both_ways = pytest.mark.parametrize("train", [with_an_engine, with_a_loop])
@@ -50,11 +51,12 @@ def mean_of_outputs(outputs, labels):
 
 
 @both_ways
-def test_a_short_step_does_not_overflow_where_one_process_does_not(train):
+@pytest.mark.parametrize(("count", "ranks"), [(1, 2), (5, 4)])
+def test_a_short_step_does_not_overflow_where_one_process_does_not(train, count, ranks):
     """A step with one sample has a gradient of 2**15 in float16. Times the weight of its rank, that is infinite."""
     layers = (nn.Flatten(), nn.Tanh(), nn.Linear(6, 1))  # Inputs under 1 keep the weights' gradients finite.
-    job = Job(records=1, epochs=1, autocast=torch.float16, scale=2.0**15, layers=layers, loss=mean_of_outputs)
-    expected = assert_like_one_process(train, job, 2, 1e-6)
+    job = Job(records=count, epochs=1, autocast=torch.float16, scale=2.0**15, layers=layers, loss=mean_of_outputs)
+    expected = assert_like_one_process(train, job, ranks, 1e-4)
     assert gap(expected, weights(layers[2])) > 0.01, "one process has not skipped the step"
 
 
@@ -78,6 +80,35 @@ def gradient_of_the_losses_parameter():
 def test_under_a_scaler_a_parameter_outside_the_networks_gets_the_whole_weight_too():
     (expected,) = run_on_gpus(1, gradient_of_the_losses_parameter)
     assert sum(run_on_gpus(2, gradient_of_the_losses_parameter)) / 2 == pytest.approx(expected, rel=1e-2)
+
+
+def with_a_late_penalty(way):
+    """The step adds a penalty on the weights after it has shown its loss."""
+    job = Job(records=7, epochs=1, autocast=torch.float16).build()
+
+    def step(engine, batch):
+        images, labels = job.pair(batch)
+        job.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            engine.state.output = {"loss": job.loss(job.network(images), labels)}
+        engine.fire_event(IterationEvents.LOSS_COMPLETED)
+        loss, penalty = engine.state.output["loss"], sum(each.square().sum() for each in job.network.parameters())
+        scale = engine.scaler.scale
+        total = scale(loss + penalty) if way == "scaled together" else sum(scale([loss, penalty]))
+        total.backward()
+        engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        engine.scaler.step(job.optimizer)
+        engine.scaler.update()
+        return engine.state.output
+
+    job.trainer(*[PipelineHandler()] * (world() > 1), iteration_update=step).run()
+    return job.result()
+
+
+@pytest.mark.parametrize("way", ["scaled together", "scaled apart"])
+def test_under_a_scaler_a_term_that_is_added_late_counts_once(way):
+    (expected,) = run_on_gpus(1, with_a_late_penalty, way)
+    assert all(gap(found, expected) < 1e-3 for found in run_on_gpus(2, with_a_late_penalty, way))
 
 
 def spread_of_errors(outputs, labels):

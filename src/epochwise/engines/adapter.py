@@ -28,6 +28,7 @@ from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.step.global_loss import GlobalLoss
+from epochwise.step.headroom import with_headroom
 from epochwise.step.running import Running
 from epochwise.step.weights import weigh_loss
 from epochwise.utils.messages import EpochwiseError
@@ -200,7 +201,8 @@ class Adapter:
         try:
             with self.epoch.running(step, retries=True) as self._running, self._global_loss():
                 self.stepped = self._running.optimizers
-                output = step_function()
+                with self._headroom(self._running):
+                    output = step_function()
         except BaseException:
             if self.stepped:  # The weights may have changed, so the step must not run again after a resume.
                 self._engine.logger.warning(
@@ -270,6 +272,11 @@ class Adapter:
         loss, run = vars(self._engine).get("loss_function"), self.feed.run
         if run.options.invariant and run.in_lockstep and callable(loss):
             return overridden(self._engine, {"loss_function": GlobalLoss(loss)})
+        return contextlib.nullcontext()
+
+    def _headroom(self, running: Running) -> AbstractContextManager[None]:
+        if running.is_weighed and shows_loss(self._engine):
+            return with_headroom(running, getattr(self._engine, "scaler", None))
         return contextlib.nullcontext()
 
     def _show_cache(self) -> None:
@@ -346,12 +353,12 @@ class Adapter:
         self._loss = loss_in(self._engine.state.output)
         self._loss_seen = True
         if self._running is not None:
-            has_scaler = getattr(self._engine, "scaler", None) is not None
-            weigh_loss(self._running, self._loss, may_overflow=has_scaler)
+            weigh_loss(self._running, self._loss)
 
     def _backward_completed(self, fire: Fire) -> None:
         if self._running is not None:
-            self._running.weight_left = None
+            self._running.loss_is_weighed = False
+            self._running.headroom = 1
         fire()
 
     def _iteration_completed(self, fire: Fire) -> None:

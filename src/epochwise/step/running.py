@@ -51,7 +51,8 @@ class Running:
     optimizers: set[int] = field(default_factory=set)  # the ids of the optimizers that have begun to step
     had_forward: bool = False  # This and `had_backward` are set only in a plain loop, by its `Watch`.
     had_backward: bool = False
-    weight_left: float | None = None  # In the backward pass of a weighed loss: the factor that parameters still need.
+    loss_is_weighed: bool = False  # This and `headroom` are set during a backward pass.
+    headroom: int = 1  # what the pass's gradients have been divided by, so that they do not overflow
     hooked: set[int] = field(default_factory=set)  # the ids of the tensors whose gradients this step scales
     hooks: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # They are removed after the step.
     layers: dict[int, tuple[str, Around]] = field(default_factory=dict)  # by a module's id: its name and its stand-in
@@ -90,8 +91,7 @@ class Running:
     @property
     def pending_weight(self) -> float:
         """In a backward pass: the factor that this rank's gradients have yet to get."""
-        left = weight_left()
-        return self.step.weight if left is None else left
+        return 1.0 if loss_is_weighed() else self.step.weight
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -128,9 +128,9 @@ def open_steps() -> list[Running]:
     return list(_open)
 
 
-def weight_left() -> float | None:
-    """The factor that parameters still need, if the running backward pass comes from a weighed loss. Else None."""
-    return next((each.weight_left for each in _open if each.weight_left is not None), None)
+def loss_is_weighed() -> bool:
+    """Whether the running backward pass comes from a loss that has got its weight."""
+    return any(each.loss_is_weighed for each in _open)
 
 
 def steps_in_force() -> list[Running]:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.step.running import Running, open_steps, weight_left
-from epochwise.step.sharding import fsdp_modules, is_sharded, unknown_wrapper
+from epochwise.step.running import Running, loss_is_weighed, open_steps
+from epochwise.step.sharding import fsdp_modules, is_sharded
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import hookable
 
@@ -65,42 +65,15 @@ def weighing(running: Running) -> Iterator[None]:
         )
 
 
-def weigh_loss(running: Running, loss: object, *, may_overflow: bool) -> None:
-    """Put the weight on the loss's gradient. The caller must reset `running.weight_left` after the backward pass.
-
-    A rank's weight is its share of the samples times the number of ranks. If the backward pass may overflow in
-    float16, the loss gets only the share, so that the pass has the values of one process. The parameters get the rest.
-    """
-    if not (running.is_weighed and isinstance(loss, torch.Tensor) and loss.requires_grad):
-        return
-    left = len(running.step.counts) if may_overflow and not unknown_wrapper(running.setting.networks) else 1
+def weigh_loss(running: Running, loss: object) -> None:
+    """Put the weight on the loss's gradient. The caller resets `running.loss_is_weighed` after the backward pass."""
 
     def weigh(gradient: torch.Tensor) -> torch.Tensor:
-        running.weight_left = left
-        return gradient * (running.step.weight / left)
+        running.loss_is_weighed = True
+        return gradient * running.step.weight
 
-    def finish(gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient if gradient is None or running.weight_left is None else gradient * running.weight_left
-
-    loss.register_hook(weigh)
-    if left == 1:
-        return
-    # The step may train more than the networks, such as a loss with parameters. Those need the rest of the weight too.
-    for leaf in _leaves_of_graph(loss):
-        if not any(id(leaf) in each.hooked for each in open_steps()):
-            running.hooked.add(id(leaf))
-            running.hooks.enter_context(leaf.register_hook(finish))
-
-
-def _leaves_of_graph(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    nodes = [tensor.grad_fn] if tensor.grad_fn is not None else []
-    seen = set(nodes)
-    for node in nodes:
-        if node.name() == "torch::autograd::AccumulateGrad":
-            yield node.variable  # type: ignore[attr-defined]
-        earlier = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= earlier
-        nodes += earlier
+    if running.is_weighed and isinstance(loss, torch.Tensor) and loss.requires_grad:
+        loss.register_hook(weigh)
 
 
 @contextmanager
@@ -119,16 +92,17 @@ def _scaled(running: Running, parameter: int, reached: set[int], gradient: torch
     if gradient is None:  # This happens under `find_unused_parameters`.
         return None
     reached.add(parameter)
+    if running.headroom != 1:
+        gradient = gradient * running.headroom
     steps = open_steps()
     if len(steps) > 1 and _deciding_step(running, parameter, steps) is not running:
         return gradient
-    weight, left = running.step.weight, weight_left()
-    if weight != 0:
-        return gradient * (weight if left is None else left)
-    if left is not None and not gradient.is_sparse:
+    if running.step.weight != 0:
+        return gradient * running.pending_weight
+    if loss_is_weighed() and not gradient.is_sparse:
         # A filler's loss has the weight 0, but zero times NaN is NaN. Any finite gradient has come from other ranks,
         # through SyncBatchNorm, and is kept.
-        return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0) * left
+        return torch.nan_to_num(gradient, nan=0.0, posinf=0.0, neginf=0.0)
     return gradient.clone().zero_()
 
 
