@@ -67,10 +67,13 @@ class Job:
                 result = self._result(task)
         except Exception as error:
             result = Result(error=error)
-        fetched = replace(result.fetched, hits=counts.hits - hits, misses=counts.misses - misses)
+        hits, misses = counts.hits - hits, counts.misses - misses
         if self.heap is not None:
-            self.heap.after_task(fetched.hits, fetched.misses)
-        return replace(result, fetched=fetched, notes=notes)
+            self.heap.after_task(hits, misses)
+        if hits or misses:
+            result.fetched = replace(result.fetched, hits=hits, misses=misses)
+        result.notes = notes
+        return result
 
     def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Items | Collated:
         if self.stage is not None:
