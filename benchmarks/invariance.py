@@ -16,7 +16,7 @@ from monai.networks.nets import DenseNet121, UNet
 from common import Figure, interleaved, on_ranks
 from epochwise import PipelineHandler
 
-STEPS, SETTLING_STEPS, ROUNDS = 7, 4, 5  # epochwise looks for stray layers in steps 1, 2, 4, 8 and so on.
+STEPS, SETTLING_STEPS, ROUNDS = 7, 4, 9  # epochwise looks for stray layers in steps 1, 2, 4, 8 and so on.
 
 
 def unet():

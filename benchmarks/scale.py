@@ -1,6 +1,7 @@
 """Cheap records, a very long list, and the control traffic."""
 
 import functools
+import os
 import resource
 import time
 
@@ -14,8 +15,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 from common import Figure, interleaved, on_ranks
 from epochwise import PipelineHandler
 from epochwise.ranks.roll_call import roll_call
+from epochwise.utils import shortcuts
 
 STEPS, BATCH, NAMES = 200, 64, 5_000_000
+STATUS = 8  # numbers
 
 
 class Trivial(torch.utils.data.Dataset):
@@ -68,12 +71,15 @@ def cost_of_a_round(exchange):
 
 
 def compare_statuses():
-    """A step's status with nothing else to do, beside gloo's own all-gather of as many numbers."""
+    """A step's status with nothing else to do: on one machine, as it would go between machines, and by gloo's ring."""
     control = roll_call(range(dist.get_world_size()), None, None)
-    rows = list(torch.zeros(control.ranks, 7, dtype=torch.int64))
+    os.environ[shortcuts.VARIABLE] = "local_sockets"
+    over_gloo = roll_call(range(dist.get_world_size()), None, None)
+    rows = list(torch.zeros(control.ranks, STATUS, dtype=torch.int64))
     return {
-        "epochwise": cost_of_a_round(lambda: control.collect(control.post([0] * 7))),
-        "gloo's ring": cost_of_a_round(lambda: dist.all_gather(rows, torch.zeros(7, dtype=torch.int64))),
+        "epochwise": cost_of_a_round(lambda: control.collect(control.post([0] * STATUS))),
+        "epochwise over gloo": cost_of_a_round(lambda: over_gloo.collect(over_gloo.post([0] * STATUS))),
+        "gloo's ring": cost_of_a_round(lambda: dist.all_gather(rows, torch.zeros(STATUS, dtype=torch.int64))),
     }
 
 

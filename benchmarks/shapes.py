@@ -18,7 +18,7 @@ from epochwise import PipelineHandler, SharedCache
 from zoo import SHAPES, write_data
 
 STOCK, TUNED, OURS, FLOOR = "CacheDataset", "hand-tuned MONAI", "epochwise", "floor"
-WORKERS, ROUNDS = (0, 2), 3
+WORKERS = (0, 2)
 FLOOR_SECONDS = 0.1
 
 
@@ -61,7 +61,7 @@ def floor_of(shape, records):
 def per_record(shape, epochs):
     """The mean milliseconds of each contender, by clock. They take turns, so that a drift hits all alike."""
     totals = defaultdict(lambda: np.zeros(3))
-    for _ in range(ROUNDS):
+    for _ in range(shape.turns):
         for who, epoch in epochs.items():
             cpu, began, records = cpu_seconds(), time.perf_counter(), 0
             while time.perf_counter() - began < (FLOOR_SECONDS if who == FLOOR else shape.turn_seconds):
@@ -116,7 +116,7 @@ def measure():
             for workers, times in compare(shape, data[shape.data]):
                 ms |= {name_of(shape, workers, *key): each for key, each in times.items()}
         first = functools.partial(first_epoch, SHAPES[0], data[SHAPES[0].data])
-        cold = interleaved({cached: functools.partial(first, cached) for cached in (False, True)}, ROUNDS)
+        cold = interleaved({cached: functools.partial(first, cached) for cached in (False, True)}, SHAPES[0].turns)
     yield from (Figure(name, each, "ms") for name, each in ms.items())
     for workers in WORKERS:
         for clock in ("CPU", "wall"):

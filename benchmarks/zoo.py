@@ -25,6 +25,7 @@ class Shape:
     samples: int = 1  # from each record
     batch: int = 2  # records
     epoch: int = 16  # records. An epoch comes to each volume several times.
+    turns: int = 5  # of each contender
     turn_seconds: float = 0.6  # A contender runs whole epochs until this time is up.
 
 
@@ -134,5 +135,6 @@ SHAPES = [
     Shape("Large crop of 7 channels", "four channels", large_crop, LARGE, batch=1, epoch=4),
     # Its rare transforms take most of the time, so it needs more records for a steady mean.
     Shape("Crop by a helper volume", "one channel", helper_crop, epoch=8, turn_seconds=2),
-    Shape("2D images", "slices", small_images, SLICE, batch=256, epoch=512),
+    # Its contenders are closer to each other than two turns of one of them, so it needs more turns.
+    Shape("2D images", "slices", small_images, SLICE, batch=256, epoch=512, turns=15),
 ]
