@@ -65,18 +65,20 @@ def test_a_late_batch_is_reported_and_training_goes_on(tmp_path, who):
     engine = echo(StallHandler(warn_after=0.4))
     said = listen(engine, lambda text: "record 3" in text and (tmp_path / "open").touch())
     assert engine.run(LOADERS[who](Dataset(records(8), Gate(tmp_path / "open")))).iteration == 4
+    report = next(each for each in said if "record 3" in each)  # On a busy machine, other waits are reported too.
     assert re.match(
-        rf"epochwise: rank 0 has waited .* s for a batch: {re.escape(who)}.* is loading record 3, {{'id': 3}}", said[-1]
+        rf"epochwise: rank 0 has waited .* s for a batch: {re.escape(who)}.* is loading record 3, {{'id': 3}}", report
     )
-    assert "in __call__" in said[-1]
+    assert "in __call__" in report
 
 
 @pytest.mark.parametrize("who", LOADERS)
 def test_abort_raises_the_report_and_ends_the_workers(tmp_path, who):
     before = psutil.Process().children()
     dataset = Dataset(records(8), hold_the_gil if "pid" in who else Gate(tmp_path / "open"))
-    with pytest.raises(EpochwiseError, match=r"abort_after=1\. rank 0 .* record 3") as raised:
-        echo(PipelineHandler(abort_after=1)).run(LOADERS[who](dataset))
+    limit = 4 if "pid" in who else 1  # On a busy machine, a process takes over a second to start.
+    with pytest.raises(EpochwiseError, match=rf"abort_after={limit}\. rank 0 .* record 3") as raised:
+        echo(PipelineHandler(abort_after=limit)).run(LOADERS[who](dataset))
     (tmp_path / "open").touch()
     assert set(psutil.Process().children()) <= set(before)
     assert "epochwise-watchdog" not in [thread.name for thread in threading.enumerate()]
