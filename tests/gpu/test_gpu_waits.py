@@ -10,9 +10,7 @@ from torch import nn
 
 from epochwise import GlobalLoss, PipelineHandler, ResumeHandler, prepare
 from support.gpu_jobs import Job
-from support.gpus import NCCL, needs_the_stand_in, own_gpu, run_on_gpus
-
-pytestmark = needs_the_stand_in
+from support.gpus import NCCL, host_waits, own_gpu, run_on_gpus
 
 
 class Segmentation(Job):
@@ -23,8 +21,6 @@ class Segmentation(Job):
 
 def waits_by_step(way, invariant, folder):
     """Those from the start of each step to the start of the next, in the second epoch."""
-    from support.standin.waits import host_waits
-
     layers = (nn.Conv2d(1, 3, 1), nn.BatchNorm2d(3), nn.Dropout(0.2), nn.Conv2d(3, 2, 1))
     loss = DiceCELoss(to_onehot_y=True, softmax=True, batch=True, weight=torch.tensor([1.0, 2.0], device=own_gpu()))
     job = Segmentation(records=19, autocast=torch.float16, fused=True, layers=layers, loss=loss).build()
@@ -64,8 +60,6 @@ def test_no_step_waits_more_often_than_a_stock_step(tmp_path, way, backend, inva
 
 
 def wait_twice():
-    from support.standin.waits import host_waits
-
     values = torch.ones(3, device=own_gpu())
     with host_waits() as waits:
         (values * 2).sum().item()
@@ -73,5 +67,5 @@ def wait_twice():
     return waits.total()
 
 
-def test_the_stand_in_does_count_waits():
+def test_waits_are_counted():
     assert run_on_gpus(1, wait_twice) == [2]

@@ -1,7 +1,10 @@
 """Runs a job on GPUs: on real ones if there are any, and else on the stand-in for CUDA."""
 
+import contextlib
 import os
 import sys
+import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ IS_REAL = "support.standin" not in sys.modules and torch.cuda.is_available()
 NCCL = "nccl" if IS_REAL else "standin_nccl"
 _GPUS = torch.cuda.device_count() if IS_REAL else 2
 
-needs_the_stand_in = pytest.mark.skipif(IS_REAL, reason="only the stand-in can count or show this")
+needs_a_real_gpu = pytest.mark.skipif(not IS_REAL, reason="the stand-in has no streams, and never lags behind")
 needs_two_gpus = pytest.mark.skipif(_GPUS < 2, reason="needs a second GPU")
 
 
@@ -31,6 +34,33 @@ def _main(backend, first_gpu, function, *args, **kwargs):
     join_group(backend)
     torch.manual_seed(0)
     return function(*args, **kwargs)
+
+
+def host_waits():
+    """Gives a counter of how often the host waits for the device inside the block, by the line that caused it."""
+    if IS_REAL:
+        return _waits_that_torch_reports()
+    from support.standin import waits
+
+    return waits.host_waits()
+
+
+@contextlib.contextmanager
+def _waits_that_torch_reports():
+    waits = Counter()
+
+    def note(message, category, filename, lineno, *_):
+        if "called a synchronizing" in str(message):
+            waits[f"{os.path.basename(filename)}:{lineno}"] += 1
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def own_gpu():
