@@ -17,7 +17,7 @@ from torch.utils.data import Subset
 from epochwise import EpochHandler, EpochwiseError, PipelineHandler, Stream
 from epochwise.ranks import roll_call
 from support.ranks import join_group, rank, run_ranks
-from support.toys import Sample, echo, flat, model, records, reports, trainer_for, watch, weights
+from support.toys import Sample, echo, flat, model, outcome, records, reports, trainer_for, watch, weights
 
 
 def own_part(count):
@@ -200,6 +200,19 @@ def fail_in_step(folder, how):
         (folder / str(rank())).touch()
         while not (folder / "0").exists():  # the failed rank lives on, so its exit is not what frees the other
             time.sleep(0.05)
+
+
+def swallow_on_all_ranks(terminates):
+    trainer = trainer_for(DataLoader(Dataset(records(8), Sample())), PipelineHandler())
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: 1 / 0)
+    trainer.add_event_handler(Events.EXCEPTION_RAISED, lambda engine, error: terminates and engine.terminate())
+    return outcome(trainer.run)[1]
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+def test_a_run_that_ends_at_a_swallowed_error_says_so_unless_the_handler_has_ended_it(terminates):
+    for warnings in run_ranks(2, swallow_on_all_ranks, terminates):
+        assert ["the run ends here" in each for each in warnings] == [True] * (not terminates)
 
 
 @pytest.mark.parametrize("how", ["raise", "swallow", "kill"])

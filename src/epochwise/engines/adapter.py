@@ -31,7 +31,7 @@ from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.headroom import with_headroom
 from epochwise.step.running import Running
 from epochwise.step.weights import weigh_loss
-from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import overridden
 
 
@@ -434,6 +434,11 @@ class Adapter:
             if self._epoch is not None:
                 self._epoch.cut_short(failed=True)
         else:
+            if not self._engine.should_terminate:
+                warn(
+                    "A handler on EXCEPTION_RAISED has swallowed an error. One process would go on with the next "
+                    "epoch, but on several ranks the run ends here. To go past a bad record, pass max_skipped=."
+                )
             self.fail(EpochwiseError("A handler on EXCEPTION_RAISED has swallowed the error. That rank's log has it."))
             self._engine.terminate()
 
