@@ -94,8 +94,13 @@ def with_a_late_penalty(way):
         engine.fire_event(IterationEvents.LOSS_COMPLETED)
         loss, penalty = engine.state.output["loss"], sum(each.square().sum() for each in job.network.parameters())
         scale = engine.scaler.scale
-        total = scale(loss + penalty) if way == "scaled together" else sum(scale([loss, penalty]))
-        total.backward()
+        if way == "scaled together":
+            scale(loss + penalty).backward()
+        elif way == "scaled by hand":
+            (scale(loss) + penalty * engine.scaler.get_scale()).backward()
+        else:
+            scale(loss).backward()
+            scale(penalty).backward()
         engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
         engine.scaler.step(job.optimizer)
         engine.scaler.update()
@@ -105,10 +110,28 @@ def with_a_late_penalty(way):
     return job.result()
 
 
-@pytest.mark.parametrize("way", ["scaled together", "scaled apart"])
+@pytest.mark.parametrize("way", ["scaled together", "scaled by hand", "in a second pass"])
 def test_under_a_scaler_a_term_that_is_added_late_counts_once(way):
     (expected,) = run_on_gpus(1, with_a_late_penalty, way)
     assert all(gap(found, expected) < 1e-3 for found in run_on_gpus(2, with_a_late_penalty, way))
+
+
+def gradient_at_the_input():
+    """As a gradient penalty takes it: scaled, and at a tensor that is no leaf. Returns it as found and as expected."""
+    job, pairs = Job(records=3, epochs=1, autocast=torch.float16).build(), []
+
+    def step(engine, batch):
+        inputs = job.pair(batch)[0].requires_grad_() * 2
+        (scaled,) = torch.autograd.grad(engine.scaler.scale(inputs.square().sum()), inputs)
+        pairs.append((scaled.cpu() / job.scale, 2 * inputs.detach().cpu()))
+
+    job.trainer(PipelineHandler(), iteration_update=step).run()
+    return pairs
+
+
+def test_under_a_scaler_the_gradient_at_any_tensor_has_the_scalers_own_scale():
+    for ((found, expected),) in run_on_gpus(2, gradient_at_the_input):
+        assert gap(found, expected) < 1e-6
 
 
 def spread_of_errors(outputs, labels):

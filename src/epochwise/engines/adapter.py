@@ -201,7 +201,7 @@ class Adapter:
         try:
             with self.epoch.running(step, retries=True) as self._running, self._global_loss():
                 self.stepped = self._running.optimizers
-                with self._headroom(self._running):
+                with with_headroom(self._running, getattr(self._engine, "scaler", None)):
                     output = step_function()
         except BaseException:
             if self.stepped:  # The weights may have changed, so the step must not run again after a resume.
@@ -272,11 +272,6 @@ class Adapter:
         loss, run = vars(self._engine).get("loss_function"), self.feed.run
         if run.options.invariant and run.in_lockstep and callable(loss):
             return overridden(self._engine, {"loss_function": GlobalLoss(loss)})
-        return contextlib.nullcontext()
-
-    def _headroom(self, running: Running) -> AbstractContextManager[None]:
-        if running.is_weighed and shows_loss(self._engine):
-            return with_headroom(running, getattr(self._engine, "scaler", None))
         return contextlib.nullcontext()
 
     def _show_cache(self) -> None:
@@ -358,7 +353,6 @@ class Adapter:
     def _backward_completed(self, fire: Fire) -> None:
         if self._running is not None:
             self._running.loss_is_weighed = False
-            self._running.headroom = 1
         fire()
 
     def _iteration_completed(self, fire: Fire) -> None:

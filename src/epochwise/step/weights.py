@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
@@ -37,7 +37,7 @@ def weighing(running: Running) -> Iterator[None]:
     networks = running.setting.networks
     hooked = running.hooked
     reached: set[int] = set()
-    with running.hooks as hooks:
+    with ExitStack() as hooks:
 
         def hook_parameters(module: torch.nn.Module, _: object = None) -> None:
             for parameter in module.parameters():
