@@ -51,6 +51,7 @@ CROPS = {
     "any size": lambda size: T.RandSpatialCropd(KEYS, size, random_size=True),
     "centred": lambda size: T.RandSpatialCropd(KEYS, size, random_center=False),
     "samples": lambda size: T.RandSpatialCropSamplesd(KEYS, size, 2),
+    "one by helper": lambda size: T.RandCropByLabelClassesd(KEYS, "helper", size, warn=False),
     "pos/neg": lambda size: T.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=2),
     "by helper": lambda size: T.RandCropByLabelClassesd(KEYS, "helper", size, num_samples=2, warn=False),
 }
@@ -170,6 +171,20 @@ def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
 def test_a_write_into_labels_that_overlap(step, cache):
     ours, stock = (pipeline_of(Case(), "pos/neg", [(step, KEYS)]) for _ in range(2))
     assert_same(SharedCacheDataset([1], ours, cache)[0], stock(1))
+
+
+class HelperIsTheImage(Case):
+    def __call__(self, index):
+        record = super().__call__(index)
+        return record | {"helper": record["image"]}
+
+
+@pytest.mark.parametrize("case", [Case(), HelperIsTheImage()])
+@pytest.mark.parametrize("crop", ["one by helper", "by helper"])
+def test_a_write_into_a_volume_that_is_not_cropped_shows_nowhere_else(case, crop, cache):
+    ours, stock = (pipeline_of(case, crop, [("write helper", KEYS), ("flip last", KEYS)]) for _ in range(2))
+    for _ in range(2):
+        assert_same(our_batch(ours, cache), list_data_collate([stock(1), stock(2)]))
 
 
 def test_a_sample_can_be_inverted_by_the_users_own_transforms(cache):

@@ -73,11 +73,13 @@ class FirstCrop(StandIn):
         if (lists is not None or type(crop.cropper) is T.RandSpatialCrop) and is_on("crop_views"):
             crop = replaced(crop, cropper=ViewCropper(crop.cropper))
         result = crop(record, lazy=lazy)
-        for sample in result if isinstance(result, list) else [result]:
+        for number, sample in enumerate(result if isinstance(result, list) else [result]):
             sample.update({key: Deferred(sample[key], dtype) for key, dtype in dtypes.items()})
             if uncropped:
-                copies = _copies(uncropped, served.entry)
-                sample.update({key: with_meta(copies[key], sample[key]) for key in uncropped if key in sample})
+                # The record is on a map of its own, so the first sample can have its volumes.
+                takes_them = number == 0 and _are_apart(uncropped, served)
+                copies = uncropped if takes_them else _copies(uncropped, served.entry)
+                sample.update({key: with_meta(plain(copies[key]), sample[key]) for key in uncropped if key in sample})
         return result
 
     def _uncropped(self, record: Any, served: Served) -> dict[Hashable, torch.Tensor]:
@@ -106,6 +108,12 @@ class FirstCrop(StandIn):
         label, *image = (_voxels(record[key], served.dtypes.get(key)) for key in keys)
         index = LabelIndex(cropper, label, image[0] if image else None, shapes[0])
         return index.lists(served.entry.remember(f"{keys} {index.settings}", index.count))
+
+
+def _are_apart(volumes: dict[Hashable, torch.Tensor], served: Served) -> bool:
+    """Whether none of these volumes is also under another key."""
+    addresses = [found[0] for found in served.volumes.values() if found]
+    return all(addresses.count(served.volumes[key][0]) == 1 for key in volumes)
 
 
 def _copies(volumes: dict[Hashable, torch.Tensor], entry: Entry) -> dict[Hashable, torch.Tensor]:

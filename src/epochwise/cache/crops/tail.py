@@ -116,6 +116,8 @@ def _start_of_memory(volume: torch.Tensor) -> int:
 
 def _leaves_alone(transform: Any, key: Hashable) -> bool:
     """Whether the transform cannot touch `key`. MONAI's intensity transforms touch only keys in their settings."""
+    if type(transform) is T.Lambdad:  # Its function gets nothing but the values of its own keys.
+        return key not in transform.keys
     if type(transform).__module__ != "monai.transforms.intensity.dictionary":
         return False
     settings = leaves_of(list(vars(transform).values()))
