@@ -362,7 +362,8 @@ class Adapter:
         stop = stop_of(self._engine)
         if feed.run.in_lockstep:
             stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
-            set_stop(self._engine, stop)
+            if stop:  # `_hold_back_stop` has cleared the engine's own request.
+                set_stop(self._engine, stop)
         self._hooks.settled(event, stop)
         # Look for another rank's failure last, so that the case that has just run can still be saved.
         if not feed.run.in_lockstep:

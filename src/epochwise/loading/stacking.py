@@ -25,7 +25,7 @@ Path = tuple[Any, ...]
 def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: list[Any]) -> tuple[Any, Sequence[int]]:
     """The batch, and the item that each of its samples comes from. Without `buffers`, the function stacks."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
-    stacker = _Stacker(buffers, takes_headers=collate is list_data_collate and is_on("header_stacks"))
+    stacker = _Stacker(buffers, takes_headers=collate is list_data_collate)
     samples = [each for item in items for each in item] if splices else items
     if _has_large(samples[:1], len(samples)) or any(type(each) is list or _has_deferred(each) for each in samples):
         samples = stacker.with_stand_ins(samples, ())
@@ -73,7 +73,8 @@ class _Stacker:
         self.stacks[path] = stack
         voxel = stack.new_zeros([1] * (stack.ndim - 1))
         stand_ins: list[Any] = [with_meta(voxel, each) for each in holders]
-        if self._takes_headers and all(type(each) is MetaTensor and type(each.meta) is dict for each in stand_ins):
+        have_headers = all(type(each) is MetaTensor and type(each.meta) is dict for each in stand_ins)
+        if self._takes_headers and have_headers and is_on("header_stacks"):
             self.headers[path] = take_arrays(stand_ins)
         return stand_ins
 

@@ -98,9 +98,12 @@ class LossChannel:
 
 
 def _number(loss: Any) -> torch.Tensor | float:
+    """A loss on an accelerator stays a tensor, because reading it would wait for that device."""
     if not is_loss(loss):
         return math.nan
-    return plain(loss.detach()).reshape(()) if torch.is_tensor(loss) else loss
+    if not torch.is_tensor(loss):
+        return loss
+    return plain(loss).item() if loss.is_cpu else plain(loss).detach().reshape(())
 
 
 def _part_of(loss: Any, step: Step) -> tuple[torch.Tensor | float, float]:
