@@ -27,7 +27,7 @@ test-all: $(VENV)/has-test
 # If $(PYTHON) already has the libraries and sees a GPU, it runs the tests, and nothing is installed.
 test-gpu:
 	@if $(PYTHON) -c 'import ignite, monai, pytest, torch; assert torch.cuda.is_available()' 2>/dev/null; \
-	then PYTHONPATH=$(CURDIR)/src $(PYTHON) $(DEVICE_TESTS); \
+	then PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) $(DEVICE_TESTS); \
 	else $(MAKE) $(VENV)/has-test && $(BIN)/python $(DEVICE_TESTS); fi
 
 lint: $(VENV)/has-lint
