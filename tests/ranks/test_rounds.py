@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from epochwise.ranks import sockets
 from epochwise.ranks.in_step import StepChannel
 from epochwise.ranks.roll_call import roll_call
 from epochwise.utils.shortcuts import VARIABLE
@@ -42,6 +43,21 @@ def test_rounds_that_are_on_their_way_together_keep_their_rows(ranks, without_so
     tensors = [[[[each] * 3] * size for each in range(ranks)] for size in (0, 1, 20_000)]
     expected = rows, ["x" * each for each in range(ranks)], tensors
     assert run_ranks(ranks, post_ahead, without_sockets) == [expected] * ranks
+
+
+def meet_with_a_rank_elsewhere(away):
+    """No other rank's address leads to rank `away`, nor its own to them, as between two machines."""
+    if rank() == away:
+        listen, call = sockets._listen, sockets._call
+        sockets._listen = lambda address, closing: listen(f"{address}-elsewhere", closing)
+        sockets._call = lambda address, word: call(f"{address}-elsewhere", word)
+    control = roll_call(range(world()), None, None)
+    return control._mesh, control.in_step._mesh, control.numbers(rank())
+
+
+@pytest.mark.parametrize("away", [0, 2])
+def test_if_one_rank_cannot_be_reached_by_a_socket_all_use_gloo(away):
+    assert run_ranks(3, meet_with_a_rank_elsewhere, away) == [(None, None, [0, 1, 2])] * 3
 
 
 def lose_the_last_rank(without_sockets):
