@@ -146,3 +146,24 @@ def test_a_forked_process_cannot_ask_and_does_no_harm():
     for message, last in run_ranks(RANKS, read_in_a_forked_process):
         assert "before you start that process" in message
         assert last == EXPECTED[-1]
+
+
+def keep_histories(folder, crash_at):
+    def crash(number):
+        if number == crash_at:
+            raise KeyError
+
+    in_parts = []
+    engine = averaging_engine(ResumeHandler(folder, every=4, parts={"history": in_parts}), before_step=crash)
+    engine.state.history = []
+    engine.state_dict_user_keys.append("step_loss")
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: in_parts.append(engine.state.step_loss))
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: engine.state.history.append(engine.state.step_loss))
+    with contextlib.suppress(KeyError):
+        run(engine)
+    return [[each.item() for each in history] for history in (in_parts, engine.state.history)]
+
+
+def test_histories_of_unread_losses_go_on_after_a_resume(tmp_path):
+    run_ranks(RANKS, keep_histories, tmp_path, 7, may_fail=True)
+    assert run_ranks(RANKS, keep_histories, tmp_path, None) == [[EXPECTED, EXPECTED]] * RANKS

@@ -21,6 +21,7 @@ import torch
 from monai.data import MetaTensor
 
 from epochwise.step.sharding import is_sharded
+from epochwise.step.step_loss import StepLoss
 from epochwise.utils.messages import summary
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import defines, map_leaves
@@ -70,6 +71,8 @@ def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices
         return _tagged("enum", inner(value.value), kind=_name_of(type(value)))
     if isinstance(value, np.ndarray | np.generic):
         return _plain_array(value, inner)
+    if isinstance(value, StepLoss):
+        return _tagged("step loss", value.item())
     if isinstance(value, pathlib.PurePath):
         return _tagged("path", str(value))
     if isinstance(value, torch.optim.Optimizer | functools.partial | type) or inspect.isroutine(value):
@@ -185,6 +188,8 @@ class _Reader:
                 return np.fromiter(self.read(value), object, len(value)).reshape(saved["shape"])
             case "array":  # of format 2
                 return np.array(value, saved["dtype"])
+            case "step loss":
+                return StepLoss(lambda: value)
             case "path":
                 return pathlib.Path(value)
             case "mapping":
