@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import fractions
 import pathlib
 import warnings
 
@@ -142,6 +143,24 @@ def test_a_value_that_is_only_set_up_is_the_new_jobs(tmp_path):
     with pytest.raises(Crash):
         start("first", 5)
     assert start("second") == "second"
+
+
+def test_a_changed_value_that_cannot_be_saved_is_named_once(tmp_path):
+    network = model()
+    trainer = plain_trainer(tmp_path, network, torch.optim.SGD(network.parameters(), 0.01))
+    state = trainer.state
+    state.history, state.writer = [], object()
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def note():
+        state.history.append(fractions.Fraction(state.iteration))
+        state.latest, state.network = state.history[-1], network
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(trainer)
+    texts = [str(each.message) for each in caught if "will lack state." in str(each.message)]
+    assert [text.split("will lack ")[1].split(",")[0] for text in texts] == ["state.history", "state.latest"]
 
 
 def test_a_part_is_loaded_once_and_before_any_handler(tmp_path):

@@ -9,7 +9,7 @@ from epochwise.engines.internals import all_handlers
 from epochwise.resume.records import RecordContent, holds_numbers_only
 from epochwise.saving.parts import Part, filled, is_part_of_its_own
 from epochwise.saving.plain import Devices, Unloadable, checksum, from_plain, to_plain
-from epochwise.utils.messages import warn
+from epochwise.utils.messages import Once, warn
 from epochwise.utils.walk import leaves_of
 
 _IGNITES = ("iteration", "epoch", "epoch_length", "max_epochs", "max_iters", "output", "batch", "metrics", "dataloader")
@@ -27,8 +27,10 @@ class Values(Part):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._set_up: dict[str, int] | None = None  # the checksum of each value when training began
+        self._unfit_at_set_up: set[str] = set()
         self._changed: set[str] = set()
         self._withheld: set[str] = set()
+        self._once = Once()
 
     @property
     def is_optional(self) -> bool:
@@ -36,6 +38,7 @@ class Values(Part):
 
     def note_set_up(self) -> None:
         self._set_up = {name: checksum(value) for name, value in self._savable().items()}
+        self._unfit_at_set_up = set(self._all()) - set(self._set_up)
 
     def numbers(self) -> dict[str, Any]:
         return {name: value for name, value in self._all().items() if type(value) in (int, float, bool)}
@@ -67,6 +70,7 @@ class Values(Part):
         values = self._savable()
         if self._set_up is not None:
             self._changed |= {name for name, value in values.items() if checksum(value) != self._set_up.get(name)}
+            self._warn_of_unfit(set(self._all()) - set(values) - self._withheld - self._unfit_at_set_up)
         wanted = (self._changed | set(self.thing.state_dict_user_keys)) - self._withheld
         return {name: value for name, value in values.items() if name in wanted}
 
@@ -75,6 +79,16 @@ class Values(Part):
         for name, value in saved.items():
             state[name] = filled(state.get(name), from_plain(value, state.get(name), devices))
         self._changed |= set(saved)
+
+    def _warn_of_unfit(self, names: set[str]) -> None:
+        """Training has put these values on `state`, and a resumed job would lack them."""
+        for name in sorted(names):
+            if not _holds_parts_or_code(getattr(self.thing.state, name)):
+                self._once.warn(
+                    f"A checkpoint should hold all that training changes, but it will lack state.{name}, which holds "
+                    "an object that torch.load would refuse. If a resumed job needs it, let it hold tensors, arrays, "
+                    "numbers and strings, in lists and dicts."
+                )
 
     def _all(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self.thing.state).items() if name not in _NOT_THE_USERS}
@@ -87,7 +101,7 @@ class Values(Part):
         """The value in a savable form, or `_UNFIT`, as for a writer, or for a module, which is saved as its
         own part.
         """
-        if any(is_part_of_its_own(each) or callable(each) for each in leaves_of(value)):
+        if _holds_parts_or_code(value):
             return _UNFIT
         try:
             return to_plain(value, _refuse)
@@ -96,6 +110,10 @@ class Values(Part):
 
 
 _UNFIT = ("unfit",)
+
+
+def _holds_parts_or_code(value: Any) -> bool:
+    return any(is_part_of_its_own(each) or callable(each) for each in leaves_of(value))
 
 
 def _refuse(value: Any) -> Any:
