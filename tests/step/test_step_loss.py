@@ -6,6 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -167,3 +168,26 @@ def keep_histories(folder, crash_at):
 def test_histories_of_unread_losses_go_on_after_a_resume(tmp_path):
     run_ranks(RANKS, keep_histories, tmp_path, 7, may_fail=True)
     assert run_ranks(RANKS, keep_histories, tmp_path, None) == [[EXPECTED, EXPECTED]] * RANKS
+
+
+def losses_with_gaps(is_read_at_once):
+    def step(engine, batch):
+        has_none = engine.state.iteration in (1, 4) or engine.state.filler
+        return None if has_none else np.float32(batch.double().mean())
+
+    def numbers():
+        return [each and float(each) for each in losses]
+
+    engine = Engine(step)
+    PipelineHandler(network=torch.nn.Identity()).attach(engine)
+    losses = collected_by(engine)
+    if is_read_at_once:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, numbers)
+    run(engine)
+    return numbers()
+
+
+@pytest.mark.parametrize("is_read_at_once", [False, True])
+def test_only_the_steps_that_return_no_loss_have_none(is_read_at_once):
+    expected = [None if number in (1, 4) else each for number, each in enumerate(EXPECTED, 1)]
+    assert run_ranks(RANKS, losses_with_gaps, is_read_at_once) == [expected] * RANKS

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -39,11 +40,13 @@ class StepLoss:
 
 
 def is_loss(value: Any) -> bool:
-    return isinstance(value, float) or (torch.is_tensor(value) and value.numel() == 1 and value.is_floating_point())
+    if torch.is_tensor(value):
+        return value.numel() == 1 and value.is_floating_point()
+    return isinstance(value, float | np.floating)
 
 
 class LossChannel:
-    """Sums the ranks' losses. At their first step, the ranks agree on whether they all have one, and how to send it."""
+    """Sums the ranks' losses. At their first step, the ranks agree on whether they can, and how to send them."""
 
     def __init__(self, channel: StepChannel, control: ControlGroup, *, shared: bool) -> None:
         self._channel = channel
@@ -51,6 +54,7 @@ class LossChannel:
         self._shared = shared
         self._device: torch.device | None = None
         self._is_open: bool | None = None
+        self._has_had_a_loss = False
         self._kept: KeptNumbers | None = None
 
     def keep(self, loss: Any, step: Step) -> StepLoss | None:
@@ -61,21 +65,21 @@ class LossChannel:
         if not self._agree(loss):
             return None
         self._kept = self._kept or KeptNumbers(self._control, "step_loss")
-        return StepLoss(self._kept.keep(*_part_of(loss, step)))
+        return self._if_there_is_one(loss, step, self._kept.keep(*_part_of(loss, step)))
 
     def send(self, loss: Any, step: Step) -> StepLoss | None:
         if not self._shared:
             own = _number(loss)
-            return StepLoss(lambda: own) if is_loss(loss) and not getattr(loss, "is_meta", False) else None
+            return StepLoss(lambda: own) if _has_a_value(loss) else None
         if not self._agree(loss):
             return None
         value, share = _part_of(loss, step)
         if self._device is None:
             receive = self._channel.send("step_loss", array("d", [float(value) * share]).tobytes())
-            return StepLoss(lambda: sum(array("d", receive()[0])))
+            return self._if_there_is_one(loss, step, lambda: sum(array("d", receive()[0])))
         total = torch.zeros((), device=self._device, dtype=torch.float64).add_(value, alpha=share)
         work = dist.all_reduce(total, group=self._channel.device_group, async_op=True)
-        return StepLoss(lambda: (work.wait(), total)[1])
+        return self._if_there_is_one(loss, step, lambda: (work.wait(), total)[1])
 
     def add_up_kept(self) -> None:
         """Give every rank the losses that were kept, so that they can be read at any later time. All ranks call it."""
@@ -88,21 +92,31 @@ class LossChannel:
             self._kept.close()
 
     def _agree(self, loss: Any) -> bool:
-        """Whether all ranks have a loss."""
+        """Whether the ranks are alike. If none has a loss yet, as in a warm-up, a later step may bring one."""
         if self._is_open is None:
-            kind = is_loss(loss) and (loss.device.type if torch.is_tensor(loss) else "cpu")
+            kind = _has_a_value(loss) and (loss.device.type if torch.is_tensor(loss) else "cpu")
             kinds = self._channel.exchange("step_loss", kind)
-            self._is_open = all(kinds) and "meta" not in kinds
+            self._is_open = all(kinds) or not any(kinds)
             self._device = loss.device if self._channel.device_group and set(kinds) == {"cuda"} else None
         return self._is_open
+
+    def _if_there_is_one(self, loss: Any, step: Step, read: Callable[[], Any]) -> StepLoss | None:
+        """A step that returns no loss has none, as in one process. But a filler need not return its own."""
+        is_there = _has_a_value(loss) or (step.filler and self._has_had_a_loss)
+        self._has_had_a_loss |= is_there
+        return StepLoss(read) if is_there else None
+
+
+def _has_a_value(loss: Any) -> bool:
+    return is_loss(loss) and not getattr(loss, "is_meta", False)
 
 
 def _number(loss: Any) -> torch.Tensor | float:
     """A loss on an accelerator stays a tensor, because reading it would wait for that device."""
-    if not is_loss(loss):
+    if not _has_a_value(loss):
         return math.nan
     if not torch.is_tensor(loss):
-        return loss
+        return float(loss)
     return plain(loss).item() if loss.is_cpu else plain(loss).detach().reshape(())
 
 
