@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ignite.engine import Engine, Events
 from monai.data import DataLoader, Dataset
 
-from epochwise import EpochwiseError, PipelineHandler, ResumeHandler
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
 from epochwise.engines.adapter import control_of
 from support.ranks import rank, run_ranks, world
 from support.toys import chunks
@@ -191,3 +191,16 @@ def losses_with_gaps(is_read_at_once):
 def test_only_the_steps_that_return_no_loss_have_none(is_read_at_once):
     expected = [None if number in (1, 4) else each for number, each in enumerate(EXPECTED, 1)]
     assert run_ranks(RANKS, losses_with_gaps, is_read_at_once) == [expected] * RANKS
+
+
+def log_in_a_loop_but_not_on_fillers():
+    data = DataLoader(Dataset(range(RECORDS)), batch_size=BATCH)
+    with prepare(data, network=torch.nn.Identity()) as loader:
+        losses = [loader.step_loss(batch.double().mean()) for _ in range(2) for batch in loader if not loader.filler]
+        return [float(each) for each in losses]
+
+
+def test_a_loop_that_leaves_out_its_fillers_is_told_so():
+    failures = run_ranks(RANKS, log_in_a_loop_but_not_on_fillers, may_fail=True)
+    assert all(each.kind == "EpochwiseError" for each in failures)
+    assert any("also on one that runs a filler" in each.message for each in failures)

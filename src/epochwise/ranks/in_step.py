@@ -95,6 +95,11 @@ class StepChannel:
         for rank, text in enumerate(texts):
             ranks.setdefault(text.rstrip(b"\0").decode(errors="replace"), []).append(rank)
         found = "; ".join(f"{self._group.name(each)} is at {purpose}" for purpose, each in ranks.items())
+        if all(purpose.startswith("step_loss") for purpose in ranks):
+            return EpochwiseError(
+                f"All ranks must call step_loss in the same steps, but {found}. Call it on every rank, also on one "
+                "that runs a filler."
+            )
         return EpochwiseError(
             f"All ranks must run the same BatchNorm layers and global losses in the same order, but {found}. Run every "
             "such layer on every rank, if need be on an empty tensor. That must come from the graph, as x[mask] "
