@@ -159,6 +159,8 @@ class PreparedLoader:
     def step_loss(self, loss: torch.Tensor | float) -> StepLoss | None:
         """Return the mean loss over the samples of all ranks, for logging. Call it on every rank, inside the step.
 
+        A rank that runs a filler must call it too.
+
         The call does not wait for the other ranks. Reading the result does, by `float(...)`, `.item()` or formatting.
 
         Args:
