@@ -19,6 +19,9 @@ from support.ranks import free_port, listens, run_ranks, wait_for
 
 TUTORIALS = sorted((ROOT / "docs").glob("tutorial-*.md"))
 DECIMAL = r"\d+\.\d+"
+# A real process keeps a script's globals until it exits. If they are freed right after the last collective, DDP ends
+# the process group while it holds the GIL, and waits forever for a thread of gloo that needs the GIL.
+KEPT_GLOBALS = []
 
 
 def patched(text, diff):
@@ -60,8 +63,9 @@ def as_main(folder, arguments):
         wait_for(lambda: listens(int(os.environ["MASTER_PORT"])))
     is_module = arguments[0] == "-m"
     sys.argv = arguments[is_module:]
+    run = runpy.run_module if is_module else runpy.run_path
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
+        KEPT_GLOBALS.append(run(sys.argv[0], run_name="__main__"))
     return output.getvalue()
 
 
