@@ -1,4 +1,5 @@
 import gc
+import logging
 import multiprocessing
 import signal
 
@@ -31,6 +32,14 @@ def _same_start():
     set_track_meta(True)
     with SharedCache() as default:
         default.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_observer_fails(caplog):
+    """An observer's error is only logged, so a test would not notice it."""
+    yield
+    errors = [each for each in caplog.get_records("call") if each.levelno == logging.ERROR and each.module == "events"]
+    assert not errors
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Whole epochs, exact ranks and one shared cache for PyTorch-Ignite and MONAI engines."""
 
+from epochwise import watch as _watch  # noqa: F401 (importing it subscribes the observers)
 from epochwise.bundle.workflow import BundleWorkflow
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.cache.shared import SharedCache

@@ -1,0 +1,1 @@
+"""Every format that epochwise stores. No other package knows an old one."""
