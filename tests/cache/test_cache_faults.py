@@ -25,7 +25,7 @@ from monai.data import DataLoader, Dataset
 from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
 from epochwise.cache.shared import handle_of
 from epochwise.cache.store.budget import available_memory
-from epochwise.utils import codec
+from epochwise.formats import codec
 from support.ranks import CONTEXT, run_alone
 from support.toys import Log, logged
 from support.volumes import loading, write_volumes

@@ -12,6 +12,7 @@ from epochwise.engines.counters import Counters
 from epochwise.engines.internals import handlers_on, owner_of
 from epochwise.engines.roles import accumulation_steps
 from epochwise.feed.feed import DataFeed
+from epochwise.formats.position import read_position
 from epochwise.order.position import KEY, PassPosition, Position
 from epochwise.utils.messages import warn
 
@@ -70,7 +71,7 @@ class Checkpoints:
         if not isinstance(state_dict, Mapping):
             return stock_load(state_dict)
         state, saved = self._engine.state, dict(state_dict)
-        position = Position.from_plain(saved.pop(KEY)) if KEY in saved else None
+        position = read_position(saved.pop(KEY)) if KEY in saved else None
         length, iteration = saved.get("epoch_length"), saved.get("iteration")
         # Ignite refuses to load a checkpoint from inside a first pass of unknown length, so make a length up.
         if iteration and length is None:

@@ -13,6 +13,7 @@ from epochwise.feed.journal import Journal, Progress
 from epochwise.feed.opener import Opener
 from epochwise.feed.options import Options, Request, resolve
 from epochwise.feed.run import Role, Run, ranks_of
+from epochwise.formats.position import write_position
 from epochwise.loading.pool import close_all_pools
 from epochwise.order.position import OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
@@ -153,7 +154,7 @@ class DataFeed:
         self.fetcher.replace_data(data)
 
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
-        return replace(position or self.position, epoch_length=self.epoch_length).to_plain()
+        return write_position(replace(position or self.position, epoch_length=self.epoch_length))
 
     def restore(self, position: Position) -> None:
         self.fetcher.close_pass()

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from epochwise.formats.codec import decode, encode
 from epochwise.loading.pinning import with_pinned_batch
 from epochwise.loading.shared_buffers import ReceivedBuffers, Ticket, WorkerBuffers
 from epochwise.sources.tasks import Result
-from epochwise.utils.codec import decode, encode
 from epochwise.utils.messages import causes
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from epochwise.formats.codec import Unstorable, decode, encode
 from epochwise.loading.heap import WorkerHeap
 from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
@@ -24,7 +25,6 @@ from epochwise.loading.parcels import Parcel
 from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, WorkerBuffers
 from epochwise.loading.workers import Workers, process_state
 from epochwise.sources.tasks import Result, Task, Whereabouts
-from epochwise.utils.codec import Unstorable, decode, encode
 from epochwise.utils.messages import EpochwiseError
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none

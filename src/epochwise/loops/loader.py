@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.options import pipeline_request
 from epochwise.feed.run import Role, pass_config, ranks_of
+from epochwise.formats.position import read_position
 from epochwise.loops.epochs import Epochs
 from epochwise.loops.gather import gather
 from epochwise.loops.hazards import Hazards
@@ -23,7 +24,7 @@ from epochwise.loops.networks import remember
 from epochwise.loops.resume import FreeResumer, MetricRows, Resumer, with_networks
 from epochwise.loops.steps import FetchedStep, Loop
 from epochwise.loops.variables import Variables
-from epochwise.order.position import KEY, Position
+from epochwise.order.position import KEY
 from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.saving.checkpointer import checked_arguments
 from epochwise.sources.spec import spec_of
@@ -281,7 +282,7 @@ class PreparedLoader:
         """
         if not isinstance(state_dict, Mapping) or KEY not in state_dict:
             raise ValueError(f"load_state_dict takes what state_dict() returned, got {brief(state_dict)}.")
-        self._epochs.restore(Position.from_plain(state_dict[KEY]))
+        self._epochs.restore(read_position(state_dict[KEY]))
 
     def close(self) -> None:
         """End the workers and the saving of checkpoints. Another `for` starts the workers again."""

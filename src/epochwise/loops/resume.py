@@ -14,6 +14,7 @@ import torch
 from monai.metrics import Cumulative
 
 from epochwise.feed.feed import DataFeed
+from epochwise.formats.position import read_position
 from epochwise.loops.hazards import Hazards
 from epochwise.loops.steps import Loop
 from epochwise.loops.variables import Variables
@@ -100,7 +101,7 @@ class Resumer:
         self._checkpointer.restore_parts(self._loaded)
         self._restore_generators()
         self._note_restored()
-        return Position.from_plain(self._extra["position"])
+        return read_position(self._extra["position"])
 
     def compare_finished_job(self) -> None:
         """Warn if a finished job had other data. No epoch is left, so no step would notice that."""
@@ -184,7 +185,7 @@ class Resumer:
 
     @property
     def _goes_on_in_epoch(self) -> bool:
-        return self._loaded is not None and not Position.from_plain(self._extra["position"]).epoch_done
+        return self._loaded is not None and not read_position(self._extra["position"]).epoch_done
 
     def _note_restored(self) -> None:
         if self._loaded is not None and self._goes_on_in_epoch:

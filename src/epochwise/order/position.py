@@ -1,12 +1,9 @@
 """How far training has come, in a form that any number of ranks can resume from."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from epochwise.order.shards import ShardProgress
 
-FORMAT = 3
 KEY = "epochwise"  # the key of the position in a state dict
 
 Facts = dict[str, object]  # Properties of the data, such as its length. Error messages show the keys.
@@ -71,37 +68,3 @@ class Position:
         self.steps = self.records = self.fillers = 0
         self.skipped = []
         self.own = None
-
-    def to_plain(self) -> dict[str, Any]:
-        """A copy made of the types that `torch.load(weights_only=True)` accepts."""
-        current = vars(self.current) | {"shards": self.current.shards.to_plain()}
-        # The text for a skipped record shows its name, which does not belong in a checkpoint. The log has it.
-        skipped = ["a record that failed before the resume, which that job's log names"] * len(self.skipped)
-        copies = {"shard_sizes": dict(self.shard_sizes), "skipped": skipped, "current": current}
-        own = None
-        if self.own is not None and not self.epoch_done:
-            own = vars(self.own) | {"common": self.own.common.to_plain()}
-        return {"format": FORMAT, **vars(self), **copies, "own": own}
-
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Position":
-        try:
-            fields = dict(plain)
-            version = fields.pop("format")
-            if version > FORMAT:
-                raise ValueError(
-                    f"This checkpoint's position has format {version}, but this epochwise reads up to format "
-                    f"{FORMAT}. Upgrade epochwise."
-                )
-            current = dict(fields["current"])
-            current["shards"] = ShardProgress.from_plain(current["shards"])
-            fields["current"] = PassPosition(**current)
-            fields["skipped"] = list(fields.get("skipped", ()))
-            if own := fields.get("own"):
-                fields["own"] = OwnProgress(own["rank"], own["ranks"], cls.from_plain(own["common"]))
-            return cls(**{"rank_seeds": version > 1, "seeds_by_names": version < 3} | fields)
-        except (KeyError, TypeError) as error:
-            raise ValueError(
-                f"This checkpoint's 'epochwise' entry is damaged ({error!r}). Load another checkpoint, or delete "
-                "the entry to start the epoch again."
-            ) from error

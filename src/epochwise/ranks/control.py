@@ -13,11 +13,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from epochwise.formats.codec import decode, encode
 from epochwise.ranks.deadlock import detector
 from epochwise.ranks.rounds import Round, start_round
 from epochwise.ranks.sockets import LARGEST_ROW, Delivery, Mesh, connect_locally
 from epochwise.ranks.waits import exchanging
-from epochwise.utils.codec import decode, encode
 from epochwise.utils.distributed import Progress, disconnect, is_broken
 from epochwise.utils.messages import EpochwiseError, name_ranks
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from epochwise.formats.codec import byte_view, raw_bytes
 from epochwise.ranks.control import ControlGroup
-from epochwise.utils.codec import byte_view, raw_bytes
 from epochwise.utils.messages import EpochwiseError
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from epochwise.cache.crops.label_index import LabelIndex, Voxels
 from epochwise.cache.crops.narrow import widened
 from epochwise.cache.crops.stand_in import StandIn
 from epochwise.cache.crops.views import ViewCropper
-from epochwise.utils.codec import Narrowed
+from epochwise.formats.codec import Narrowed
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain, times_written, with_meta, without_voxels
 from epochwise.utils.walk import replaced

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from monai.data import MetaTensor
 
-from epochwise.utils.codec import Narrowed
+from epochwise.formats.codec import Narrowed
 from epochwise.utils.tensors import plain, with_meta
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64, torch.int32: torch.int32, torch.int64: torch.int64}

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from epochwise.formats.codec import raw_bytes
 from epochwise.utils.code import qualified
-from epochwise.utils.codec import raw_bytes
 
 _LITERALS = frozenset({str, int, float, bool, complex, type(None), type(...), range, slice})
 _SAMPLE = 256

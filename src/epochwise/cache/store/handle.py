@@ -14,7 +14,7 @@ from epochwise.cache.keys.describe import digest
 from epochwise.cache.store import connections
 from epochwise.cache.store.budget import Budget, OverBudget
 from epochwise.cache.store.folder import Store
-from epochwise.utils.codec import Damaged, Unstorable, decode, encode
+from epochwise.formats.codec import Damaged, Unstorable, decode, encode
 from epochwise.utils.distributed import has_group
 from epochwise.utils.messages import Once, is_collecting, warn
 
