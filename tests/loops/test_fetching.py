@@ -88,6 +88,16 @@ def test_a_thread_that_loads_does_not_disturb_the_draws_of_a_step():
         assert gap(found, expected) < 1e-9
 
 
+@pytest.mark.parametrize("epoch_of", [lambda loader: loader.steps(), lambda loader: loader])
+def test_a_step_may_wait_for_the_prefetcher_of_another_loader(epoch_of):
+    validation, counts = numbers(uneven="free"), []
+    for step in ThreadBuffer(numbers(4).steps()):
+        with step:
+            fetched = ThreadBuffer(epoch_of(validation))
+            counts.append(len(list(fetched) if fetched.src is validation else run(fetched)))
+    assert counts == [5, 5]
+
+
 def test_one_rank_is_told_of_a_prefetcher_if_its_dropout_depends_on_the_step():
     network = nn.Sequential(nn.Dropout(), nn.Linear(3, 1))
     batches = ahead(prepare(DataLoader(torch.ones(6, 3), batch_size=2), network=network, invariant=True))

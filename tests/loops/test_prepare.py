@@ -186,7 +186,8 @@ def break_before_the_forward_pass(who):
 def test_a_break_before_the_forward_pass_is_an_error_unless_all_ranks_do_it():
     assert run_ranks(2, break_before_the_forward_pass, [0, 1]) == [6, 6]
     for failure in run_ranks(2, break_before_the_forward_pass, [1], may_fail=True, seconds=30):
-        assert "rank 1 failed. It left the loop before its forward pass" in failure.message
+        assert "rank 0: stuck in DDP" in failure.message
+        assert "Break on all ranks" in failure.message
 
 
 def fail_in_the_body(when, guarded):

@@ -35,7 +35,7 @@ from epochwise.step.running import uncompiled
 from epochwise.step.sharding import _parameter_groups
 from epochwise.step.weights import batch_norms
 from epochwise.utils.batches import outside_worker
-from epochwise.utils.distributed import has_exited, job_store, progress_of, users_groups
+from epochwise.utils.distributed import has_exited, job_store
 from epochwise.utils.tensors import times_written
 from support.ranks import rank, run_alone, run_ranks, wait_for
 from support.toys import echo, model
@@ -250,22 +250,6 @@ def test_torch_notes_each_call_of_manual_seed():
     assert all(new is old for new, old in zip(_latest_seeding(), before))
     torch.manual_seed(torch.initial_seed())
     assert any(new is not old for new, old in zip(_latest_seeding(), before))
-
-
-def count_collectives():
-    def begun():
-        return [each.begun for each in progress_of(users_groups()).values()]
-
-    (before,) = begun()
-    dist.barrier()
-    assert not has_exited(1 - rank())
-    after = begun()
-    dist.barrier()
-    return after == [before + 1]
-
-
-def test_a_process_group_counts_its_collectives():
-    assert run_ranks(2, count_collectives) == [True, True]
 
 
 SIDE_EFFECTS = """

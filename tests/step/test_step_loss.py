@@ -1,10 +1,8 @@
-"""`state.step_loss` costs no message while nobody reads it, and one rank alone may read it at any time."""
+"""One rank alone may read `state.step_loss`, at any time."""
 
 import contextlib
-import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -13,8 +11,7 @@ import torch.distributed as dist
 from ignite.engine import Engine, Events
 from monai.data import DataLoader, Dataset
 
-from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
-from epochwise.engines.adapter import control_of
+from epochwise import PipelineHandler, ResumeHandler, prepare
 from support.ranks import rank, run_ranks, world
 from support.toys import chunks
 
@@ -46,23 +43,17 @@ def collected_by(engine):
 
 def read_after_the_job(ending, folder):
     engine = averaging_engine(*[ResumeHandler(folder, every=4, parts={})] * (ending == "checkpoints"))
-    losses, rounds = collected_by(engine), []
-    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: rounds.append(control_of(engine).in_step.rounds))
+    losses = collected_by(engine)
     if ending == "terminate":
         engine.add_event_handler(Events.ITERATION_COMPLETED(once=5), engine.terminate)
     run(engine, epochs=2)
     dist.destroy_process_group()
-    messages = [later - earlier for earlier, later in pairwise(rounds)]
-    return [float(each) for each in losses], messages, control_of(engine).has_asked
+    return [float(each) for each in losses]
 
 
 @pytest.mark.parametrize(("ending", "steps"), [("whole", 2 * STEPS), ("checkpoints", 2 * STEPS), ("terminate", 5)])
-def test_losses_that_are_read_only_after_the_job_are_not_sent_in_its_steps(tmp_path, ending, steps):
-    for losses, messages, has_asked in run_ranks(RANKS, read_after_the_job, ending, tmp_path):
-        assert losses == (EXPECTED * 2)[:steps]
-        assert not has_asked
-        meetings = {STEPS, *(range(4, steps, 4) if ending == "checkpoints" else ())}
-        assert {number for number, count in enumerate(messages, 1) if count} <= meetings
+def test_losses_can_be_read_after_the_job(tmp_path, ending, steps):
+    assert run_ranks(RANKS, read_after_the_job, ending, tmp_path) == [(EXPECTED * 2)[:steps]] * RANKS
 
 
 def log_and_then_meet(first, in_a_thread):
@@ -122,31 +113,11 @@ def wait_for_a_rank_that(does):
     run(engine)
 
 
-@pytest.mark.parametrize(("does", "message"), [("dies", "Lost contact"), ("is stuck", "to answer for step_loss")])
+@pytest.mark.parametrize(("does", "message"), [("dies", "Lost contact"), ("is stuck", "in step_loss in step 3")])
 def test_a_read_that_no_rank_will_answer_is_an_error(does, message):
     reader, _ = run_ranks(2, wait_for_a_rank_that, does, may_fail=True)
     assert reader.kind == "EpochwiseError"
     assert message in reader.message
-
-
-def read_in_a_forked_process():
-    engine, context = averaging_engine(), multiprocessing.get_context("fork")
-    messages = context.SimpleQueue()
-
-    def read():
-        with pytest.raises(EpochwiseError) as raised:
-            float(engine.state.step_loss)
-        messages.put(str(raised.value))
-
-    engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: context.Process(target=read).start())
-    run(engine)
-    return messages.get(), float(engine.state.step_loss)
-
-
-def test_a_forked_process_cannot_ask_and_does_no_harm():
-    for message, last in run_ranks(RANKS, read_in_a_forked_process):
-        assert "before you start that process" in message
-        assert last == EXPECTED[-1]
 
 
 def keep_histories(folder, crash_at):

@@ -26,7 +26,6 @@ from epochwise.feed.feed import DataFeed
 from epochwise.feed.run import pass_config, ranks_of
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import ControlGroup
-from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.headroom import with_headroom
 from epochwise.step.running import Running
@@ -217,7 +216,7 @@ class Adapter:
         if not self._loss_seen:
             self._require_no_loss()
         if feed.run.role.trains:
-            vars(self._engine.state)["step_loss"] = feed.run.losses.keep(loss, step)
+            vars(self._engine.state)["step_loss"] = feed.run.losses.send(loss, step)
         return output
 
     def fail(self, error: BaseException) -> BaseException | None:
@@ -281,7 +280,6 @@ class Adapter:
     def _started(self, fire: Fire) -> None:
         engine, feed, state = self._engine, self.feed, self._engine.state
         self.end_run()
-        watch_this_thread()
         introduction = Introduction(ranks_of(feed.options))
         control = feed.meet(introduction.while_waiting)
         introduction.finish(control)
@@ -293,7 +291,6 @@ class Adapter:
         feed.start_at(state.iteration)
         if not shows_loss(engine):
             self._require_no_loss()
-        run.watchdog.nesting = internals.nesting
         self.counters.begin_run()
         self.counters.read_users_length(run.options.epoch_length, state.dataloader)
         config = pass_config(run.options, feed.position, role.uneven)
@@ -391,7 +388,6 @@ class Adapter:
     def _terminated(self, fire: Fire) -> None:
         if not self.feed.run.in_lockstep and self.feed.run.control.ranks > 1:
             self._close_epoch()  # The other ranks will wait for this one at the end of the epoch.
-        self.feed.run.losses.add_up_kept()
         fire()
 
     def _close_epoch(self) -> int:
@@ -403,7 +399,6 @@ class Adapter:
             if self.epoch.is_over and not stop_of(engine) and engine.state.iteration != engine.state.max_iters:
                 self._hooks.steps_done()
             self._stops = self.epoch.end(stop_of(engine), needs_steps=engine.state.max_iters is not None)
-            self.feed.run.losses.add_up_kept()
             if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
                 set_stop(engine, self._stops)
             vars(engine.state)["data_report"] = self.epoch.report

@@ -1,7 +1,6 @@
 """The private parts of Ignite's `Engine` that epochwise uses. Only instances are changed, never a class of Ignite's."""
 
 import functools
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -10,7 +9,6 @@ from typing import Any
 from ignite.engine import Engine
 
 from epochwise.utils.code import closure_values, global_values
-from epochwise.utils.frames import frame_of
 
 Fire = Callable[[], None]
 
@@ -49,13 +47,6 @@ def step_values(engine: Engine) -> list[Any]:
 def own_step(engine: Engine) -> Any:
     """The step function that the engine was given. None if it is a method of the engine."""
     return getattr(engine._process_function, "__wrapped__", None)
-
-
-def nesting(thread: int) -> int:
-    """How many engines run inside each other in a thread."""
-    innermost = frame_of(thread)
-    stack = traceback.walk_stack(innermost) if innermost else ()
-    return sum(frame.f_code is Engine.run.__code__ for frame, _ in stack)
 
 
 def enter_epoch(engine: Engine, batches: Iterator[Any], steps_done: int) -> None:

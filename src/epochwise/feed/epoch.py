@@ -104,7 +104,7 @@ class Epoch:
         With `retries`, a step that raises before any optimizer has begun does not count, so a resume runs it again.
         """
         self.journal.catch_up()
-        self.run.watchdog.step_began = time.monotonic()
+        self.run.activity.step_began = time.monotonic()
         running = None
         has_failed = True
         try:
@@ -113,7 +113,7 @@ class Epoch:
             has_failed = False
             self._note_draws(running)
         finally:
-            self.run.watchdog.step_began = None
+            self.run.activity.step_began = None
             if running is not None:
                 will_retry = retries and has_failed and not running.optimizers
                 if not will_retry:
@@ -184,10 +184,7 @@ class Epoch:
             run.control.post([0 if was_over else StopRequest.END_EPOCH])
         if not was_over:
             self.cut_short()
-        sent = self._send_ending(0 if was_over else StopRequest.END_EPOCH, has_left=True)
-        if run.in_lockstep:
-            run.control.go_on_without(sent)
-        return sent
+        return self._send_ending(0 if was_over else StopRequest.END_EPOCH, has_left=True)
 
     @property
     def _status_follows(self) -> bool:

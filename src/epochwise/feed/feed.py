@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from epochwise.feed.epoch import Epoch
@@ -17,10 +17,15 @@ from epochwise.formats.position import write_position
 from epochwise.loading.pool import close_all_pools
 from epochwise.order.position import OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
-from epochwise.ranks.deadlock import take_verdict
 from epochwise.ranks.roll_call import roll_call
 from epochwise.utils.distributed import gloo_groups, has_group, is_broken, users_groups
+from epochwise.utils.events import emit
 from epochwise.utils.messages import summary
+
+
+@dataclass(frozen=True)
+class FeedInUse:
+    """A script has set up an engine or a loader, or is about to run one."""
 
 
 class DataFeed:
@@ -56,9 +61,11 @@ class DataFeed:
             )
         self.options = resolve([*self.requests, request])
         self.requests.append(request)
+        emit(FeedInUse())
 
     def meet(self, meanwhile: Callable[[float], None] | None = None) -> ControlGroup:
         members = ranks_of(self.options)
+        emit(FeedInUse())
         if not has_group() and not self.options.local and (size := os.environ.get("WORLD_SIZE", "1")) != "1":
             self.opener.once.warn(
                 f"WORLD_SIZE is {size}, but there is no process group, so each process runs on all the records. Call "
@@ -168,14 +175,15 @@ class DataFeed:
 
         If another rank's failure or a deadlock caused `error`, return an error that says so.
         """
-        verdict = take_verdict() if isinstance(error, Exception) else None
         control, self.control = self.control, None
         self.close()
         if control is None or control.ranks == 1:
-            return verdict
+            return None
         close_all_pools()
         lost_peer = type(error) is RuntimeError and has_group() and any(map(is_broken, gloo_groups(users_groups())))
-        explained = verdict or (control.failure() if lost_peer else None)
+        # Whatever the user's code has made of an interrupted wait, the interruption is the cause.
+        was_interrupted = isinstance(error, Exception) and control.interruption not in (None, error)
+        explained = control.failure() if lost_peer or was_interrupted else None
         control.leave(summary(explained or error), patient=not lost_peer)
         return explained
 

@@ -95,7 +95,7 @@ class Fetcher:
 
     def begin_epoch(self, epoch: Fetching) -> None:
         if self.state is PassState.OPEN:
-            self.open_pass.go_on_with(epoch.run.watchdog, epoch.control, syncs_each_step=epoch.syncs_each_step)
+            self.open_pass.go_on_with(epoch.run.activity, epoch.control, syncs_each_step=epoch.syncs_each_step)
             epoch.summary = self.open_pass.summary
 
     def following(self, number: int) -> PassPosition:
@@ -179,7 +179,7 @@ class Fetcher:
         with self._opener.once.filtering():
             config = self._own_order.settle(spec, config, epoch.control, together=run.in_lockstep or not run.has_read)
             run.has_read = True
-            batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, run.watchdog)
+            batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, run.activity)
             opened = Pass(batches, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
         self._pass = opened
         self.state = PassState.OPEN

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from epochwise.feed.sameness import Sameness
 from epochwise.loading.reader import BatchReader
-from epochwise.loading.stall import Watchdog
+from epochwise.loading.stall import Activity
 from epochwise.order.position import Facts
 from epochwise.order.steps import Batch
 from epochwise.ranks.control import ControlGroup
@@ -31,11 +31,11 @@ class EpochCounts:
 
 @dataclass
 class TimedBatches:
-    """A reader's batches. Each wait for one is timed, and watched for stalls by the current run's watchdog."""
+    """A reader's batches. Each wait for one is timed, and noted in the current run's activity."""
 
     reader: BatchReader
     once: Once
-    watchdog: Watchdog
+    activity: Activity
     seconds: float = 0.0
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class TimedBatches:
 
     def __next__(self) -> Batch:
         began = time.perf_counter()
-        with self.once.filtering(), self.watchdog.loading(self.reader):
+        with self.once.filtering(), self.activity.loading(self.reader):
             batch = next(self._batches, None)
         self.seconds += time.perf_counter() - began
         if batch is None:
@@ -108,9 +108,9 @@ class Pass:
         if self.summary.sameness is not None and self.lockstep.control.ranks > 1:
             self.lockstep.compares = not self.summary.sameness.at_first_step(self.cursor.survey)
 
-    def go_on_with(self, watchdog: Watchdog, control: ControlGroup, *, syncs_each_step: bool) -> None:
+    def go_on_with(self, activity: Activity, control: ControlGroup, *, syncs_each_step: bool) -> None:
         """Carry the open pass into another epoch, which may belong to another run."""
-        self.batches.watchdog = watchdog
+        self.batches.activity = activity
         if self.lockstep.control.ranks > 1 and self.lockstep.control is not control:
             self.lockstep.move_to(control)
         self.lockstep.syncs_each_step = syncs_each_step

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from epochwise.feed.options import Options
-from epochwise.loading.stall import Watchdog
+from epochwise.loading.stall import Activity
 from epochwise.order.position import Position
 from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup
@@ -27,6 +27,7 @@ from epochwise.step.sharding import fsdp_modules, kept_whole
 from epochwise.step.step_loss import LossChannel
 from epochwise.step.weights import ddp_groups
 from epochwise.utils.distributed import device_group, gloo_groups, has_group
+from epochwise.utils.events import during
 from epochwise.utils.messages import EpochwiseError, Once
 
 
@@ -67,6 +68,11 @@ def pass_config(options: Options, position: Position, uneven: str) -> PassConfig
     )
 
 
+@dataclass(frozen=True)
+class RunOpen:
+    run: "Run"
+
+
 class Run:
     """One call of an engine's `run`, or one `for` over a prepared loader."""
 
@@ -88,9 +94,8 @@ class Run:
         channel = StepChannel(control.in_step or control, device_group(options.group) if self.in_lockstep else None)
         setting = Setting(role.name, role.networks, channel, once, role.uneven, self.in_lockstep, options.invariant)
         self.effects = Effects(setting)
-        self.losses = LossChannel(channel, control, shared=self.in_lockstep)
-        limits = (options.warn_after, options.abort_after) if options.reports_stalls else (None, None)
-        self.watchdog = Watchdog(*limits, control, logger)
+        self.losses = LossChannel(channel, shared=self.in_lockstep)
+        self.activity = Activity()
         self._closing = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._closing.close)
         self.close.atexit = False
@@ -131,14 +136,10 @@ class Run:
         return next(seed for seed in (explicit, saved_seed, default_seed) if seed is not None)
 
     def start(self, evaluated: tuple[torch.nn.Module, ...], control: ControlGroup) -> None:
-        """Start the watchdog.
-
-        If ranks are not in lockstep, keep DDP and FSDP2 from syncing the `evaluated` networks.
-        """
-        self.watchdog.start()
-        self._closing.callback(self.watchdog.stop)
+        """Open the run. If ranks are not in lockstep, keep DDP and FSDP2 from syncing the `evaluated` networks."""
+        # The reference is weak, because a run is closed when it is dropped.
+        self._closing.enter_context(during(RunOpen(weakref.proxy(self))))
         self._closing.callback(self.effects.close)
-        self._closing.callback(self.losses.close)
         if not self.in_job or self.in_lockstep:
             return
         if control.ranks > 1:

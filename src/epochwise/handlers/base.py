@@ -7,7 +7,6 @@ from ignite.engine import Engine
 from epochwise.cache.shared import default_cache
 from epochwise.engines.adapter import adapter_of
 from epochwise.feed.options import Request
-from epochwise.ranks.deadlock import watch_this_thread
 
 
 class Handler:
@@ -27,4 +26,3 @@ class Handler:
         if feed.options.caches:
             vars(engine.state)["runtime_cache"] = feed.options.own_cache or default_cache()
         self._engine = weakref.ref(engine)
-        watch_this_thread()

@@ -23,7 +23,7 @@ from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.parcels import Parcel
 from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, WorkerBuffers
-from epochwise.loading.workers import Workers, process_state
+from epochwise.loading.workers import StackOf, Workers, process_state
 from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.messages import EpochwiseError
 
@@ -76,7 +76,7 @@ class ProcessWorkers(Workers):
     def whereabouts(self, worker: int) -> Whereabouts:
         return Whereabouts(self._slots[worker * _SLOTS + 1 : (worker + 1) * _SLOTS])
 
-    def describe(self, worker: int) -> tuple[str, str]:
+    def describe(self, worker: int, stack_of: StackOf) -> tuple[str, str]:
         pid = self._slots[worker * _SLOTS]
         if not pid:
             return f"worker {worker}, which has not finished starting", ""

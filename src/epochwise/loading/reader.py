@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -53,11 +53,11 @@ class BatchReader:
                 warn(note)
             yield result
 
-    def stall_report(self) -> str:
+    def stall_report(self, stack_of: Callable[[int], str]) -> str:
         worker = self._received % self.workers.count
         if (doing := self.cursor.doing(self.workers.whereabouts(worker))) is None:
-            return f"the training process is waiting for the source's next record.\n{self.workers.callers_stack()}"
-        who, stack = self.workers.describe(worker)
+            return f"the training process is waiting for the source's next record.\n{stack_of(self.workers.caller)}"
+        who, stack = self.workers.describe(worker, stack_of)
         return f"{who} is {doing}.\n{stack}"
 
     def _batch_of(self, delivery: Delivery) -> Batch:

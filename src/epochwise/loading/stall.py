@@ -1,22 +1,13 @@
-"""Stall reports, which say who is stuck, on what, and where. A thread does the watching, so steps cost no more."""
+"""What a run is waiting for, so that other threads can see when it is late."""
 
 import contextlib
-import logging
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Iterator
 
-from epochwise.loading.rank_watch import RankWatch
 from epochwise.loading.reader import BatchReader
-from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError
 
-# This signal is ignored by default, so one that comes late does no harm.
-_WAKE_SIGNAL = getattr(signal, "SIGURG", None)
-_LONGEST_TICK = 3.0
-_watching: list["Watchdog"] = []
 _waits: dict[int, float] = {}  # by thread: since when it waits for a batch
 
 
@@ -25,168 +16,24 @@ def waits_for_data_since(thread: int) -> float | None:
     return _waits.get(thread)
 
 
-class _Limits:
-    """Says when a wait has gone on for too long."""
-
-    def __init__(self, warn_after: float | None, abort_after: float | None) -> None:
-        self.abort_after = abort_after
-        self.shortest = min((limit for limit in (warn_after, abort_after) if limit is not None), default=None)
-        self._warn_after = warn_after
-        self._reported: tuple[float, int] = (0.0, 0)  # which wait, and how many times
-
-    def must_abort(self, waited: float) -> bool:
-        return self.abort_after is not None and waited >= self.abort_after
-
-    def is_warning_due(self, since: float, waited: float) -> bool:
-        """One wait is reported after `warn_after`, then after twice that, four times that, and so on."""
-        times = self._reported[1] if self._reported[0] == since else 0
-        if self._warn_after is None or waited < self._warn_after * 2**times:
-            return False
-        self._reported = since, times + 1
-        return True
-
-
-class _Waker:
-    """Interrupts the main thread with a signal, as it may be stuck in the user's own code."""
-
+class Activity:
     def __init__(self) -> None:
-        self._old_handler: Callable[[int, FrameType | None], object] | int | None = None
-        self._is_installed = False
-
-    def install(self, handler: Callable[[int, FrameType | None], None]) -> None:
-        if _WAKE_SIGNAL is not None and _in_main_thread():
-            self._old_handler = signal.signal(_WAKE_SIGNAL, handler)
-            self._is_installed = True
-
-    def remove(self) -> None:
-        if self._is_installed and _WAKE_SIGNAL is not None and _in_main_thread():
-            signal.signal(_WAKE_SIGNAL, self._old_handler or signal.SIG_DFL)
-            self._is_installed = False
-
-    def wake(self) -> None:
-        if self._is_installed and _WAKE_SIGNAL is not None:
-            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
-
-
-class Watchdog:
-    """Watches one run. Only waiting counts, never the time that steps and handlers take."""
-
-    def __init__(
-        self, warn_after: float | None, abort_after: float | None, control: ControlGroup, logger: logging.Logger
-    ) -> None:
-        # Says how many runs are open inside each other in a thread.
-        self.nesting: Callable[[int], int] = lambda thread: len(_watching)
         self.step_began: float | None = None
-        self._control = control
-        self._logger = logger
-        self._limits = _Limits(warn_after, abort_after)
-        self._ranks = RankWatch(control)
-        self._waker = _Waker()
-        self._loading: tuple[BatchReader, float] | None = None  # Whose batch is awaited, and since when.
-        self._verdict: EpochwiseError | None = None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(
-            target=self._watch, args=(threading.get_ident(),), name="epochwise-watchdog", daemon=True
-        )
-
-    def start(self) -> None:
-        if self._limits.shortest is None:
-            return
-        if self._limits.abort_after is not None:
-            self._waker.install(self._on_wake)
-        self._thread.start()
-        _watching.append(self)
-
-    def stop(self) -> None:
-        self._stopping.set()
-        if self in _watching:
-            _watching.remove(self)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
-        self._waker.remove()
+        self.awaited: tuple[BatchReader, float] | None = None  # whose batch is awaited, and since when
+        self.timeout: EpochwiseError | None = None  # It is set once a wait has lasted longer than `abort_after`.
 
     @contextlib.contextmanager
     def loading(self, reader: BatchReader) -> Iterator[None]:
-        """Wrap a wait for data. If the watchdog aborts the wait, its report replaces whatever error that caused."""
-        began = time.monotonic()
-        self._loading = reader, began
-        _waits[threading.get_ident()] = began
+        """Wrap a wait for data. If the wait is aborted, `timeout` replaces whatever error that caused."""
+        began = _waits[threading.get_ident()] = time.monotonic()
+        self.awaited = reader, began
         try:
             yield
         except Exception:
-            if self._verdict is None:
+            if self.timeout is None:
                 raise
         finally:
-            self._loading = None
+            self.awaited = None
             _waits.pop(threading.get_ident(), None)
-        if self._verdict is not None:
-            raise self._verdict from None
-
-    def _on_wake(self, *_: object) -> None:
-        if self._verdict is not None and self._loading is not None:
-            raise self._verdict
-
-    def _watch(self, watched_thread: int) -> None:
-        limit = self._limits.shortest
-        assert limit is not None
-        while not self._stopping.wait(min(limit / 4, _LONGEST_TICK)):
-            # The training thread moves on meanwhile, and the store is gone once the rank that serves it exits.
-            with contextlib.suppress(RuntimeError, LookupError):
-                self._look(limit, watched_thread)
-
-    def _look(self, limit: float, watched_thread: int) -> None:
-        loading, waiting, stepping = self._loading, self._control.waiting_since, self.step_began
-        now = time.monotonic()
-        if loading is not None:
-            reader, began = loading
-            began = max(began, reader.last_result_at)  # A resume may discard many batches in one wait.
-            if self._control.ranks > 1:
-                self._ranks.publish(is_late=now - began > limit / 2, nesting=self.nesting(watched_thread))
-            self._look_at_loading(reader, began, now - began)
-        elif self._control.ranks > 1:
-            nesting = self.nesting(watched_thread)
-            self._ranks.publish(is_late=False, nesting=nesting)
-            if (since := waiting or stepping) and now - since >= limit:
-                self._look_at_ranks(since, now - since, waiting=waiting is not None, nesting=nesting)
-
-    def _look_at_loading(self, reader: BatchReader, since: float, waited: float) -> None:
-        abort = self._limits.must_abort(waited)
-        if not (abort or self._limits.is_warning_due(since, waited)):
-            return
-        if self._verdict is None:
-            if not self._still_loads(since):
-                return
-            report = f"{self._me} has waited {waited:.1f} s for a batch: {reader.stall_report()}"
-            if not self._still_loads(since):  # The report takes time, in which the batch may have come.
-                return
-            if not abort:
-                self._logger.warning(f"epochwise: {report}")
-                return
-            self._verdict = EpochwiseError(
-                f"Loading stalled for longer than abort_after={self._limits.abort_after:g}. {report}"
-            )
-        reader.workers.abort()
-        self._waker.wake()
-
-    def _still_loads(self, since: float) -> bool:
-        loading = self._loading
-        return loading is not None and loading[1] <= since
-
-    def _look_at_ranks(self, since: float, waited: float, *, waiting: bool, nesting: int) -> None:
-        awaited = self._ranks.awaited(waiting=waiting, nesting=nesting)
-        names = self._ranks.names(awaited)
-        report = f"{self._me} has waited {waited:.1f} s for {names}."
-        if names and self._limits.is_warning_due(since, waited):
-            self._logger.warning(f"epochwise: {report}")
-        if waiting and awaited.silent and self._limits.must_abort(waited):
-            self._control.interruption = EpochwiseError(
-                f"Stalled for longer than abort_after={self._limits.abort_after:g}. {report}"
-            )
-
-    @property
-    def _me(self) -> str:
-        return self._control.name([self._control.rank])
-
-
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+        if self.timeout is not None:
+            raise self.timeout from None

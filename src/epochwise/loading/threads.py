@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from epochwise.loading.items import TRACK_META_RACE
 from epochwise.loading.job import Job
-from epochwise.loading.workers import Workers, run_here, stack_of
+from epochwise.loading.workers import StackOf, Workers, run_here
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.code import mentions
@@ -62,8 +62,8 @@ class ThreadWorkers(Workers):
     def whereabouts(self, worker: int) -> Whereabouts:
         return self._jobs[worker].whereabouts
 
-    def describe(self, worker: int) -> tuple[str, str]:
-        return f"worker {worker} (a thread)", stack_of(self._threads[worker].ident)
+    def describe(self, worker: int, stack_of: StackOf) -> tuple[str, str]:
+        return f"worker {worker} (a thread)", stack_of(self._threads[worker].ident or 0)
 
     def abort(self) -> None:
         # A thread cannot be killed, so it is left behind. As a daemon, it does not keep the process alive.

@@ -1,15 +1,15 @@
 """The base class of all kinds of workers. By itself it loads in the calling thread, as with `num_workers=0`."""
 
 import os
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import get_ident
 
 from epochwise.loading.job import Job
 from epochwise.loading.pinning import with_pinned_batch
 from epochwise.sources.tasks import Result, Task, Whereabouts
-from epochwise.utils.frames import frame_of
+
+StackOf = Callable[[int], str]  # from a thread's id to the text of its stack
 
 
 class Workers:
@@ -20,7 +20,7 @@ class Workers:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._thread = get_ident()
+        self.caller = get_ident()
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
         """The results, in the order of the tasks."""
@@ -29,12 +29,9 @@ class Workers:
     def whereabouts(self, worker: int) -> Whereabouts:
         return self.job.whereabouts
 
-    def describe(self, worker: int) -> tuple[str, str]:
+    def describe(self, worker: int, stack_of: StackOf) -> tuple[str, str]:
         """For a stall report: who this worker is, and its stack."""
-        return f"the training process itself (pid {os.getpid()}{process_state(os.getpid())})", self.callers_stack()
-
-    def callers_stack(self) -> str:
-        return stack_of(self._thread)
+        return f"the training process itself (pid {os.getpid()}{process_state(os.getpid())})", stack_of(self.caller)
 
     def abort(self) -> None:
         """Called from another thread when loading has stalled: do not wait for the workers again."""
@@ -52,11 +49,6 @@ def run_here(job: Job, task: Task) -> Result:
     """Run a task in a thread of the training process, and pin its batch, which a worker process could not do."""
     result = job.run(task)
     return with_pinned_batch(result) if job.pins else result
-
-
-def stack_of(thread: int | None) -> str:
-    frame = frame_of(thread or 0)
-    return "".join(traceback.format_stack(frame, limit=20)) if frame else ""
 
 
 def process_state(pid: int) -> str:

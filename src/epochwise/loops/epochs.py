@@ -24,6 +24,8 @@ from epochwise.order.position import Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup, blame_everywhere
 from epochwise.ranks.roll_call import side_group
+from epochwise.step.running import open_steps
+from epochwise.utils.generators import Turn, own_turn
 from epochwise.utils.messages import EpochwiseError, summary
 
 _SECONDS_FOR_A_PREFETCHER = 5.0
@@ -186,7 +188,16 @@ class Epochs:
             start = first if run.in_lockstep else replace(start, shard_sizes=first.shard_sizes)
         run.start(self._evaluated(role, control) if run.in_job and not run.in_lockstep else (), control)
         epoch = feed.begin_epoch(start, syncs_each_step=not fetches_ahead, ahead_on=control if fetches_ahead else None)
-        return Loop(epoch, self, self.watch)
+        return Loop(epoch, self, self.watch, self._turn())
+
+    def _turn(self) -> Turn:
+        """The lock by which an epoch's loading and steps take turns at the global generators.
+
+        An epoch that begins inside another loader's step, as a validation may, cannot wait for that step to end.
+        """
+        if self.open:
+            return self.open[-1].turn
+        return threading.RLock() if open_steps() else own_turn()
 
     def _side_group(self, control: ControlGroup) -> ControlGroup:
         deadline = time.monotonic() + _SECONDS_FOR_A_PREFETCHER

@@ -25,7 +25,6 @@ from epochwise.loops.resume import FreeResumer, MetricRows, Resumer, with_networ
 from epochwise.loops.steps import FetchedStep, Loop
 from epochwise.loops.variables import Variables
 from epochwise.order.position import KEY
-from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.saving.checkpointer import checked_arguments
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
@@ -94,7 +93,6 @@ class PreparedLoader:
         role = self._role()
         if not self._feed.options.local:
             remember(role.networks)
-        watch_this_thread()
         # Presharded ranks need a collective to count the steps. Do it now, as `len` may be called on one rank alone.
         self._agreed_steps = [_step_count(self._feed, role.uneven)] if self._feed.options.presharded else []
 

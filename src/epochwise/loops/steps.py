@@ -15,9 +15,8 @@ from epochwise.loops.watch import Watch, out_of_step
 from epochwise.order.position import Position
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import wait_until
-from epochwise.ranks.deadlock import watch_this_thread
 from epochwise.step.running import Running
-from epochwise.utils.generators import own_turn
+from epochwise.utils.generators import Turn, loading_in
 from epochwise.utils.messages import EpochwiseError
 
 _SECONDS_FOR_AN_ANSWER = 1.0
@@ -84,8 +83,9 @@ class Loop:
     With `epoch.fetches_ahead`, one thread may iterate over `steps` while another runs them.
     """
 
-    def __init__(self, epoch: Epoch, owner: Owner, watch: Watch) -> None:
+    def __init__(self, epoch: Epoch, owner: Owner, watch: Watch, turn: Turn) -> None:
         self.epoch = epoch
+        self.turn = turn
         self.running: Running | None = None
         self.seen: Seen = []
         self.lacks_steps = False  # whether it resumed from a checkpoint that did not hold the earlier `seen`
@@ -177,8 +177,6 @@ class Loop:
     def begin_step(self, step: Step, number: int, *, is_last: bool) -> None:
         self._require_turn(number)
         self._running_thread = threading.get_ident()
-        if self.epoch.fetches_ahead:
-            watch_this_thread()
         with self._changing():
             self._arrive()
             if self._agree():
@@ -195,7 +193,7 @@ class Loop:
                 # Send the counts now, because the loop may read the report without asking for another batch.
                 self.epoch.send_counts()
             if self.epoch.fetches_ahead:
-                self._open_step.enter_context(own_turn())
+                self._open_step.enter_context(self.turn)
             self.running = self._open_step.enter_context(self.epoch.running(step))
             self._open_step.enter_context(self._watch.step(self.running))
             if not step.filler:
@@ -278,7 +276,8 @@ class Loop:
                 return None
             self._fetching_thread = threading.get_ident()
             try:
-                step = self.epoch.fetch()
+                with loading_in(self.turn):
+                    step = self.epoch.fetch()
             except EpochwiseError:
                 if self.epoch.fetches_ahead and self.epoch.fetching.control.has_lost_a_member():
                     return None

@@ -63,7 +63,6 @@ class Step:
     skipped: list[str]  # the records that failed to load, on any rank
     last: bool  # whether this is the last step of the pass
     empty_after: int  # steps that follow, but in which no rank holds anything
-    loss_is_read: bool  # whether any rank has asked for the loss of an earlier step
 
     @property
     def is_empty(self) -> bool:

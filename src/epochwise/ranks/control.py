@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,11 +15,10 @@ import torch
 import torch.distributed as dist
 
 from epochwise.formats.codec import decode, encode
-from epochwise.ranks.deadlock import detector
 from epochwise.ranks.rounds import Round, start_round
 from epochwise.ranks.sockets import LARGEST_ROW, Delivery, Mesh, connect_locally
-from epochwise.ranks.waits import exchanging
-from epochwise.utils.distributed import Progress, disconnect, is_broken
+from epochwise.utils.distributed import disconnect
+from epochwise.utils.events import during, emit
 from epochwise.utils.messages import EpochwiseError, name_ranks
 
 T = TypeVar("T")
@@ -33,6 +33,22 @@ LOST_CONTACT = "Lost contact with another rank: it was killed, or it left the ru
 # that would wait for gloo's threads, which do not exist in the worker.
 _groups: dict[int, dist.ProcessGroup] = {}
 _in_use: "weakref.WeakSet[ControlGroup]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class GroupConnected:
+    group: "ControlGroup"
+
+
+@dataclass(frozen=True)
+class WaitingForRanks:
+    """The calling thread cannot go on before all members of a group have begun its round of this number."""
+
+    purpose: str
+    group: str
+    members: tuple[int, ...]
+    number: int
+    interrupt: Callable[[EpochwiseError], None]
 
 
 class ControlGroup:
@@ -57,19 +73,17 @@ class ControlGroup:
         # that status would be matched with the sums of the other ranks.
         self.in_step: ControlGroup | None = None
         self.rounds = 0
-        self.has_asked = False  # whether this rank has ever had to ask for a number that the ranks had kept
         self.waiting_since: float | None = None
-        self.interruption: BaseException | None = None  # another thread sets it to end a wait
+        self.interruption: EpochwiseError | None = None  # Another thread sets it to end a wait.
         self._next_look = 0.0
         self._latest: list[Round] = []
         self._mesh: Mesh | None = None
         self._world = weakref.ref(dist.group.WORLD) if self.ranks > 1 else None
         if group is not None:
             _in_use.add(self)
-            self._detector = detector()
             _groups[id(self)] = group
             weakref.finalize(self, _release, id(self), os.getpid(), self._latest)
-            weakref.finalize(self, self._detector.begun.pop, label, None)
+            emit(GroupConnected(self))
 
     @property
     def store(self) -> dist.Store:
@@ -139,21 +153,17 @@ class ControlGroup:
             number = self._count_round()
             self._wait(_groups[id(self)].allreduce([tensor]), number, _AT_A_STEP)
 
-    def go_on_without(self, sent: Round) -> None:
-        """Tell the deadlock detector that this rank has left in mid-step, and does not wait for `sent`.
-
-        Ranks that are inside DDP will never answer that round, and the detector must then end their wait.
-        """
-        if self.ranks > 1:
-            self._detector.note_left(self.label, Progress(tuple(self.members), sent.number), sent.arrived)
+    def interrupt(self, error: EpochwiseError) -> None:
+        """From any thread: make this group's waits raise `error`."""
+        self.interruption = error
 
     def name(self, ranks: Sequence[int]) -> str:
         return name_ranks(self.members[rank] for rank in ranks)
 
     def failure(self) -> EpochwiseError | None:
-        """The error of the first rank that has left, if any has, or that of a deadlock."""
-        if self.ranks > 1 and (verdict := self._detector.take_verdict()) is not None:
-            return verdict
+        """Why this rank must stop waiting: it was interrupted, or another rank has failed."""
+        if self.interruption is not None:
+            return self.interruption
         with contextlib.suppress(RuntimeError):  # The store is gone if the rank that served it has exited.
             if self._store is not None and self.store.check(["failure"]):
                 rank, _, text = self.store.get("failure").decode().partition(" ")
@@ -175,13 +185,6 @@ class ControlGroup:
             if (error := self.failure()) is not None:
                 raise error
 
-    def require_contact(self) -> None:
-        """Raise if another rank has failed or has gone, for a wait that is not on this group itself."""
-        if (error := self.interruption or self.failure()) is not None:
-            raise error
-        if is_broken(_groups[id(self)]):
-            raise EpochwiseError(LOST_CONTACT)
-
     def leave(self, reason: str, *, patient: bool) -> None:
         """Tell the other ranks why this one stops, and make sure that they stop too.
 
@@ -190,7 +193,6 @@ class ControlGroup:
         """
         if self.ranks == 1:
             return
-        self._detector.note_failed()
         with contextlib.suppress(RuntimeError):
             self.blame(self.rank, reason)
             self.store.add("left", 1)
@@ -245,7 +247,6 @@ class ControlGroup:
 
     def _count_round(self) -> int:
         self.rounds += 1
-        self._detector.begun[self.label] = self.rounds
         return self.rounds
 
     def _wait(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
@@ -259,12 +260,12 @@ class ControlGroup:
     def _wait_in_slices(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()
         try:
-            with exchanging(purpose, self.label, Progress(tuple(self.members), number)):
+            with during(WaitingForRanks(purpose, self.label, tuple(self.members), number, self.interrupt)):
                 while not work.is_completed():
                     # This raises when the slice is over. A real error is raised again by `_wait`.
                     with contextlib.suppress(RuntimeError):
                         work.wait(_SLICE)
-                    if not work.is_completed() and (error := self.interruption or self.failure()) is not None:
+                    if not work.is_completed() and (error := self.failure()) is not None:
                         raise error
         finally:
             self.waiting_since = None

@@ -39,7 +39,6 @@ class _Status(NamedTuple):
     stop: int
     failures: int
     taken: int
-    has_asked: int
     origins: list[int]
 
 
@@ -178,7 +177,6 @@ class Lockstep:
             stop=stop,
             failures=len(batch.failures),
             taken=batch.taken,
-            has_asked=self.control.has_asked,
             origins=origins,
         )
         self._post(slot)
@@ -247,7 +245,6 @@ class Lockstep:
             skipped=[text for _, text in sorted((row, text) for each in failures for row, text in each.items())],
             last=last and any(counts),
             empty_after=empty_after,
-            loss_is_read=any(each.has_asked for each in statuses),
         )
 
     def _keep_a_batch(self, batch: Batch, statuses: list[_Status]) -> None:

@@ -4,16 +4,16 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from typing import cast
 
 import torch.distributed as dist
 
 from epochwise.order.seeds import derive
-from epochwise.ranks.control import ControlGroup, wait_until
-from epochwise.ranks.deadlock import detector
+from epochwise.ranks.control import ControlGroup, WaitingForRanks, wait_until
 from epochwise.ranks.rendezvous import Handshake
 from epochwise.ranks.rounds import connect
-from epochwise.ranks.waits import exchanging
-from epochwise.utils.distributed import Progress, default_store, has_exited, has_group, in_background, job_store
+from epochwise.utils.distributed import has_exited, has_group, in_background, job_store, job_timeout
+from epochwise.utils.events import during
 from epochwise.utils.messages import EpochwiseError, name_ranks, warn
 
 _PATIENCE = 45.0
@@ -90,13 +90,13 @@ class _RollCall:
         self._prefix = name
         store = dist.PrefixStore(self._prefix, job_store(own_connection=True))
         self._handshake = Handshake(store, members, dist.get_rank())
-        self._seconds = seconds or default_store().timeout.total_seconds()
-        self._warned = self._is_watched = False
+        self._seconds = seconds or job_timeout().total_seconds()
+        self._warned = self._is_announced = False
         self._waiting = contextlib.ExitStack()
+        self._interruptions: list[EpochwiseError] = []
 
     def hold(self) -> str:
         """Wait for all ranks, and return a prefix that nobody has used in the store."""
-        detector().begun[self._prefix] = 1
         with self._waiting:
             complete = wait_until(self._handshake.is_complete, self._seconds, self._while_waiting)
         if not complete:
@@ -113,13 +113,13 @@ class _RollCall:
     def _connect(self, prefix: str) -> dist.ProcessGroup:
         """Connect from a thread, because gloo ignores Ctrl-C while it waits for a rank that may have died meanwhile."""
         store = dist.PrefixStore(f"{prefix}/gloo", job_store(own_connection=True))
-        timeout = max(default_store().timeout, timedelta(minutes=30))  # no shorter than the user's own collectives
+        timeout = max(job_timeout(), timedelta(minutes=30))  # no shorter than the user's own collectives
         made = in_background(lambda: connect(store, self._rank, len(self._members), timeout))
         if (
             wait_until(made.done, min(self._seconds, _PATIENCE), lambda _: self._require_alive())
             and not made.exception()
         ):
-            return made.result()
+            return cast(dist.ProcessGroup, made.result())
         raise EpochwiseError(
             "All ranks answered the roll call, but could not connect over gloo, which epochwise needs also beside "
             "NCCL. Either a rank has died, or gloo has picked a network interface that the other machines cannot "
@@ -127,17 +127,17 @@ class _RollCall:
         ) from (made.exception() if made.done() else None)
 
     def _while_waiting(self, waited: float) -> None:
-        if (verdict := detector().take_verdict()) is not None:
-            raise verdict
+        if self._interruptions:
+            raise self._interruptions[0]
         self._require_alive()
         if self._meanwhile is not None:
             self._meanwhile(waited)
-        # The detector learns of this wait only after a delay, because until then `meanwhile` may still join a
-        # collective that another rank is in.
-        if waited >= _SECONDS_TO_JOIN_IN and not self._is_watched:
-            self._is_watched = True
+        # Until then, `meanwhile` may still join a collective that another rank is in, so this is no wait for certain.
+        if waited >= _SECONDS_TO_JOIN_IN and not self._is_announced:
+            self._is_announced = True
             purpose = "to answer the roll call of a loop that it begins"
-            self._waiting.enter_context(exchanging(purpose, self._prefix, Progress(self._members, 1)))
+            wait = WaitingForRanks(purpose, self._prefix, self._members, 1, self._interruptions.append)
+            self._waiting.enter_context(during(wait))
         if waited >= _PATIENCE and not self._warned:
             self._warned = True
             warn(f"{self._absence(_PATIENCE)} This rank waits for up to {self._seconds:g} s.")

@@ -151,7 +151,6 @@ class Resumer(EngineHooks):
 
     def _extra(self, pending: Pending | None) -> dict[str, Any]:
         self._look_for_records()
-        self._feed.run.losses.add_up_kept()
         step_loss = vars(self._trainer.state).get("step_loss")
         return {
             "trainer": self._adapter.exact_state(epoch_open=pending is not None),

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -15,7 +16,15 @@ from epochwise.step.running import Running, Setting
 from epochwise.step.sharding import unknown_wrapper
 from epochwise.step.strays import StrayDraws, StrayNorms
 from epochwise.step.weights import batch_norms, modules_of, weighing
+from epochwise.utils.events import during
 from epochwise.utils.messages import EpochwiseError
+
+
+@dataclass(frozen=True)
+class StepRunning:
+    """The user's code runs for a step."""
+
+    running: Running
 
 
 class Effects:
@@ -60,6 +69,7 @@ class Effects:
                 effects.enter_context(counting_calls(running))
                 effects.enter_context(running.replacing(self._dropouts, self._dropping))
                 effects.enter_context(running.replacing(self._norms, over_all_ranks))
+            effects.enter_context(during(StepRunning(running)))
             yield running
 
     def close(self) -> None:

@@ -1,50 +1,33 @@
 """What epochwise needs to know of `torch.distributed`: its key-value store, and the state of its process groups."""
 
 import contextlib
-import math
-import pickle
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, NamedTuple, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+T = TypeVar("T")
+
 _NO_SUCH_TAG = 2**30
-_LATEST = 100
-# The number of receives that `_is_closed` has posted in each group. Gloo counts a receive like a collective, so
-# `progress_of` subtracts them.
-_probes: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
-
-
-class Progress(NamedTuple):
-    """How far one rank is in one group."""
-
-    members: tuple[int, ...]
-    begun: int  # collectives
-
-
-class Sum(NamedTuple):
-    """One rank's part in an all-reduce."""
-
-    group: str  # as `progress_of` names it
-    number: int
-    elements: int
-    is_done: bool
 
 
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def default_store() -> Any:
+def default_store() -> "dist.Store":
     return dist.distributed_c10d._get_default_store()
 
 
-def job_store(*, own_connection: bool = False) -> Any:
+def job_timeout() -> timedelta:
+    return default_store().timeout  # type: ignore[attr-defined]
+
+
+def job_store(*, own_connection: bool = False) -> "dist.Store":
     """The part of the default group's store that epochwise uses.
 
     A connection serves one call at a time, so a caller that may block for long should ask for its `own_connection`.
@@ -52,12 +35,12 @@ def job_store(*, own_connection: bool = False) -> Any:
     return dist.PrefixStore("epochwise", _connected_again(default_store()) if own_connection else default_store())
 
 
-def _connected_again(store: Any) -> "dist.Store":
+def _connected_again(store: "dist.Store") -> "dist.Store":
     """Open a second connection to the store.
 
     Connecting would keep retrying if the server has gone. So the old connection, which raises at once, is polled.
     """
-    made = in_background(store.clone)
+    made = in_background(store.clone)  # type: ignore[attr-defined]
     while not wait([made], timeout=1.0).done:
         store.check(["epochwise"])
     return made.result()
@@ -89,41 +72,6 @@ def gloo_groups(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
     return [group for group in groups if "cpu:gloo" in dist.get_backend_config(group)]
 
 
-def progress_of(groups: Iterable[dist.ProcessGroup], backend: str | None = None) -> dict[str, Progress]:
-    """The progress of each backend that counts collectives in each group, under a name that all members share."""
-    found = {}
-    for group in groups:
-        members = tuple(dist.get_process_group_ranks(group))
-        for name, begun in _collectives_begun(group).items():
-            if backend in (None, name):
-                probes = _probes.get(group, 0) if name == "gloo" else 0
-                found[f"{group.group_name} {name}"] = Progress(members, begun - probes)
-    return found
-
-
-def _collectives_begun(group: dist.ProcessGroup) -> dict[str, int]:
-    begun = {}
-    for device in group._device_types:
-        with contextlib.suppress(RuntimeError, AttributeError):  # Only gloo, NCCL and UCC count.
-            backend = group._get_backend(device)
-            begun[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return begun
-
-
-def latest_sums() -> tuple[Sum, ...]:
-    """The latest all-reduces over gloo, if torch's flight recorder keeps them. Reading the recorder is slow."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
-    if dump is None:
-        return ()
-    sums = []
-    for entry in pickle.loads(dump(includeStackTraces=False)).get("entries", [])[-_LATEST:]:
-        if entry["profiling_name"] == "gloo:all_reduce":
-            group = f"{entry['process_group'][0]} gloo"
-            elements = sum(map(math.prod, entry["input_sizes"]))
-            sums.append(Sum(group, entry["collective_seq_id"], elements, entry["retired"]))
-    return tuple(sums)
-
-
 def has_exited(rank: int) -> bool:
     """Whether that rank's process has exited. Only gloo can tell, so with other backends this is always False."""
     world = dist.distributed_c10d._get_default_group()
@@ -137,15 +85,10 @@ def is_broken(group: dist.ProcessGroup) -> bool:
 
 def _is_closed(group: dist.ProcessGroup, peer: int) -> bool:
     """Whether the connection to `peer` is closed, which gloo shows by refusing to post a receive on it."""
-    is_users = isinstance(group, dist.ProcessGroup)  # Nobody reads gloo's counts for the groups of epochwise.
-    before = _collectives_begun(group)["gloo"] if is_users else 0
     try:
         group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG - 1)
     except RuntimeError:
         return True
-    finally:
-        if is_users:
-            _probes[group] = _probes.get(group, 0) + _collectives_begun(group)["gloo"] - before
     return False
 
 
@@ -156,9 +99,9 @@ def disconnect(group: dist.ProcessGroup) -> None:
         group.recv([torch.zeros(1, device="cpu")], peer, _NO_SUCH_TAG).wait(timedelta(milliseconds=1))
 
 
-def in_background(work: Callable[[], object]) -> "Future[Any]":
+def in_background(work: Callable[[], T]) -> "Future[T]":
     """Run `work` in a daemon thread, which, unlike an executor's thread, does not keep the process alive."""
-    future: Future[Any] = Future()
+    future: Future[T] = Future()
 
     def run() -> None:
         try:

@@ -1,24 +1,29 @@
 """How the core tells the observers in `watch/` what happens, without knowing them.
 
-An event is a frozen dataclass that stands beside the code that emits it. An observer returns nothing, so it can only
-report.
+An event is a frozen dataclass that stands beside the code that emits it. An observer returns nothing to the core, and
+its errors do not reach the job.
 """
 
+import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 E = TypeVar("E")
+A = TypeVar("A")
+R = TypeVar("R")
 
-_observers: defaultdict[type, list[Callable[[object], None]]] = defaultdict(list)
+Observer = Callable[[E], Iterator[None] | None]
+
+_observers: defaultdict[type, list[Observer[object]]] = defaultdict(list)
 
 
-def on(kind: type[E]) -> Callable[[Callable[[E], None]], Callable[[E], None]]:
+def on(kind: type[E]) -> Callable[[Observer[E]], Observer[E]]:
     """A decorator that has a function called with each event of this kind."""
 
-    def subscribe(observer: Callable[[E], None]) -> Callable[[E], None]:
-        _observers[kind].append(cast(Callable[[object], None], observer))
+    def subscribe(observer: Observer[E]) -> Observer[E]:
+        _observers[kind].append(cast(Observer[object], observer))
         return observer
 
     return subscribe
@@ -26,9 +31,31 @@ def on(kind: type[E]) -> Callable[[Callable[[E], None]], Callable[[E], None]]:
 
 def emit(event: object) -> None:
     for observer in _observers[type(event)]:
-        try:
-            observer(event)
-        except Warning:  # The user has asked for warnings to be errors.
-            raise
-        except Exception:
-            logging.getLogger("epochwise").exception("epochwise: a hint could not be given. The job is not affected.")
+        _guarded(observer, event)
+
+
+@contextlib.contextmanager
+def during(event: object) -> Iterator[None]:
+    """Emit an event that lasts as long as the block. An observer may yield once, to wait for its end."""
+    waiting = [rest for observer in _observers[type(event)] if (rest := _guarded(observer, event)) is not None]
+    try:
+        for rest in waiting:
+            _guarded(_advance, rest)
+        yield
+    finally:
+        for rest in reversed(waiting):
+            _guarded(_advance, rest)
+
+
+def _advance(observer: Iterator[None]) -> None:
+    next(observer, None)
+
+
+def _guarded(call: Callable[[A], R], argument: A) -> R | None:
+    try:
+        return call(argument)
+    except Warning:  # The user has asked for warnings to be errors.
+        raise
+    except Exception:
+        logging.getLogger("epochwise").exception("epochwise: a hint could not be given. The job is not affected.")
+        return None

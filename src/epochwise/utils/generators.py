@@ -4,13 +4,12 @@ import os
 import random
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-
-from epochwise.utils.frames import frame_of
 
 T = TypeVar("T")
 
@@ -96,44 +95,35 @@ def globals_kept() -> Iterator[None]:
         state.restore()
 
 
-class _Turns:
-    """A lock on the global generators, so that a thread that fetches ahead does not seed them during a step."""
+Turn = AbstractContextManager[object]  # a lock on the global generators
 
-    def __init__(self) -> None:
-        self.start_afresh()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.start_afresh)
-
-    def start_afresh(self) -> None:
-        self._lock = threading.RLock()
-        self._holder = 0
-
-    @contextmanager
-    def own_turn(self) -> Iterator[None]:
-        lock = self._lock
-        while not lock.acquire(timeout=0.05):
-            # Go on without the lock, because its holder may be waiting for the very batch that this thread is to load.
-            if self._holder_is_blocked():
-                yield
-                return
-        self._holder = threading.get_ident()
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _holder_is_blocked(self) -> bool:
-        frame = frame_of(self._holder)
-        return frame is None or frame.f_code is threading.Condition.wait.__code__
+_shared_turn = threading.RLock()
+_loading_turn: ContextVar[Turn | None] = ContextVar("loading_turn", default=None)
+if hasattr(
+    os, "register_at_fork"
+):  # A worker has generators of its own, and nobody would release its copy of the lock.
+    os.register_at_fork(after_in_child=lambda: _loading_turn.set(None))
 
 
-own_turn = _Turns().own_turn
+def own_turn() -> Turn:
+    """The lock that a step holds, so that a thread that fetches ahead does not seed the generators meanwhile."""
+    return _shared_turn
+
+
+@contextmanager
+def loading_in(turn: Turn) -> Iterator[None]:
+    """Make this thread's loading code wait for `turn` before it touches the global generators."""
+    token = _loading_turn.set(turn)
+    try:
+        yield
+    finally:
+        _loading_turn.reset(token)
 
 
 @contextmanager
 def globals_borrowed() -> Iterator[None]:
     """Give loading code sole use of the global generators, and restore them afterwards."""
-    with own_turn(), globals_kept():
+    with _loading_turn.get() or nullcontext(), globals_kept():
         yield
 
 

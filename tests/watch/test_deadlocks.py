@@ -7,20 +7,21 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as dcp
 from ignite.engine import Engine
 from monai.data import DataLoader, Dataset
 from monai.metrics import CumulativeAverage
 from torch import nn
 
 from epochwise import GlobalLoss, PipelineHandler, prepare
-from epochwise.ranks import control, deadlock, roll_call
-from epochwise.ranks.waits import Kind, Wait
-from epochwise.utils.distributed import Progress
+from epochwise.ranks import control, roll_call
+from epochwise.watch import deadlocks
+from epochwise.watch.waits import ROUND, Collective, Wait, deadlocked, recording
 from support.ranks import rank, run_ranks
 from support.toys import Sample, model, records, wrapped
 
 TICK = 0.05
+needs_recorder = pytest.mark.skipif(torch.__version__ < "2.13", reason="It needs torch's flight recorder for gloo.")
 
 
 def data(count=8):
@@ -58,7 +59,7 @@ def aggregate_in_each_step():
 
 
 def reduce_in_an_evaluator():
-    engine = Engine(lambda engine, batch: dist.all_reduce(torch.ones(1), async_op=True).wait())
+    engine = Engine(lambda engine, batch: dist.all_reduce(torch.ones(1)))
     PipelineHandler(uneven="free").attach(engine)
     engine.run(data(5))
 
@@ -114,16 +115,9 @@ def gather_on_one_rank_and_wrap_the_error():
             raise ValueError("no scores") from error
 
 
-def reduce_functionally_on_one_rank():
-    with prepare(data(), network=model()) as loader:
-        for _ in loader:
-            if rank() == 0:
-                functional.wait_tensor(functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD))
-
-
 def listened_to(job, tick=TICK):
     """What the job raises, and what it logs."""
-    deadlock._TICK_SECONDS, control._GRACE_SECONDS, roll_call._SECONDS_TO_JOIN_IN = tick, 6 * tick, tick
+    deadlocks._TICK_SECONDS, control._GRACE_SECONDS, roll_call._SECONDS_TO_JOIN_IN = tick, 6 * tick, tick
     logged = []
     logging.getLogger("epochwise").addFilter(lambda entry: logged.append(entry.getMessage()))
     try:
@@ -136,7 +130,6 @@ def listened_to(job, tick=TICK):
 CIRCLES = {
     skip_a_loss_and_log_it: ["rank 0: stuck in DDP", "rank 1: stuck in torch.distributed.barrier"],
     gather_on_one_rank_and_wrap_the_error: ["rank 0: stuck in torch.distributed.all_gather", "rank 1: stuck in"],
-    reduce_functionally_on_one_rank: ["rank 0: stuck in torch.distributed.wait_tensor", "rank 1: waiting"],
     skip_a_loss: ["rank 0: stuck in DDP", "(loss.backward())", "rank 1: waiting", "agree on it"],
     skip_a_loss_under_an_engine: ["rank 0: stuck in DDP", ".sum().backward())", "rank 1: waiting"],
     aggregate_in_each_step: [
@@ -144,16 +137,21 @@ CIRCLES = {
         "(average.aggregate())",
         "after the loop",
     ],
-    reduce_in_an_evaluator: ["rank 0: stuck in a wait for a collective", "async_op=True"],
+    reduce_in_an_evaluator: ["rank 0: stuck in torch.distributed.all_reduce", "rank 1: waiting"],
     broadcast_in_a_group: ["rank 0: stuck in torch.distributed.broadcast", "rank 1: waiting"],
     validate_on_one_rank: ["roll call", "(list(validation))", "rank 1: stuck in torch.distributed.barrier"],
     run_a_layer_on_one_rank: ["rank 0: waiting for the other ranks in BatchNorm1d '2'", "rank 1: waiting"],
-    break_and_go_to_a_barrier: ["rank 1: gone from the loop", "rank 0: stuck in DDP", "Break on all ranks"],
+    break_and_go_to_a_barrier: [
+        "rank 1: stuck in torch.distributed.barrier",
+        "rank 0: stuck in DDP",
+        "Break on all ranks",
+    ],
 }
 # A bare loop has no frame of ours around the user's collective, so there gloo's own error follows our log.
 UNWRAPPED = {validate_on_one_rank: [1], break_and_go_to_a_barrier: [0, 1]}
 
 
+@needs_recorder
 @pytest.mark.parametrize("job", CIRCLES)
 def test_a_circle_ends_with_the_ranks_the_line_and_the_remedy(job):
     for index, (error, logged) in enumerate(run_ranks(2, listened_to, job, seconds=30)):
@@ -164,21 +162,37 @@ def test_a_circle_ends_with_the_ranks_the_line_and_the_remedy(job):
             assert CIRCLES[job][0] in error
 
 
+@needs_recorder
 def test_with_no_option_set_a_third_rank_is_ended_too():
-    for error, _ in run_ranks(3, listened_to, skip_a_loss, deadlock._TICK_SECONDS, seconds=40):
+    for error, _ in run_ranks(3, listened_to, skip_a_loss, deadlocks._TICK_SECONDS, seconds=40):
         assert "rank 0, rank 2: stuck in DDP" in error
 
 
-def make_a_group_on_one_rank():
-    with prepare(data(), uneven="free") as loader:
-        list(loader)
-        dist.new_group([0, 1]) if rank() == 1 else dist.barrier()
+def seem_stuck_until_reported():
+    """Rank 0 waits for an event, beside a collective that rank 1 begins only after the loop."""
+    reported, total, work = threading.Event(), torch.ones(1), None
+    logging.getLogger("epochwise").addFilter(lambda entry: reported.set())
+    for _ in prepare(data(2), uneven="free"):
+        if rank() == 0:
+            work = dist.all_reduce(total, async_op=True)
+            assert reported.wait(20)
+    (work or dist.all_reduce(total, async_op=True)).wait()
 
 
-def test_a_rank_that_makes_a_group_alone_is_ended():
-    (error, _), ended = run_ranks(2, listened_to, make_a_group_on_one_rank, may_fail=True, seconds=30)
-    assert "rank 1: stuck in torch.distributed.new_group" in error
-    assert ended is None or "Deadlock" in ended[0]
+def listen_to_a_suspicion():
+    logger, logged = logging.getLogger("epochwise"), []
+    logger.addFilter(lambda entry: logged.append((entry.levelname, entry.getMessage())) or True)
+    deadlocks._TICK_SECONDS = TICK
+    seem_stuck_until_reported()
+    return logged
+
+
+@needs_recorder
+def test_what_is_not_proved_is_reported_and_the_job_goes_on():
+    ((level, text),) = run_ranks(2, listen_to_a_suspicion)[0]
+    assert level == "WARNING"
+    assert "rank 0: standing still with an unfinished collective" in text
+    assert "rank 1: waiting for the other ranks to end the epoch" in text
 
 
 def skip_a_loss_and_sum_it():
@@ -191,7 +205,7 @@ def skip_a_loss_and_sum_it():
             dist.all_reduce(loss.detach())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="It needs torch's flight recorder for gloo.")
+@needs_recorder
 def test_a_sum_that_meets_ddps_and_ends_on_one_rank_only():
     for error, _ in run_ranks(2, listened_to, skip_a_loss_and_sum_it, seconds=30):
         assert "rank 0: stuck in DDP" in error
@@ -245,48 +259,76 @@ def test_a_slow_rank_is_not_stopped_where_sends_have_skewed_the_counts():
     assert run_ranks(3, listened_to, be_slow_after_sends) == [(None, [])] * 3
 
 
-def call(kind, what, number, members=(0, 1)):
-    awaited = {"users": Progress(members, number)}
-    return Wait(kind, what, "", awaited, {"users": number}, is_own_call=kind != Kind.SOME_RANKS)
+class SlowDisk(dcp.FileSystemWriter):
+    def write_data(self, plan, planner):
+        dawdle()
+        dawdle()
+        return super().write_data(plan, planner)
+
+
+def save_slowly_after_a_monitored_barrier(folder):
+    dist.monitored_barrier()  # Gloo counts four operations for this on rank 0, and two on the others.
+    for step, _ in enumerate(prepare(data(9), network=model())):
+        if (step, rank()) == (1, 0):
+            dcp.save({"weights": torch.ones(1)}, storage_writer=SlowDisk(folder), no_dist=True)
+            with torch.no_grad():  # This is a long wait in compiled code that is called `wait`.
+                future = torch.futures.Future()
+                threading.Timer(20 * TICK, future.set_result, [None]).start()
+                future.wait()
+
+
+def listen_to_a_slow_save(folder):
+    return listened_to(lambda: save_slowly_after_a_monitored_barrier(folder))[0]
+
+
+def test_a_slow_save_after_a_monitored_barrier_goes_on(tmp_path):
+    assert run_ranks(3, listen_to_a_slow_save, tmp_path) == [None] * 3
+
+
+def record_after_sends():
+    dist.barrier()
+    before = recording().begun["0"]
+    dist.recv(torch.ones(1), 1) if rank() == 0 else dist.send(torch.ones(1), 0) if rank() == 1 else None
+    work = dist.all_reduce(torch.ones(5), async_op=True) if rank() == 0 else None
+    found = recording()
+    list(prepare(data(3), uneven="free"))
+    (work or dist.all_reduce(torch.ones(5), async_op=True)).wait()
+    return found.begun["0"] - before, [each.call for each in found.unfinished if each.number > before]
+
+
+@needs_recorder
+def test_the_flight_recorder_counts_collectives_and_no_sends():
+    assert run_ranks(3, record_after_sends) == [(1, ["all_reduce of 5"]), (0, []), (0, [])]
+
+
+def in_call(name, number, members=(0, 1), *, begun=None, needs_every_rank=True):
+    call = Collective("users", list(members), number, name, needs_every_rank)
+    return Wait(name, "", call, {"users": number, "ours": 7} | (begun or {}), [call])
+
+
+def in_our_round(**begun):
+    return Wait("", "", Collective("ours", [0, 1, 2], 8, ROUND), {"ours": 8, **begun})
 
 
 @pytest.mark.parametrize(
     ("first", "second", "is_circle"),
     [
-        (call(Kind.DDP, "DDP", 5), call(Kind.COLLECTIVE, "barrier", 5), True),
-        (call(Kind.DDP, "DDP", 8), call(Kind.COLLECTIVE, "barrier", 5), True),  # DDP has several buckets.
-        (call(Kind.DDP, "DDP", 4), call(Kind.COLLECTIVE, "barrier", 5), False),  # The backward pass is slow.
-        (call(Kind.COLLECTIVE, "all_reduce", 5), call(Kind.COLLECTIVE, "all_reduce", 5), False),
-        (call(Kind.SOME_RANKS, "send", 5), call(Kind.SOME_RANKS, "recv", 5), False),
-        (call(Kind.DDP, "DDP", 5, (0, 1, 2)), call(Kind.COLLECTIVE, "barrier", 5, (0, 1, 2)), False),
+        (in_call("all_reduce of 9", 5), in_call("barrier", 5), True),
+        (in_call("all_reduce of 9", 5), in_call("all_reduce of 1", 5), True),
+        (in_call("all_reduce of 9", 5), in_call("all_reduce of 9", 5), False),  # The network is slow.
+        (in_call("all_reduce of 9", 4), in_call("barrier", 5), False),
+        (in_call("barrier", 5, (0, 1, 2)), in_our_round(users=4), True),
+        (in_call("barrier", 5, (0, 1, 2)), in_our_round(users=5), False),  # Rank 2 is the slow one.
+        (in_call("barrier", 5), in_our_round(), False),  # The recorder has forgotten how far rank 1 is.
+        (in_call("barrier", 5, (0, 2)), in_our_round(users=4), False),
+        (in_call("barrier", 5, begun={"ours": 8}), in_our_round(users=4), False),
+        (in_call("broadcast", 5, (0, 1, 2), needs_every_rank=False), in_our_round(users=4), False),
+        (in_call("broadcast", 5, needs_every_rank=False), in_our_round(users=4), True),
+        (Wait("in a save", "", begun={"users": 5, "ours": 7}), in_our_round(users=4), False),
     ],
 )
-def test_what_counts_as_a_proof_when_no_rank_waits_for_us(first, second, is_circle):
-    assert bool(deadlock.deadlocked([(0, first), (1, second)])) == is_circle
-
-
-def wait(kind, group, members, **begun):
-    return Wait(kind, "", "", {group: Progress(members, begun[group])}, begun)
-
-
-@pytest.mark.parametrize(
-    ("kind", "theirs", "members", "is_circle"),
-    [
-        (Kind.COLLECTIVE, 4, (0, 1, 2), True),
-        (Kind.COLLECTIVE, 5, (0, 1, 2), False),  # Rank 1 has begun it, so rank 2 is the slow one.
-        (Kind.COLLECTIVE, 4, (0, 2), False),
-        (Kind.SOME_RANKS, 4, (0, 1, 2), False),  # Rank 2 alone may end a broadcast.
-        (Kind.SOME_RANKS, 4, (0, 1), True),
-        (Kind.DDP_FORWARD, 4, (0, 1, 2), False),
-        (Kind.DDP_FORWARD, 4, (0, 1), True),
-    ],
-)
-def test_what_counts_as_a_proof(kind, theirs, members, is_circle):
-    waits = [
-        (0, wait(kind, "users", members, users=5, ours=7)),
-        (1, wait(Kind.EXCHANGE, "ours", (0, 1, 2), users=theirs, ours=8)),
-    ]
-    assert deadlock.deadlocked(waits) == (waits if is_circle else [])
+def test_what_counts_as_a_proof(first, second, is_circle):
+    assert list(deadlocked({0: first, 1: second})) == ([0, 1] if is_circle else [])
 
 
 def mix_up(what):

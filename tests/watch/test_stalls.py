@@ -16,7 +16,7 @@ from ignite.engine import Engine, Events
 from monai.data import DataLoader, Dataset
 
 from epochwise import EpochwiseError, PipelineHandler, StallHandler, Stream, ThreadLoader
-from epochwise.utils.frames import frame_of
+from epochwise.watch.frames import frame_of
 from support.ranks import rank, run_alone, run_ranks
 from support.toys import Sample, echo, records, trainer_for
 
