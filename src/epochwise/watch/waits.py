@@ -80,9 +80,7 @@ def deadlocked(waits: dict[int, Wait]) -> dict[int, Wait]:
     """The waits that can never end, by rank."""
     # Drop the waits that nothing blocks, until each of those that are left is blocked by another of them.
     while True:
-        stuck = {
-            rank: wait for rank, wait in waits.items() if any(_never_ends(x, rank, waits) for x in wait.blocked_by)
-        }
+        stuck = {rank: wait for rank, wait in waits.items() if _never_ends(wait.needs, rank, waits)}
         if len(stuck) == len(waits):
             return waits
         waits = stuck
