@@ -99,9 +99,8 @@ Turn = AbstractContextManager[object]  # a lock on the global generators
 
 _shared_turn = threading.RLock()
 _loading_turn: ContextVar[Turn | None] = ContextVar("loading_turn", default=None)
-if hasattr(
-    os, "register_at_fork"
-):  # A worker has generators of its own, and nobody would release its copy of the lock.
+# A worker has generators of its own, and nobody would release its copy of the lock.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _loading_turn.set(None))
 
 

@@ -56,10 +56,10 @@ class Recording(NamedTuple):
 def recording() -> Recording:
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)  # Older releases keep none for gloo.
     entries = [] if dump is None else pickle.loads(dump(includeStackTraces=False)).get("entries", [])
-    users = gloo_groups(users_groups())
-    groups = {str(each.group_name): dist.get_process_group_ranks(each) for each in users}
-    # The recorder forgets old entries, so only gloo's own count can tell that a group has had no collective.
-    found = Recording({str(each.group_name): 0 for each in users if not _operations_in(each)}, [], [])
+    groups = {str(each.group_name): dist.get_process_group_ranks(each) for each in gloo_groups(users_groups())}
+    # The recorder forgets old entries. Until it has, a group without any has had no collective.
+    has_forgotten = bool(entries) and entries[0]["record_id"] > 0
+    found = Recording({} if has_forgotten else dict.fromkeys(groups, 0), [], [])
     for entry in entries:
         group, name = entry["process_group"][0], entry["profiling_name"].removeprefix("gloo:")
         if group in groups and not entry["is_p2p"]:
@@ -70,10 +70,6 @@ def recording() -> Recording:
                 found.unfinished.append(found.latest[-1])
     del found.latest[:-_LATEST]
     return found
-
-
-def _operations_in(group: dist.ProcessGroup) -> int:
-    return group._get_backend(torch.device("cpu"))._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def deadlocked(waits: dict[int, Wait]) -> dict[int, Wait]:
