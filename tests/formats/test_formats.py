@@ -13,6 +13,7 @@ from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream, 
 from epochwise.cache.shared import handle_of
 from support.bundles import flat_config, run_bundle
 from support.ranks import rank, run_alone, run_ranks
+from support.stored_jobs import JOBS
 from support.toys import gap, resume
 from support.values import Pair, odd_values
 from support.volumes import assert_same
@@ -82,6 +83,28 @@ def test_a_resume_file(tmp_path, name, more):
     resumed = run_alone(run_bundle, tmp_path, config, resume_dir=str(tmp_path))
     assert (tmp_path / "calls.log").exists()
     assert gap(resumed[0], run_alone(run_bundle, tmp_path, config)[0]) < 1e-9
+
+
+# The steps that are left on each rank, where they are not 5.
+STEPS_LEFT = {"inference-2": 1, "evaluation-2": 1, "engine-after-an-epochs-steps": 3, "engine-in-a-validation": 3}
+FOLDERS = [(2, name) for name in ("engine-2", "engine-in-a-validation", "engine-in-a-steps-validation")]
+FOLDERS += [(3, name) for name in JOBS]
+
+
+def resumed_and_whole(job, folder):
+    return job(folder, None), job(folder.with_name("whole"), None)[1]
+
+
+@pytest.mark.parametrize(("version", "name"), FOLDERS)
+def test_a_stopped_job_goes_on_from_its_folder(tmp_path, version, name):
+    shutil.unpack_archive(FIXTURES / f"resume-{version}.tar.gz", tmp_path)
+    assert torch.load(tmp_path / name / "resume.pt")["format"] == version
+    job, ranks, _ = JOBS[name]
+    for (steps, found), expected in run_ranks(ranks, resumed_and_whole, job, tmp_path / name):
+        assert steps == STEPS_LEFT.get(name, 5)
+        if version == 2:  # It did not save the values on the state, which are the last five.
+            found, expected = found[:-5], expected[:-5]
+        assert found == pytest.approx(expected, abs=1e-9)
 
 
 def test_a_cache_directory_of_format_1(tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ def test_a_signal_to_a_rank_and_its_workers_and_a_resume_on_other_ranks(tmp_path
     options = {"every": None, "invariant": True}
     stopped = run_ranks(ranks, train, tmp_path / "stopped", stop_at, how, may_fail=True, **options)
     assert not any(isinstance(each, tuple) for each in stopped)
-    position = torch.load(tmp_path / "stopped/resume.pt")["extra"]["position"]
+    position = torch.load(tmp_path / "stopped/resume.pt")["place"]["position"]
     assert position["iteration"] == {5: 4, 4: 3, 7: 5, 3: 3}[stop_at]
     for found in run_ranks(3, train, tmp_path / "stopped", **options):
         assert_same(found, train(tmp_path / "whole", **options))
@@ -211,30 +211,25 @@ def test_the_bare_state_of_one_free_rank_loses_no_case_of_another(source):
 
 
 def train_with_more_state(folder, named):
-    network, teacher, centre = nn.Linear(2, 1), nn.Linear(2, 1), torch.zeros(2)
+    network, teacher = nn.Linear(2, 1), nn.Linear(2, 1)
     optimizer = torch.optim.Adam(network.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
-    batch, loss, losses = {"image": torch.zeros(2)}, torch.zeros(()), []
-    state = {"optimizer": optimizer, "scheduler": scheduler, "teacher": teacher, "centre": centre}
+    loss_function = nn.BCEWithLogitsLoss(pos_weight=torch.ones(1))
+    state = {"optimizer": optimizer, "scheduler": scheduler, "teacher": teacher}
     with prepare([{"image": torch.rand(2)} for _ in range(3)], network=network) as loader:
-        loader.resume(folder, every=1, parts={name: state.pop(name) for name in named})
-        loss_function = nn.BCEWithLogitsLoss(pos_weight=torch.ones(1))
+        loader.resume(folder, every=1, parts={name: state[name] for name in named})
         for _ in loader.epochs(2):
             for batch in loader:
                 optimizer.zero_grad()
-                loss = loss_function(network(batch["image"]), torch.ones(1))
-                loss.backward()
+                loss_function(network(batch["image"]), torch.ones(1)).backward()
                 optimizer.step()
                 scheduler.step()
                 teacher.load_state_dict(network.state_dict())
-                centre += batch["image"]
-                losses.append(loss.detach())
 
 
-@pytest.mark.parametrize("forgotten", [None, "optimizer", "scheduler", "teacher", "centre"])
+@pytest.mark.parametrize("forgotten", [None, "optimizer", "scheduler", "teacher"])
 def test_state_that_changes_and_is_in_no_part_is_named(tmp_path, forgotten):
-    named = {"optimizer", "scheduler", "teacher", "centre"} - {forgotten}
-    _, texts = outcome(train_with_more_state, tmp_path, named)
+    _, texts = outcome(train_with_more_state, tmp_path, {"optimizer", "scheduler", "teacher"} - {forgotten})
     assert [f"would lack {forgotten!r}, which" in text for text in texts] == [True] * bool(forgotten)
 
 
@@ -255,11 +250,9 @@ def go_through(folder, cases):
         return [batch["id"].item() for _ in loader.epochs(1) for batch in loader]
 
 
-def test_a_finished_job_with_other_data_is_told_of(tmp_path):
-    assert outcome(go_through, tmp_path, records(4)) == ([0, 1, 2, 3], [])
-    assert outcome(go_through, tmp_path, records(4)) == ([], [])
-    ran, texts = outcome(go_through, tmp_path, records(8)[4:])
-    assert (ran, ["that job had other data" in text for text in texts]) == ([], [True])
+def test_a_finished_job_is_told_of(tmp_path, caplog):
+    assert (go_through(tmp_path, records(4)), "is finished" in caplog.text) == ([0, 1, 2, 3], False)
+    assert (go_through(tmp_path, records(8)[4:]), "is finished" in caplog.text) == ([], True)
 
 
 class CountsLoads(nn.Linear):

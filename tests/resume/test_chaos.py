@@ -6,15 +6,7 @@ from support.chaos.noise import busy_process
 from support.chaos.plan import SOURCES, draw_plan
 from support.chaos.trial import run_trial
 
-SEEDS = (
-    0,
-    6,
-    9,
-    14,
-    27,
-    30,
-    32,
-)  # in version 0.2.0, 14 can show a reused buffer, and 27 shows the crops of uint8 labels
+SEEDS = (0, 6, 9, 14, 27, 30, 32)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

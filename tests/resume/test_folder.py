@@ -14,7 +14,7 @@ from monai import handlers as H
 from monai.data import DataLoader, Dataset, MetaTensor
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 
-from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, Stream
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler
 from support.processes import family_of, survivors
 from support.ranks import start_ranks, wait_for
 from support.toys import Sample, adam, model, outcome, records, trainer_for, weights
@@ -26,28 +26,10 @@ def trainer_on(data, folder, epochs=2):
     return trainer_for(DataLoader(data, batch_size=2), PipelineHandler(seed=0), ResumeHandler(folder), epochs=epochs)
 
 
-class OwnDataset(torch.utils.data.Dataset):
-    def __init__(self, listed):
-        self.listed = listed
-
-    def __len__(self):
-        return len(self.listed)
-
-    def __getitem__(self, index):
-        return Sample()(self.listed[index])
-
-
-@pytest.mark.parametrize(
-    "kind", [lambda listed: Dataset(listed, Sample()), lambda listed: Stream(listed, Sample(), shuffle=3), OwnDataset]
-)
-def test_a_finished_jobs_folder_with_other_data_is_a_warning(tmp_path, kind):
-    def start(listed):
-        return outcome(trainer_on(kind(listed), tmp_path).run)[1]
-
-    assert start(records(8)[:4]) == start(records(8)[:4]) == []
-    for other in (records(8)[4:], records(3)):
-        (warning,) = start(other)
-        assert "holds a job that is finished" in warning
+def test_a_finished_jobs_folder_is_named(tmp_path, caplog):
+    for count in (0, 1):
+        trainer_on(Dataset(records(4), Sample()), tmp_path).run()
+        assert caplog.text.count(f"{tmp_path} holds a job that is finished") == count
 
 
 def hold(folder):
@@ -117,7 +99,7 @@ def clinic(folder, decollate=True, asks=False):
     saver = H.MetricsSaver(
         str(folder / "csv"), None, "*", batch_transform=lambda batch: [each["image"].meta for each in samples(batch)]
     )
-    resume = ResumeHandler(folder / "resume", every=1, parts={"saver": saver} if asks else {})
+    resume = ResumeHandler(folder / "resume", every=1, parts={"saver": saver} if asks else {"state.kept": None})
     handlers = [PipelineHandler(max_skipped=1), H.ValidationHandler(1, evaluator), saver, resume]
     options = {"train_handlers": handlers, "decollate": decollate}
     trainer = SupervisedTrainer("cpu", 2, patients(), network, adam(network), torch.nn.MSELoss(), **options)
@@ -125,7 +107,8 @@ def clinic(folder, decollate=True, asks=False):
     pixels = EpochMetric(lambda *_: 0.0, images)
     pixels._check_shape = lambda output: None
     pixels.attach(trainer, "pixels")
-    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: setattr(trainer.state, "kept", trainer.state.batch))
+    if not asks:
+        trainer.add_event_handler(Events.ITERATION_STARTED, lambda: setattr(trainer.state, "kept", trainer.state.batch))
     return trainer, evaluator
 
 
@@ -144,7 +127,7 @@ def test_no_checkpoint_holds_a_record_unless_it_is_asked_for(tmp_path, decollate
     assert found | content_in(tmp_path / "resume") == ({"name"} if asks else set())
 
 
-def test_a_handler_after_the_validation_gets_the_loss_and_a_blank_batch(tmp_path):
+def test_a_handler_after_an_interrupted_validation_gets_the_real_last_step(tmp_path):
     def start(folder, crashes=False):
         (trainer, evaluator), seen = clinic(folder), []
         evaluator.add_event_handler(Events.STARTED, lambda: 1 / (not crashes))
@@ -161,5 +144,5 @@ def test_a_handler_after_the_validation_gets_the_loss_and_a_blank_batch(tmp_path
     with pytest.raises(ZeroDivisionError):
         start(tmp_path, crashes=True)
     found, warnings = start(tmp_path)
-    assert found == [expected[0], ("", 0.0, 0.0)]
+    assert found == expected
     assert any("'MetricsSaver'" in each and "lacks the names" in each for each in warnings)

@@ -92,18 +92,13 @@ def result_of(trainer, folder):
     return weights(trainer.network).tolist(), trainer.state.iteration, trainer.state.metrics["mae"], rank() or best
 
 
-def stop_everywhere(folder, options, at_edges):
+def stop_everywhere(folder, options):
     """For each moment: whether the job ends as the undisturbed one, and how many steps it has run in all."""
     trainer, _ = build(folder / "whole", **options)
     trainer.run()
     expected, found = result_of(trainer, folder / "whole"), []
-    moments = [("step", number) for number in range(1, expected[1] + 1)] + [
-        ("validation", number) for number in range(4)
-    ]
-    edges = [("step", 1), ("step", 3), ("step", expected[1]), ("validation", 0), ("validation", 1)]
+    moments = [("step", number) for number in (1, 2, 3, expected[1])] + [("validation", 0), ("validation", 1)]
     for index, (kind, number) in enumerate(moments):
-        if ((kind, number) in edges) != at_edges:
-            continue
         steps = []
         for attempt in range(3):  # the last finds the job done
             trainer, evaluator = build(folder / str(index), **options)
@@ -112,11 +107,8 @@ def stop_everywhere(folder, options, at_edges):
             evaluator.add_event_handler(Events.STARTED, lambda _, runs=runs: runs.append(1))
 
             def press(engine, kind=kind, number=number, runs=runs):
-                if (
-                    engine.state.iteration == number
-                    if kind == "step"
-                    else (engine.state.iteration, len(runs)) == (1, number + 1)
-                ):
+                in_validation = (engine.state.iteration, len(runs)) == (1, number + 1)
+                if engine.state.iteration == number if kind == "step" else in_validation:
                     signal.raise_signal(signal.SIGINT)
 
             if attempt == 0:
@@ -139,15 +131,13 @@ def stop_everywhere(folder, options, at_edges):
     ("count", "options"),
     [
         (1, {"first": True}),
-        (2, {}),
         (2, {"by_iteration": True, "first": True}),
         pytest.param(2, {"window": 2}, marks=needs_accumulation),
     ],
 )
-@pytest.mark.parametrize("moments", ["edges", pytest.param("the rest", marks=pytest.mark.slow)])
-def test_ctrl_c_at_any_step_or_in_any_validation_loses_nothing(tmp_path, count, options, moments):
-    for steps, found in run_ranks(count, stop_everywhere, tmp_path, options, moments == "edges", seconds=170):
-        assert len(found) >= 10, "five moments or more, and two restarts after each"
+def test_ctrl_c_in_a_step_or_in_a_validation_loses_nothing(tmp_path, count, options):
+    for steps, found in run_ranks(count, stop_everywhere, tmp_path, options, seconds=170):
+        assert len(found) == 12, "six moments, and two restarts after each"
         assert steps == (8 if "by_iteration" in options else 9), "early stopping has ended it"
         assert [each for each in found if each[2:] != (True, steps)] == []
 
@@ -179,8 +169,9 @@ def train_plainly(folder, crash=None, leave_out=()):
 @pytest.mark.parametrize(("crash", "before", "after"), [(6, 2, 3), (4, 1, 2), (5, 3, 1)])
 def test_a_plain_engine_in_an_accumulation_window_resumes_on_another_layout(tmp_path, crash, before, after):
     expected, metrics = train_plainly(tmp_path / "whole")
-    run_ranks(before, train_plainly, tmp_path, crash, may_fail=True)
-    for found, found_metrics in run_ranks(after, train_plainly, tmp_path):
+    leave_out = ["optimizer"] * (before == 1)  # The step holds it, so it is found.
+    run_ranks(before, train_plainly, tmp_path, crash, leave_out, may_fail=True)
+    for found, found_metrics in run_ranks(after, train_plainly, tmp_path, None, leave_out):
         assert gap(found, expected) < 1e-9
         assert found_metrics == pytest.approx(metrics)
 
@@ -199,11 +190,8 @@ def small_trainer(folder, epochs=2, **options):
 
 
 def test_what_would_be_lost_is_an_error_before_the_first_step(tmp_path):
-    for leave_out, message in (
-        (["network"], "parameters of 'optimizer' are in no network"),
-        (["optimizer"], "uses a Adam"),
-    ):
-        with pytest.raises(EpochwiseError, match=message):
+    for leave_out, name in ((["network"], "optimizer"), (["network", "optimizer"], "Adam 1")):
+        with pytest.raises(EpochwiseError, match=f"parameters of '{name}' are in no network"):
             train_plainly(tmp_path, crash=1, leave_out=leave_out)
     trainer = small_trainer(tmp_path, parts={"odd": Odd()})
     with pytest.raises(

@@ -1,10 +1,11 @@
 """What a real job holds comes back exactly, and what cannot is named."""
 
 import collections
+import dataclasses
 import enum
 import fractions
 import pathlib
-import warnings
+import threading
 
 import numpy as np
 import pytest
@@ -15,10 +16,9 @@ from monai import handlers as H
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from torch.optim import lr_scheduler
+from torch.utils.serialization import config
 
-from epochwise import PipelineHandler, ResumeHandler
-from epochwise.ranks.control import ControlGroup
-from epochwise.saving.checkpointer import Checkpointer
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
 from support.toys import Sample, model, outcome, records, trainer_for, weights
 
 STEPS = 3  # in each epoch
@@ -120,7 +120,7 @@ def test_a_value_on_the_state_changes_once_for_each_epoch(tmp_path, is_a_user_ke
         optimizer = torch.optim.SGD(network.parameters(), 0.01)
         trainer = plain_trainer(folder, network, optimizer, lambda: used["levels"].append(derived["level"]), used=used)
         trainer.state.scale, trainer.state.phase = 0, "warm-up"
-        trainer.state_dict_user_keys.extend(["scale"] * is_a_user_key)
+        trainer.state_dict_user_keys.extend(["phase", *["scale"] * is_a_user_key])
 
         @trainer.on(Events.EPOCH_STARTED)
         def raise_level():
@@ -145,26 +145,125 @@ def test_a_value_that_is_only_set_up_is_the_new_jobs(tmp_path):
     assert start("second") == "second"
 
 
-def test_a_changed_value_that_cannot_be_saved_is_named_once(tmp_path):
-    network = model()
-    trainer = plain_trainer(tmp_path, network, torch.optim.SGD(network.parameters(), 0.01))
-    state = trainer.state
-    state.history, state.writer = [], object()
+@dataclasses.dataclass
+class Tally:
+    steps: int = 0
 
-    @trainer.on(Events.ITERATION_COMPLETED)
-    def note():
-        state.history.append(fractions.Fraction(state.iteration))
-        state.latest, state.network = state.history[-1], network
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run(trainer)
-    texts = [str(each.message) for each in caught if "will lack state." in str(each.message)]
-    assert [text.split("will lack ")[1].split(",")[0] for text in texts] == ["state.history", "state.latest"]
+def count(state):
+    state.value.steps += 1
+
+
+@pytest.mark.parametrize(
+    ("first", "change", "message"),
+    [
+        (Tally, count, "state.value cannot be saved: it holds a .*Tally"),
+        (list, lambda state: state.value.append(fractions.Fraction(1)), "cannot be saved: it holds a fractions"),
+        (threading.Lock, lambda state: None, "state.value cannot be saved"),
+        (list, lambda state: state.value.append("case 7"), "put a text or an array in state.value"),
+        (dict, lambda state: state.value.update({"case 7": 0.5}), "put a text or an array in state.value"),
+        (list, lambda state: state.value.append(state.batch["image"] * 2), "put a text or an array in state.value"),
+    ],
+)
+def test_a_value_that_would_be_lost_or_may_be_a_record_is_an_error_until_it_is_left_out(
+    tmp_path, first, change, message
+):
+    def start(**parts):
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, parts=parts))
+        trainer.state.value, trainer.state.constant, trainer.state.network = first(), Tally(), trainer.network
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: change(trainer.state))
+        return trainer
+
+    trainer = start()
+    with pytest.raises(EpochwiseError, match=message + r".*parts={'state.value': None}"):
+        trainer.run()
+    assert (trainer.state.iteration, list(tmp_path.glob("*.pt"))) == (1, [])
+    start(**{"state.value": None}).run()
+    assert torch.load(tmp_path / "resume.pt")["parts"]["values"] == {}
+
+
+def test_numbers_under_the_keys_of_the_set_up_are_saved_beside_a_network(tmp_path):
+    def build(folder):
+        trainer = trainer_for(loader(), PipelineHandler(seed=0), ResumeHandler(folder, every=1), epochs=4)
+        log = trainer.state.log = {"losses": [], "network": trainer.network}
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda: log["losses"].append(trainer.state.output["loss"])
+        )
+        return trainer, lambda: ([each.item() for each in log["losses"]], log["network"] is trainer.network)
+
+    assert_resumes(build, tmp_path)
+
+
+def test_the_handlers_around_a_fetch_count_once_and_those_of_the_epochs_end_get_the_real_output(tmp_path):
+    def build(folder, crash_in=None):
+        trainer, seen = trainer_for(loader(), PipelineHandler(seed=0), epochs=2), []
+        ResumeHandler(folder, parts={"seen": seen}).attach(trainer)
+        trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: seen.append(torch.rand(()).item()))
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: 1 / (trainer.state.epoch != crash_in))
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: seen.append(trainer.state.output["pred"].tolist()))
+        torch.manual_seed(0)
+        trainer.run()
+        return seen
+
+    with pytest.raises(ZeroDivisionError):
+        build(tmp_path / "cut", crash_in=2)
+    assert torch.load(tmp_path / "cut/resume.pt")["place"]["is_fetched"]
+    assert build(tmp_path / "cut") == build(tmp_path / "whole")
+
+
+GENERATORS = {
+    "noise": lambda: torch.Generator().manual_seed(1),
+    "masks": lambda: torch.Generator().manual_seed(2),
+    "shifts": lambda: np.random.default_rng(3),
+}
+
+
+def draw(generator):
+    return generator.random() if hasattr(generator, "random") else torch.rand((), generator=generator).item()
+
+
+def draw_in_a_job(folder, names, by_engine, crash_at=None):
+    """A name that begins with a minus is left out."""
+    generators = {name.lstrip("-"): GENERATORS[name.lstrip("-")]() for name in names}
+    parts, drawn = {name: None if f"-{name}" in names else each for name, each in generators.items()}, {}
+
+    def step(number):
+        if number == crash_at:
+            raise Crash
+        drawn.update({name: draw(each) for name, each in generators.items()})
+
+    if by_engine:
+        engine = Engine(lambda engine, number: step(number))
+        PipelineHandler().attach(engine)
+        ResumeHandler(folder, every=1, parts=parts).attach(engine)
+        engine.run(range(4))
+    else:
+        with prepare(range(4)) as numbers:
+            numbers.resume(folder, every=1, parts=parts)
+            for number in numbers:
+                step(number)
+    return drawn
+
+
+@pytest.mark.parametrize("by_engine", [False, True])
+@pytest.mark.parametrize("later", [("masks", "shifts", "noise"), ("masks",), ("shifts", "masks")])
+def test_generators_are_restored_by_name(tmp_path, by_engine, later):
+    with pytest.raises(Crash):
+        draw_in_a_job(tmp_path, list(GENERATORS), by_engine, crash_at=2)
+    fourth = {name: [draw(each) for each in [GENERATORS[name]()] * 4][-1] for name in later}
+    assert draw_in_a_job(tmp_path, later, by_engine) == fourth
+
+
+def test_a_generator_that_the_checkpoint_lacks_is_an_error_until_it_is_left_out(tmp_path):
+    with pytest.raises(Crash):
+        draw_in_a_job(tmp_path, ["noise"], False, crash_at=2)
+    with pytest.raises(EpochwiseError, match=r"holds no state for 'masks'.*It holds 'noise'"):
+        draw_in_a_job(tmp_path, ["masks", "noise"], False)
+    assert set(draw_in_a_job(tmp_path, ["-masks", "noise"], False)) == {"masks", "noise"}
 
 
 def test_a_part_is_loaded_once_and_before_any_handler(tmp_path):
-    class Tally:
+    class Logged:
         def __init__(self):
             self.events = []
 
@@ -175,7 +274,7 @@ def test_a_part_is_loaded_once_and_before_any_handler(tmp_path):
             self.events.append("loaded")
 
     def start(crash_at):
-        tally = Tally()
+        tally = Logged()
         trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, every=1, parts={"tally": tally}))
         trainer.add_event_handler(Events.STARTED | Events.EPOCH_STARTED, lambda: tally.events.append("handler"))
         with pytest.raises(Crash):
@@ -279,40 +378,58 @@ def test_state_comes_back_with_its_types(tmp_path):
             "numpy": [np.float32(0.5), np.int64(3), np.array(["a", "bc"]), np.arange(600).reshape(2, -1).T, np.ones(0)],
         }
 
-    def checkpointer(state):
-        return Checkpointer(tmp_path, {"state": state}, ControlGroup())
+    def go_through(state):
+        with prepare(range(2)) as numbers:
+            numbers.resume(tmp_path, parts={"state": state, "large": [np.random.rand(10**6)]})
+            list(numbers)
 
-    first = checkpointer(values())
-    first.open()
-    first.save({"large": np.random.rand(10**6)})
-    first.close()
+    go_through(values())
     inner = []
-    second = checkpointer(found := {"kinds": inner})
-    second.restore_parts(second.open())
-    second.close()
+    go_through(found := {"kinds": inner})
     assert {key: repr(value) for key, value in found.items()} == {key: repr(value) for key, value in values().items()}
     assert found["kinds"] is inner
     assert (tmp_path / "resume.pt").stat().st_size < 8.1e6
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("when", [0, 3])
+def test_a_tensor_that_could_not_be_read_back_is_an_error_and_replaces_no_checkpoint(tmp_path, when):
+    def start(when=None):
+        held = {"value": torch.zeros(2).as_subclass(Marked if when == 0 else torch.Tensor)}
+        with prepare(range(1, 6)) as numbers:
+            numbers.resume(tmp_path, every=1, parts={"held": held})
+            for number in numbers:
+                held["value"] = (held["value"] + number).as_subclass(Marked if number == when else torch.Tensor)
+        return held["value"].tolist()
+
+    with pytest.raises(EpochwiseError, match=r"the state of 'held' does not: it holds a .*Marked"):
+        start(when)
+    assert start() == [15, 15]
+
+
+def test_the_scripts_settings_for_torchs_files_change_nothing(tmp_path):
+    def build(folder):
+        trainer = trainer_for(loader(), PipelineHandler(seed=0), ResumeHandler(folder, every=1), epochs=4)
+        return trainer, lambda: weights(trainer.network).tolist()
+
+    with config.patch({"save.compute_crc32": False, "load.mmap": True}), torch.serialization.safe_globals([dict]):
+        assert_resumes(build, tmp_path)
+        assert (config.save.compute_crc32, dict in torch.serialization.get_safe_globals()) == (False, True)
+
+
 @pytest.mark.parametrize("is_named", [False, True])
-def test_a_teacher_that_would_not_be_saved_is_named_before_the_first_save(tmp_path, is_named):
-    network, teacher, fixed, centre = model(), model(), model(), torch.zeros(3)
+def test_a_teacher_that_would_not_be_saved_is_named(tmp_path, is_named):
+    network, teacher, fixed = model(), model(), model()
 
     def update():
-        teacher[1].weight.data.lerp_(network[1].weight.data, 0.1)
-        centre.add_(fixed[1].bias[:3].detach().float())
+        teacher[1].weight.data.lerp_(network[1].weight.data + fixed[1].weight.data, 0.1)
 
-    parts = {"teacher": teacher, "centre": centre} if is_named else {}
+    parts = {"teacher": teacher} if is_named else {}
     trainer = plain_trainer(tmp_path, network, torch.optim.SGD(network.parameters(), 0.1), update, **parts)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "epochwise")
-        if is_named:
-            run(trainer)
-        else:
-            with pytest.raises(UserWarning, match=r"would lack '(teacher|centre)', '(teacher|centre)', which"):
-                run(trainer)
-    assert (tmp_path / "resume.pt").exists() == is_named
+    assert ["would lack 'teacher', which" in text for text in outcome(run, trainer)[1]] == [True] * (not is_named)
 
 
 def test_a_schedule_that_was_made_longer_is_a_warning(tmp_path):

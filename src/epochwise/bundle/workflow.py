@@ -94,10 +94,10 @@ class BundleWorkflow(ConfigWorkflow):
             options = self.parser.get_parsed_content(_OPTIONS)
             PipelineHandler(**{"network": _networks_of(engine), **options}).attach(engine)
             self._log(f"attached a PipelineHandler to '{name}'")
-        if self._resume is not None and isinstance(engine, Trainer) and not adapter_of(engine).make_hooks:
+        if self._resume is not None and isinstance(engine, Trainer) and not adapter_of(engine).make_saver:
             if sum(isinstance(each, Trainer) for each in self._engines) > 1:
                 raise ValueError(f"resume_dir serves one trainer, but '{name}' is this config's second.")
-            self._resume._built = self.parser.ref_resolver.resolved_content
+            self._resume._config = self.parser.ref_resolver.resolved_content
             self._resume.attach(engine)
             self._log(f"'{name}' saves to and resumes from {self._resume._folder}")
 

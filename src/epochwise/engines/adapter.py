@@ -14,11 +14,11 @@ from monai.engines import IterationEvents
 from epochwise.engines import internals
 from epochwise.engines.checkpoints import Checkpoints, is_scheduler
 from epochwise.engines.counters import Counters
-from epochwise.engines.hooks import EngineHooks
 from epochwise.engines.idist import Introduction
 from epochwise.engines.internals import Fire
 from epochwise.engines.metrics import EpochMetrics, without_metrics
 from epochwise.engines.notices import limits_of_equality, sized_by_length
+from epochwise.engines.resume import EngineSaver
 from epochwise.engines.roles import loss_in, role_of, shows_loss
 from epochwise.engines.stopping import set_stop, stop_of
 from epochwise.feed.epoch import Epoch
@@ -104,7 +104,7 @@ class _Adapted(Engine):
         return super()._get_data_length(data) or None
 
     def _is_done(self, state: Any) -> bool:  # type: ignore[override]
-        return self._epochwise.counters.is_done()
+        return self._epochwise.is_done()
 
 
 class Adapter:
@@ -117,11 +117,9 @@ class Adapter:
         self.counters = Counters(self._engine, self.feed)
         self.checkpoints = Checkpoints(self._engine, self.feed, self.counters)
         self.metrics: EpochMetrics | None = None
-        self.make_hooks: Callable[[Engine, Adapter], EngineHooks] | None = None
-        self.stepped: set[int] = set()  # the ids of the optimizers that the latest step has used
+        self.make_saver: Callable[[Engine, Adapter], EngineSaver | None] | None = None
         self.syncs_each_step = False  # whether the ranks hear a request to stop before another step runs
-        self.latest_records = 0  # the number of records in the latest step
-        self._hooks = EngineHooks()
+        self._saver: EngineSaver | None = None
         self._epoch: Epoch | None = None  # the latest of this run
         self._running: Running | None = None
         self._step: Step | None = None  # the step whose batch the engine has taken, but not yet run
@@ -157,6 +155,8 @@ class Adapter:
                 self.counters.go_on_at_stop_iteration()
             raise StopIteration
         is_last = feed.position.steps + 1 >= feed.epoch_length if feed.epoch_length else step.last
+        if self._saver is not None:
+            self._saver.before_step(step, is_last=is_last)
         self.counters.before_step(last=is_last)
         vars(state)["filler"] = step.filler
         self._show_cache()
@@ -166,10 +166,6 @@ class Adapter:
     def epoch(self) -> Epoch:
         assert self._epoch is not None
         return self._epoch
-
-    @property
-    def epoch_is_over(self) -> bool:
-        return self.epoch.is_over
 
     def forget_fetched(self) -> None:
         """Discard the steps that were fetched, because a checkpoint has been loaded, perhaps in the middle of a run."""
@@ -195,15 +191,16 @@ class Adapter:
             return step_function()
         self.checkpoints.before_step()
         self._latest = (feed.position.steps, step.batch.rows, step.counts)
-        self.stepped = set()
-        self.latest_records = step.records
         try:
-            with self.epoch.running(step, retries=True) as self._running, self._global_loss():
-                self.stepped = self._running.optimizers
-                with with_headroom(self._running, getattr(self._engine, "scaler", None)):
-                    output = step_function()
+            with (
+                self.epoch.running(step, retries=True) as self._running,
+                self._global_loss(),
+                with_headroom(self._running, getattr(self._engine, "scaler", None)),
+            ):
+                output = step_function()
         except BaseException:
-            if self.stepped:  # The weights may have changed, so the step must not run again after a resume.
+            # The weights may have changed, so the step must not run again after a resume.
+            if self._running is not None and self._running.optimizers:
                 self._engine.logger.warning(
                     f"epochwise: step {feed.position.iteration} raised after its optimizer had begun. It counts as "
                     "done, but its ITERATION_COMPLETED handlers, such as a scheduler, have not run."
@@ -230,34 +227,18 @@ class Adapter:
         self.counters.end_run()
         if self.feed.control is not None:
             self.feed.control.settle()
-        hooks, self._hooks = self._hooks, EngineHooks()
-        hooks.close(failed=failed)
+        saver, self._saver = self._saver, None
+        if saver is not None:
+            saver.close(failed=failed)
 
-    def exact_state(self, *, epoch_open: bool) -> dict[str, Any]:
+    def exact_state(self) -> dict[str, Any]:
         """The engine's `state_dict`, with the position as it is now, also inside a window of accumulation."""
-        return self.checkpoints.exact(self._engine._stock_state_dict(), epoch_open=epoch_open)
+        return self.checkpoints.exact(self._engine._stock_state_dict())
 
-    def save_metrics(self, *, epoch_open: bool) -> dict[str, Any]:
-        return self._epoch_metrics().state_dict(epoch_open=epoch_open)
+    def is_done(self) -> bool:
+        return self.counters.is_done()
 
-    def metric_owners(self) -> dict[str, Any]:
-        """The metrics and savers, by the names that `save_metrics` has for them."""
-        return self._epoch_metrics().owners
-
-    def resume_metrics(self, saved: dict[str, Any], *, is_whole: bool, is_on_devices: bool) -> None:
-        self._epoch_metrics().load_state_dict(saved, is_on_devices=is_on_devices)
-        if is_whole:
-            # The restored metrics have seen batches, so they can be computed at the end of the epoch.
-            self._resumed_at = None
-
-    def save_own_metrics(self) -> dict[str, Any]:
-        return self._epoch_metrics().own_state()
-
-    def resume_own_metrics(self, saved: dict[str, Any]) -> None:
-        self._epoch_metrics().load_own_state(saved)
-        self._resumed_at = None
-
-    def _epoch_metrics(self) -> EpochMetrics:
+    def epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run
         return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep, once=run.once)
 
@@ -297,8 +278,8 @@ class Adapter:
         feed.fetcher.forecast = feed.opener.spec(state.dataloader, config, run.options).steps(config)[0]
         self.counters.forecast(feed.fetcher.forecast)
         self._show_cache()
-        self._hooks = self.make_hooks(self._real(), self) if self.make_hooks else EngineHooks()
-        self._hooks.started(fire)  # A handler may load a checkpoint during this call.
+        self._saver = self.make_saver(self._real(), self) if self.make_saver else None
+        self._saver.started(fire) if self._saver else fire()  # A handler may load a checkpoint during this call.
         facts = {"epoch to start from": state.epoch, "iteration to start from": run.in_lockstep and state.iteration}
         feed.position.seed = run.agree_on_start(facts, feed.position.seed, torch.initial_seed(), control)
         run.start(role.networks, control)
@@ -331,13 +312,14 @@ class Adapter:
         self.counters.begin_epoch(feed.position.steps)
         # Skip the schedulers in a resumed epoch, because they have stepped for it before the checkpoint was saved.
         with internals.rerouted(engine, Events.EPOCH_STARTED, _skip_scheduler) if resumed else contextlib.nullcontext():
-            self._hooks.epoch_started(fire)
+            self._saver.epoch_started(fire) if self._saver else fire()
         self.counters.read_users_length(run.options.epoch_length, engine.state.dataloader)
         self._epoch.fetching.length = feed.epoch_length
         internals.enter_epoch(engine, self, feed.position.steps)
         self.metrics = None
-        self.metrics = self._epoch_metrics() if run.in_job else None
-        self._hooks.epoch_entered()
+        self.metrics = self.epoch_metrics() if run.in_job else None
+        if self._saver is not None and self._saver.epoch_entered():
+            self._resumed_at = None  # The restored metrics have seen batches, so they can be computed.
         self._agree()
 
     def _loss_completed(self, fire: Fire) -> None:
@@ -353,16 +335,18 @@ class Adapter:
         fire()
 
     def _iteration_completed(self, fire: Fire) -> None:
-        feed, state, event = self.feed, self._engine.state, Events.ITERATION_COMPLETED
+        feed, state = self.feed, self._engine.state
         with self.metrics.step_completed(*self._latest) if self.metrics else contextlib.nullcontext():
-            self._hold_back_stop(lambda: self._hooks.firing(event, fire))
+            self._hold_back_stop(fire)
+        if self._saver is not None:
+            self._saver.pass_on_signal()
         stop = stop_of(self._engine)
         if feed.run.in_lockstep:
             stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
             if stop:  # `_hold_back_stop` has cleared the engine's own request.
                 set_stop(self._engine, stop)
-        self._hooks.settled(event, stop)
-        # Look for another rank's failure last, so that the case that has just run can still be saved.
+        if self._saver is not None:
+            self._saver.after_step(stop, was_last=self.epoch.is_over)
         if not feed.run.in_lockstep:
             feed.run.control.look_for_failure()
 
@@ -396,8 +380,9 @@ class Adapter:
             self._step = None
             self.counters.end_epoch()
             vars(engine.state)["filler"] = False
-            if self.epoch.is_over and not stop_of(engine) and engine.state.iteration != engine.state.max_iters:
-                self._hooks.steps_done()
+            is_cut = stop_of(engine) or engine.state.iteration == engine.state.max_iters
+            if self._saver is not None and self.epoch.is_over and not is_cut:
+                self._saver.after_steps()
             self._stops = self.epoch.end(stop_of(engine), needs_steps=engine.state.max_iters is not None)
             if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
                 set_stop(engine, self._stops)
@@ -411,10 +396,12 @@ class Adapter:
             return
         context = self.metrics.epoch_completed() if self.metrics else contextlib.nullcontext()
         with without_metrics(engine) if self._resumed_at == engine.state.iteration else context:
-            self._hooks.firing(Events.EPOCH_COMPLETED, fire)
+            self._saver.epoch_completed(fire) if self._saver else fire()
         if several:
             engine.should_terminate_single_epoch = False  # this epoch is over anyway
-        self._hooks.settled(Events.EPOCH_COMPLETED, self._agree())
+        self._agree()
+        if self._saver is not None:
+            self._saver.after_epoch()
 
     def _exception_raised(self, fire: Fire) -> None:
         """A user's handler may swallow the error, and Ignite then goes on with the next epoch."""

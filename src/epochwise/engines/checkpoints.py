@@ -2,19 +2,28 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 from ignite.handlers.param_scheduler import BaseParamScheduler
 from monai.handlers import LrScheduleHandler
 
 from epochwise.engines.counters import Counters
-from epochwise.engines.internals import handlers_on, owner_of
 from epochwise.engines.roles import accumulation_steps
 from epochwise.feed.feed import DataFeed
 from epochwise.formats.position import read_position
 from epochwise.order.position import KEY, PassPosition, Position
-from epochwise.utils.messages import warn
+from epochwise.utils.events import emit
+from epochwise.utils.messages import Once, warn
+
+
+@dataclass(frozen=True)
+class PositionTaken:
+    """A saver of the user's own has asked for the engine's state."""
+
+    engine: Engine
+    once: Once
 
 
 class Checkpoints:
@@ -36,9 +45,9 @@ class Checkpoints:
         if window > 1 and self._feed.position.steps % window == 0:
             self._window_start = self._feed.state_dict()
 
-    def exact(self, stock: Mapping[str, Any], *, epoch_open: bool) -> "OrderedDict[str, Any]":
-        """The state with the true position, for `ResumeHandler`, which saves gradients and knows which handlers ran."""
-        return self._with_position(stock, self._feed.state_dict() | ({"epoch_done": False} if epoch_open else {}))
+    def exact(self, stock: Mapping[str, object]) -> "OrderedDict[str, object]":
+        """The state with the true position, for `ResumeHandler`, which also saves accumulated gradients."""
+        return self._with_position(stock, self._feed.state_dict())
 
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
@@ -50,20 +59,20 @@ class Checkpoints:
             return start
         return self._feed.state_dict()
 
-    def save(self, stock: Mapping[str, Any]) -> "OrderedDict[str, Any]":
+    def save(self, stock: Mapping[str, object]) -> "OrderedDict[str, object]":
         """The state for a saver of the user's own, such as MONAI's `CheckpointSaver`."""
         saved = self._with_position(stock, self._position())
         if KEY in saved:
-            self._check_order_of_handlers()
+            emit(PositionTaken(self._engine, self._feed.opener.once))
         return saved
 
-    def _with_position(self, stock: Mapping[str, Any], position: dict[str, Any]) -> "OrderedDict[str, Any]":
+    def _with_position(self, stock: Mapping[str, object], position: dict[str, Any]) -> "OrderedDict[str, object]":
         saved, length = OrderedDict(stock), self._engine.state.epoch_length
-        saved["epoch_length"] = None if length is None else int(length)
+        saved["epoch_length"] = length = None if length is None else int(length)
         if position["epoch"] > 0:
             # Ignite's own count includes a step that is still running, or that has raised.
             saved["iteration"] = position["iteration"]
-            saved["epoch_length"] = self._counters.fixed or _stock_length(position, saved["epoch_length"])
+            saved["epoch_length"] = self._counters.fixed or _stock_length(position, length)
             saved[KEY] = position
         return saved
 
@@ -80,11 +89,11 @@ class Checkpoints:
         if position is not None:
             state.iteration = position.iteration
             state.epoch = position.epoch - (not position.epoch_done)
-        self._feed.restore(position or self._guess_position(length))
+        self._feed.restore(position or self._start_of_epoch(length))
         self._window_start = None
         return self._counters.show(self._counters.fixed or length)
 
-    def _guess_position(self, length: int | None) -> Position:
+    def _start_of_epoch(self, length: int | None) -> Position:
         state = self._engine.state
         if state.iteration and (not length or state.iteration % length):
             warn(
@@ -93,22 +102,8 @@ class Checkpoints:
             )
         return Position(epoch=state.epoch, iteration=state.iteration, current=PassPosition(state.epoch))
 
-    def _check_order_of_handlers(self) -> None:
-        """Warn if a scheduler runs after the saver. A resume does not fire the event again, so it would lose a step."""
-        event = self._engine.last_event_name
-        if event not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
-            return
-        owners = [owner_of(handler) for handler, _ in handlers_on(self._engine, event)]
-        savers = [index for index, owner in enumerate(owners) if "Checkpoint" in type(owner).__name__]
-        late = [owner for owner in owners[savers[0] :] if is_scheduler(owner)] if savers else []
-        if late:
-            self._feed.opener.once.warn(
-                f"The checkpoint is taken before {type(late[0]).__name__} has run, so a resumed run would miss one of "
-                "its steps. Attach the scheduler first and the checkpoint handler after it."
-            )
 
-
-def is_scheduler(owner: Any) -> bool:
+def is_scheduler(owner: object) -> bool:
     return isinstance(owner, BaseParamScheduler | LrScheduleHandler)
 
 

@@ -79,12 +79,6 @@ def all_handlers(engine: Engine) -> list[Any]:
     return [each for handler, args, kwargs in entries for each in (owner_of(handler), *args, *kwargs.values())]
 
 
-def is_due(engine: Engine, event: Any, handler: Any) -> bool | None:
-    """Whether the handler's event filter lets it run now. None if it has no filter."""
-    chosen = closure_values(handler).get("event_filter") if hasattr(handler, "_parent") else None
-    return chosen and bool(chosen(engine, engine.state.get_event_attrib_value(event)))
-
-
 def owner_of(handler: Any) -> Any:
     """The object behind a handler, which may be a bound method under an event filter."""
     handler = getattr(handler, "__wrapped__", handler) if hasattr(handler, "_parent") else handler

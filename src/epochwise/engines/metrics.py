@@ -20,7 +20,7 @@ from epochwise.engines.internals import handlers_on, owner_of, rerouted, skip
 from epochwise.engines.metric_state import Pool, is_best_metric_check, pool_of, tallies_of
 from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError, Once
-from epochwise.utils.walk import map_leaves, overridden
+from epochwise.utils.walk import overridden
 
 
 class EpochMetrics:
@@ -86,22 +86,17 @@ class EpochMetrics:
         pooled = {name: pool.pooled([part[name] for part in parts]) for name, pool in self._pools.items() if parts}
         return {"pooled": pooled, "others": [others for _, others in everyone]}
 
-    def load_state_dict(self, saved: dict[str, Any], *, is_on_devices: bool) -> None:
-        """Restore the metrics. Rank 0 takes all pooled state, and each rank takes its own state of the other metrics.
-
-        Checkpoints before format 3 do not say where a tensor was, so their tensors go to the metric's device.
-        """
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Restore the metrics. Rank 0 takes all pooled state, and each rank its own state of the other metrics."""
         rank = self._control.rank
         for name, pool in self._pools.items():
             if rank == 0 and name in saved["pooled"]:
-                state = saved["pooled"][name]
-                pool.take(state if is_on_devices else _on_device(state, self._device_of(pool)))
+                pool.take(saved["pooled"][name])
                 self._had_records = True
         for index, metric in enumerate(self._others):
             theirs = saved["others"][0 if isinstance(metric, RunningAverage) else rank :]
             if theirs and len(theirs[0]) == len(self._others):
-                tallies = theirs[0][index]
-                vars(metric).update(tallies if is_on_devices else _on_device(tallies, metric._device))
+                vars(metric).update(theirs[0][index])
 
     def own_state(self) -> dict[str, Any]:
         """What the metrics have seen on this rank. This is no collective."""
@@ -116,6 +111,12 @@ class EpochMetrics:
         if len(saved["others"]) == len(self._others):
             for metric, tallies in zip(self._others, saved["others"]):
                 vars(metric).update(tallies)
+
+    def device_types(self) -> dict[str | int, str]:
+        """Where each metric keeps its tensors: by name for the pooled ones, and by number for the others."""
+        devices: dict[str | int, Any] = {name: self._device_of(pool) for name, pool in self._pools.items()}
+        devices.update({index: metric._device for index, metric in enumerate(self._others)})
+        return {key: torch.device(device or "cpu").type for key, device in devices.items()}
 
     def _device_of(self, pool: Pool) -> Any:
         if pool.holder is pool.owner:
@@ -237,7 +238,3 @@ def _as_if_alone(function: Callable[..., Any], holder: Any = None, state: Any = 
 
 def _none(handler: Any) -> None:
     return None
-
-
-def _on_device(state: Any, device: Any) -> Any:
-    return map_leaves(state, lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf)

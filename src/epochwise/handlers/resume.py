@@ -2,33 +2,31 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from ignite.engine import Engine
 from ignite.handlers import EpochOutputStore, FastaiLRFinder
 
 from epochwise.engines.adapter import Adapter, adapter_of
-from epochwise.engines.hooks import EngineHooks
 from epochwise.engines.internals import all_handlers
-from epochwise.resume.evaluation import EvaluationResumer
-from epochwise.resume.records import SAVERS
-from epochwise.resume.resumer import Resumer
-from epochwise.saving.checkpointer import checked_arguments
+from epochwise.engines.inventory import SAVERS
+from epochwise.engines.resume import EngineSaver
+from epochwise.saving.policy import checked_arguments
 from epochwise.utils.messages import EpochwiseError
 
 
 class ResumeHandler:
     """Saves checkpoints of the whole job, and continues from the latest one when the job starts again.
 
-    Attach it on every rank, beside a `PipelineHandler`. It saves after each epoch, before each validation, and on
-    SIGTERM or Ctrl-C.
+    Attach it on every rank, beside a `PipelineHandler`. It saves after each epoch, before each epoch's last step, and
+    on SIGTERM or Ctrl-C.
 
     Args:
         directory: The folder for the checkpoints. Rank 0 writes to it, and every rank must be able to read it.
         every: Also save after every so many steps. An evaluator saves after every so many cases of each rank.
         parts: More state to save, by name: anything with `state_dict` and `load_state_dict`, a tensor, a random
             generator, or a dict or list, which is filled in place. A plain Ignite engine names its networks and
-            optimizers here. A value of `None` leaves out the part that the handler has found under that name.
+            optimizers here. A value of `None` leaves out the part that the handler has found under that name,
+            and `{"state.name": None}` leaves out a value on the engine's state.
 
     Example:
         handlers = [epochwise.PipelineHandler(), epochwise.ResumeHandler("checkpoints", every=500)]
@@ -36,11 +34,11 @@ class ResumeHandler:
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
+        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, object] | None = None
     ) -> None:
         self._folder, self._parts = checked_arguments(directory, every, parts, also=(*SAVERS, EpochOutputStore))
         self._every = every
-        self._built: Mapping[str, Any] = {}  # a bundle's items by id, which format 1 refers to
+        self._config: Mapping[str, object] = {}  # what a bundle has built, by id
 
     def attach(self, engine: Engine) -> None:
         """Attach this handler. Its order among the engine's other handlers does not matter.
@@ -49,16 +47,14 @@ class ResumeHandler:
             engine: The trainer, or an evaluator that runs inference.
         """
         adapter = adapter_of(engine)
-        if adapter.make_hooks not in (None, self._begin):
+        if adapter.make_saver not in (None, self._begin):
             raise ValueError("An engine takes one ResumeHandler, and this one has it already.")
-        adapter.make_hooks = self._begin
+        adapter.make_saver = self._begin
         adapter.syncs_each_step = True
 
-    def _begin(self, engine: Engine, adapter: Adapter) -> EngineHooks:
+    def _begin(self, engine: Engine, adapter: Adapter) -> EngineSaver | None:
         if any(isinstance(each, FastaiLRFinder) for each in all_handlers(engine)):
-            return EngineHooks()  # A search for the learning rate is no part of the job, so it neither loads nor saves.
+            return None  # A search for the learning rate is no part of the job, so it neither loads nor saves.
         if not adapter.feed.options.seeds_order:
             raise EpochwiseError("ResumeHandler needs a PipelineHandler on the same engine, to keep the data's order.")
-        role = adapter.feed.run.role
-        kind = EvaluationResumer if role.uneven == "free" and not role.trains else Resumer
-        return kind(engine, adapter, self._folder, self._every, self._parts, self._built)
+        return EngineSaver(engine, adapter, self._folder, self._every, self._parts, self._config)

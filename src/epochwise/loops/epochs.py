@@ -16,7 +16,7 @@ from epochwise.feed.journal import Progress
 from epochwise.feed.report import Report
 from epochwise.feed.run import Role
 from epochwise.loops.networks import evaluated_networks, unnamed_wrappers
-from epochwise.loops.resume import Resumer
+from epochwise.loops.resume import LoopSaver
 from epochwise.loops.seeds import next_seed
 from epochwise.loops.steps import Loop
 from epochwise.loops.watch import Watch
@@ -42,7 +42,7 @@ class Epochs:
     def __init__(self, feed: DataFeed) -> None:
         self.feed = feed
         self.watch = Watch()
-        self.resumer: Resumer | None = None
+        self.resumer: LoopSaver | None = None
         self.open: list[Loop] = []  # the oldest first
         self.latest: Loop | None = None  # the loop that runs now, or ran last
         self.counted: Loop | None = None  # The latest loop that counted as an epoch. Loading a checkpoint resets it.

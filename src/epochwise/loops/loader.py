@@ -19,13 +19,11 @@ from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.formats.position import read_position
 from epochwise.loops.epochs import Epochs
 from epochwise.loops.gather import gather
-from epochwise.loops.hazards import Hazards
 from epochwise.loops.networks import remember
-from epochwise.loops.resume import FreeResumer, MetricRows, Resumer, with_networks
+from epochwise.loops.resume import LoopSaver, MetricRows
 from epochwise.loops.steps import FetchedStep, Loop
-from epochwise.loops.variables import Variables
 from epochwise.order.position import KEY
-from epochwise.saving.checkpointer import checked_arguments
+from epochwise.saving.policy import checked_arguments
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
 from epochwise.utils.messages import EpochwiseError, brief, collecting, require_count
@@ -203,12 +201,10 @@ class PreparedLoader:
             )
         self._has_numbered = True
         numbers, resumer = range(start + done, start + count), self._epochs.resumer
-        if resumer is not None and count > 0 and not numbers:
-            resumer.compare_finished_job()
         return iter(numbers) if resumer is None else resumer.epochs(numbers)
 
     def resume(
-        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, Any] | None = None
+        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, object] | None = None
     ) -> None:
         """Load the checkpoint in `directory`, if there is one, and save there from now on. Call it on every rank.
 
@@ -227,13 +223,7 @@ class PreparedLoader:
         if self._epochs.resumer is not None or self._running_loop() is not None:
             raise ValueError(f"Call resume once, before the loop, but {self._name} has had it or is inside a step.")
         parts = {name: each for name, each in parts.items() if each is not self}
-        role = self._role()
-        variables = Variables(sys._getframe(1), left_out=[name for name, each in parts.items() if each is None])
-        hazards = Hazards({each._name for each in parts.values() if isinstance(each, PreparedLoader)})
-        if role.trains:
-            resumer = Resumer(self._feed, folder, every, with_networks(parts, role.networks), variables, hazards)
-        else:
-            resumer = FreeResumer(self._feed, folder, every, parts, variables, hazards)
+        resumer = LoopSaver(self._feed, self._role(), folder, every, parts)
         if (position := resumer.open()) is not None:
             self._epochs.restore(position)
         self._epochs.resumer = resumer

@@ -1,40 +1,54 @@
 """One rank's random generators: the global ones, those of its GPUs, and those of the job's own."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TypeGuard
 
 import torch
 from monai.transforms import Randomizable
 
+from epochwise.formats.plain import Devices, from_plain, to_plain
+from epochwise.formats.resume import Generators
 from epochwise.order.seeds import derive
-from epochwise.saving.plain import Devices, from_plain, to_plain
-from epochwise.utils.generators import GENERATOR_TYPES, GlobalState, get_state, seed_generator, seed_globals, set_state
+from epochwise.utils.generators import (
+    GENERATOR_TYPES,
+    GlobalState,
+    RandomGenerator,
+    get_state,
+    seed_generator,
+    seed_globals,
+    set_state,
+)
+
+Drawing = RandomGenerator | Randomizable
 
 
-def is_generator(thing: Any) -> bool:
+def is_generator(thing: object) -> TypeGuard[Drawing]:
     return isinstance(thing, (*GENERATOR_TYPES, Randomizable))
 
 
-def save_generators(own: Sequence[Any], devices: Devices) -> dict[str, Any]:
+def save_generators(own: Mapping[str, Drawing], devices: Devices) -> Generators:
     python, numpy, _ = GlobalState.capture()
-    state = {"python": python, "numpy": numpy, "torch": torch.get_rng_state()}
-    state["cuda"] = [each.get_state() for each in torch.cuda.default_generators]
-    state["own gpu"] = _own_gpu(devices) if state["cuda"] else None
-    state["own"] = [(type(each).__name__, get_state(_generator(each))) for each in own]
-    return to_plain(state)
+    cuda = [each.get_state() for each in torch.cuda.default_generators]
+    return Generators(
+        python=to_plain(python),
+        numpy=to_plain(numpy),
+        torch=torch.get_rng_state(),
+        cuda=cuda,
+        own_gpu=_own_gpu(devices) if cuda else None,
+        named={name: to_plain(get_state(_generator(each))) for name, each in own.items()},
+    )
 
 
-def load_generators(plain: dict[str, Any], own: Sequence[Any], devices: Devices) -> None:
-    saved = from_plain(plain)
-    GlobalState(saved["python"], saved["numpy"], saved["torch"].numpy()).restore()
+def load_generators(saved: Generators, own: Mapping[str, Drawing], devices: Devices) -> None:
+    GlobalState(from_plain(saved["python"]), from_plain(saved["numpy"]), saved["torch"].numpy()).restore()
     if saved["cuda"] and torch.cuda.is_available():
-        _load_gpus(saved["cuda"], saved.get("own gpu"), devices)
-    if [kind for kind, _ in saved["own"]] == [type(each).__name__ for each in own]:
-        for each, (_, state) in zip(own, saved["own"]):
-            set_state(_generator(each), state)
+        _load_gpus(saved["cuda"], saved["own_gpu"], devices)
+    for name, each in own.items():
+        if (state := saved["named"].get(name)) is not None:
+            set_state(_generator(each), from_plain(state))
 
 
-def seed_afresh(own: Sequence[Any], *salt: int) -> None:
+def seed_afresh(own: Iterable[Drawing], *salt: int) -> None:
     """Seed a rank that the checkpoint does not know, so that it does not repeat the draws that the job began with."""
     seed = derive(torch.initial_seed(), *salt)
     seed_globals(seed)
@@ -58,5 +72,5 @@ def _own_gpu(devices: Devices) -> int:
     return devices["cuda"].index if "cuda" in devices else current
 
 
-def _generator(thing: Any) -> Any:
+def _generator(thing: Drawing) -> RandomGenerator:
     return thing.R if isinstance(thing, Randomizable) else thing

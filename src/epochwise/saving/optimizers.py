@@ -1,25 +1,25 @@
 """An optimizer as a part: its state, its parameter groups, and the gradients that it has yet to apply."""
 
+import weakref
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any
 
 import torch
 
+from epochwise.formats.plain import Devices, drop, from_plain, to_plain
 from epochwise.ranks.control import ControlGroup
-from epochwise.saving.parts import Part
-from epochwise.saving.plain import Devices, checksum, drop, from_plain, to_plain
-from epochwise.step.sharding import is_sharded
-from epochwise.utils.tensors import plain
+from epochwise.saving.parts import Part, checksum
+from epochwise.step.running import uncompiled
+from epochwise.utils.tensors import is_sharded, local_part, plain
 
 
-class Optimizer(Part):
+class Optimizer(Part[torch.optim.Optimizer]):
     may_differ_by_rank = False
 
     def __init__(self, thing: torch.optim.Optimizer) -> None:
         super().__init__(thing)
         self._groups_at_start: list[list[int]] | None = self._groups()
-        self._additions: dict[str, Any] = {}
+        self._additions: dict[str, object] = {}
 
     @property
     def is_optional(self) -> bool:
@@ -42,11 +42,11 @@ class Optimizer(Part):
         if self._groups() != self._groups_at_start:
             self._additions["members"] = [[names.get(each) for each in group] for group in self._groups()]
 
-    def save(self) -> Any:
+    def save(self) -> object:
         additions, self._additions = self._additions, {}
         if hasattr(self.thing, "consolidate_state_dict"):  # ZeRO gives its state only to the rank that asked.
             self.thing.consolidate_state_dict(0)
-            if self.thing.rank != 0:
+            if vars(self.thing)["rank"] != 0:
                 return {}
         state = {**self.thing.state_dict(), **additions}
         # An optimizer puts the state of each parameter on that parameter's device by itself.
@@ -57,9 +57,9 @@ class Optimizer(Part):
         state = [options, list(self.thing.state.values()), [each.grad for each in self.trained]]
         return self._groups(), checksum(to_plain(state, drop))
 
-    def prepare(self, saved: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+    def prepare(self, saved: object, tensors: Mapping[str, torch.Tensor]) -> None:
         """Add the parameters and groups that the job had added by the time of the checkpoint."""
-        if "members" not in saved:
+        if not isinstance(saved, dict) or "members" not in saved:
             return
         groups = self.thing.param_groups
         for number, names in enumerate(saved["members"]):
@@ -73,25 +73,91 @@ class Optimizer(Part):
         del groups[len(saved["members"]) :]
         self._groups_at_start = None
 
-    def load(self, saved: Any, devices: Devices) -> None:
+    def load(self, saved: object, devices: Devices) -> None:
         state = from_plain(saved, {"param_groups": self.thing.param_groups}, devices)
         gradients, zeros = state.pop("gradients", {}), set(state.pop("zero gradients", ()))
         state.pop("members", None)
         self.thing.load_state_dict(state)
         # Without this, a scheduler that steps next warns that it ran before the optimizer.
-        self.thing._opt_called = True
+        vars(self.thing)["_opt_called"] = True
         for index, parameter in enumerate(self.trained):
             if index in gradients:
                 parameter.grad = gradients[index].to(parameter.device, copy=True)
             else:
                 parameter.grad = torch.zeros_like(parameter) if index in zeros else None
 
-    def like(self, path: tuple[Any, ...]) -> Any:
-        is_of_a_parameter = path[0] in ("state", "gradients") and isinstance(path[1], int)
-        return self.trained[path[1]] if is_of_a_parameter and path[1] < len(self.trained) else None
+    def like(self, path: tuple[object, ...]) -> object:
+        match path:
+            case ("state" | "gradients", int(index), *_) if index < len(self.trained):
+                return self.trained[index]
+        return None
 
     def _groups(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.thing.param_groups]
+
+
+class AppliedGradients:
+    """Tracks which gradients an optimizer has applied.
+
+    A loop may step before its backward pass, so a gradient counts as applied only if it is unchanged since the step.
+    """
+
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        # A wrapper that has not run `Optimizer.__init__` takes no hooks, so its gradients are always saved.
+        self._optimizers = {
+            name: part.thing
+            for name, part in parts.items()
+            if isinstance(part, Optimizer) and "_optimizer_step_post_hooks" in vars(part.thing)
+        }
+        self._at_step: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}  # by optimizer, then gradient
+        self._has_stepped = False
+        self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers.values()]
+
+    def stepped(self, control: ControlGroup) -> set[int]:
+        """The ids of the optimizers that have applied their gradients on every rank.
+
+        This is a collective, because the ranks must agree on the optimizers whose gradients they average and save.
+        """
+        own = {name for name, optimizer in self._optimizers.items() if self._has_applied(optimizer)}
+        return {id(self._optimizers[name]) for name in own.intersection(*control.exchange(own))}
+
+    def is_accumulating(self) -> bool:
+        """Whether gradients are waiting, and no optimizer has stepped since `begin_step`."""
+        return not self._has_stepped and not all(map(self._has_applied, self._optimizers.values()))
+
+    def begin_step(self) -> None:
+        self._has_stepped = False
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @uncompiled
+    def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._has_stepped = True
+        self._at_step[id(optimizer)] = {id(each): (weakref.ref(each), _version(each)) for each in _gradients(optimizer)}
+
+    def _has_applied(self, optimizer: torch.optim.Optimizer) -> bool:
+        noted = self._at_step.get(id(optimizer), {})
+
+        def is_untouched(gradient: torch.Tensor) -> bool:
+            reference, version = noted.get(id(gradient), (lambda: None, None))
+            return reference() is gradient and version == _version(gradient)
+
+        return all(is_untouched(each) or _is_zero(each) for each in _gradients(optimizer))
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+
+
+def _version(gradient: torch.Tensor) -> int:
+    """FSDP2 adds to a gradient's shard directly, so only the shard's version shows a change."""
+    return local_part(gradient)._version
+
+
+def _is_zero(gradient: torch.Tensor) -> bool:
+    return not gradient.is_sparse and not local_part(gradient).any()
 
 
 def _mean_over_ranks(

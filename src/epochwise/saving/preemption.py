@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from epochwise.cache.store.connections import close_all
 from epochwise.loading.lifeline import shield_workers, signal_to_workers
@@ -30,8 +30,10 @@ class _Handlers:
 
     def __init__(self) -> None:
         self.users = 0
+        self.process = os.getpid()  # A forked child has none of these handlers.
+        self.from_workers = 0  # This is kept, because the workers may end before the job can stop.
         self.got: dict[int, FrameType | None] = {}  # by signal: the frame that it arrived in
-        self.before: dict[int, Any] = {}
+        self.before: dict[int, object] = {}
         self._closing = contextlib.ExitStack()
         shield_workers(True)
         self._closing.callback(shield_workers, False)
@@ -67,7 +69,7 @@ class Preemption:
         """Start listening. Only the main thread can, so in another, as under Ray, a signal causes no save."""
         global _handlers
         if _is_main_thread() and self._handlers is None:
-            self._joined = _handlers = _handlers or _Handlers()
+            self._joined = _handlers = _own_handlers() or _Handlers()
             self._joined.users += 1
 
     def close(self) -> None:
@@ -85,7 +87,9 @@ class Preemption:
             return 0
         if handlers.deadline is not None:
             handlers.deadline.note_chance()
-        return max(*handlers.got, signal_to_workers() if handlers.before else 0, 0)
+        if handlers.before:
+            handlers.from_workers = handlers.from_workers or signal_to_workers()
+        return max([*handlers.got, handlers.from_workers])
 
     def request(self) -> int:
         """The signal that was heard, as a `StopRequest` for the other ranks."""
@@ -102,11 +106,11 @@ class Preemption:
 
     @property
     def _handlers(self) -> _Handlers | None:
-        return self._joined if self._joined is _handlers else None
+        return self._joined if self._joined is _own_handlers() else None
 
 
 def _exit(number: int) -> NoReturn:
-    if _is_main_thread() and (handlers := _handlers) is not None:
+    if _is_main_thread() and (handlers := _own_handlers()) is not None:
         handlers.close()
         for each, frame in handlers.got.items():
             if callable(before := handlers.before[each]) and before is not signal.default_int_handler:
@@ -129,10 +133,5 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _forget_in_child() -> None:
-    global _handlers
-    _handlers = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+def _own_handlers() -> _Handlers | None:
+    return _handlers if _handlers is not None and _handlers.process == os.getpid() else None

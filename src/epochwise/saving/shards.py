@@ -4,24 +4,26 @@ import secrets
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import Part
-from epochwise.step.sharding import is_sharded
 from epochwise.utils.distributed import group_of
 from epochwise.utils.messages import EpochwiseError, summary
+from epochwise.utils.tensors import is_sharded
 
 _TAG = "epochwise shard"
+_Path = tuple[object, ...]  # the keys that lead to a value in the states
 
 
-def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> tuple[dict[str, Any], str | None]:
+def save_shards(states: dict[str, object], folder: Path, control: ControlGroup) -> tuple[dict[str, object], str | None]:
     """Write the sharded tensors. Returns the states with a placeholder for each, and the name of their folder."""
-    spread: dict[str, Any] = {}
+    spread: dict[str, object] = {}
 
-    def take_out(path: tuple[Any, ...], leaf: Any) -> Any:
+    def take_out(path: _Path, leaf: Any) -> object:
         if not is_sharded(leaf):
             return leaf
         spread[repr(path)] = leaf
@@ -43,12 +45,12 @@ def save_shards(states: dict[str, Any], folder: Path, control: ControlGroup) -> 
 
 
 def load_shards(
-    states: dict[str, Any], parts: Mapping[str, Part], folder: Path | None, control: ControlGroup
-) -> dict[str, Any]:
+    states: dict[str, object], parts: Mapping[str, Part], folder: Path | None, control: ControlGroup
+) -> dict[str, object]:
     """Replace the placeholders of `save_shards` by their tensors, sharded as this job's own tensors are."""
-    wanted: dict[str, Any] = {}
+    wanted: dict[str, object] = {}
 
-    def put_in(path: tuple[Any, ...], leaf: Any) -> Any:
+    def put_in(path: _Path, leaf: Any) -> object:
         if not isinstance(leaf, dict):
             return leaf
         like, dtype = _spread_model(parts, path, leaf["shape"]), leaf["dtype"]
@@ -64,10 +66,10 @@ def load_shards(
     return states
 
 
-def spread_like(states: dict[str, Any], parts: Mapping[str, Part]) -> dict[str, Any]:
+def spread_like(states: dict[str, object], parts: Mapping[str, Part]) -> dict[str, object]:
     """Shard each whole tensor in the states as this job's own is, for a checkpoint from a job without sharding."""
 
-    def spread(path: tuple[Any, ...], leaf: Any) -> Any:
+    def spread(path: _Path, leaf: Any) -> object:
         is_whole = torch.is_tensor(leaf) and not is_sharded(leaf)
         if not is_whole or (like := _spread_model(parts, path, tuple(leaf.shape))) is None:
             return leaf
@@ -76,9 +78,9 @@ def spread_like(states: dict[str, Any], parts: Mapping[str, Part]) -> dict[str, 
     return _map(states, (), spread)
 
 
-def _spread_model(parts: Mapping[str, Part], path: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+def _spread_model(parts: Mapping[str, Part], path: _Path, shape: tuple[int, ...]) -> Any:
     """This job's tensor for that place in the states, if it is sharded."""
-    like: Any = parts[path[0]].like(path[1:]) if path[0] in parts else None
+    like: Any = parts[str(path[0])].like(path[1:]) if path[0] in parts else None
     return like if is_sharded(like) and tuple(like.shape) == shape else None
 
 
@@ -93,13 +95,13 @@ def _ranks_of(control: ControlGroup) -> dict[str, Any]:
     return {"no_dist": True} if control.ranks == 1 else {"process_group": group_of(control.members)}
 
 
-def _checkpointing() -> Any:
+def _checkpointing() -> ModuleType:
     import torch.distributed.checkpoint  # The import takes a second, and few jobs need it.
 
     return torch.distributed.checkpoint
 
 
-def _map(value: Any, path: tuple[Any, ...], change: Callable[[tuple[Any, ...], Any], Any]) -> Any:
+def _map(value: object, path: _Path, change: Callable[[_Path, object], object]) -> Any:
     if isinstance(value, dict) and _TAG not in value:
         return {key: _map(each, (*path, key), change) for key, each in value.items()}
     return change(path, value)

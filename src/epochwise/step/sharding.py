@@ -13,10 +13,6 @@ from epochwise.utils.walk import overridden
 _UNKNOWN = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
 
-def is_sharded(tensor: Any) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
 def fsdp_modules(networks: Sequence[torch.nn.Module]) -> list[Any]:
     # Importing FSDP takes a second, and a job that uses it has done so already.
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())

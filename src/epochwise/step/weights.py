@@ -11,9 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.step.running import Running, loss_is_weighed, open_steps
-from epochwise.step.sharding import fsdp_modules, is_sharded
+from epochwise.step.sharding import fsdp_modules
 from epochwise.utils.messages import EpochwiseError
-from epochwise.utils.tensors import hookable
+from epochwise.utils.tensors import hookable, is_sharded
 
 M = TypeVar("M", bound=torch.nn.Module)
 

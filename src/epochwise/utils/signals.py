@@ -10,14 +10,14 @@ from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-Handler = Callable[[int, FrameType | None], None]
+SignalHandler = Callable[[int, FrameType | None], None]
 
-_taken: dict[int, tuple[Handler, Any]] = {}  # by signal: our handler, and the one before it
+_taken: dict[int, tuple[SignalHandler, Any]] = {}  # by signal: our handler, and the one before it
 _sockets: list[int] = []  # the descriptor that Python reports signals to for us, and the one before it
 _forking = threading.local()
 
 
-def take_over(number: int, handler: Handler) -> Any:
+def take_over(number: int, handler: SignalHandler) -> object:
     """Set a signal handler, and return the one that was set before."""
     before = signal.getsignal(number)
     _taken[number] = handler, before

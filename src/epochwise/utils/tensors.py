@@ -1,6 +1,7 @@
 """Tensors with and without MONAI's metadata."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,15 @@ from monai.data import MetaTensor
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without MONAI's metadata, which makes each operation costly."""
     return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
+def is_sharded(tensor: object) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a sharded tensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def with_meta(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -10,23 +10,19 @@ import functools
 import inspect
 import io
 import pathlib
-import re
-import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Protocol, TypeGuard, cast
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from epochwise.step.sharding import is_sharded
-from epochwise.step.step_loss import StepLoss
-from epochwise.utils.messages import summary
-from epochwise.utils.tensors import plain
-from epochwise.utils.walk import defines, map_leaves
+from epochwise.utils.tensors import is_sharded, plain
+from epochwise.utils.walk import defines
 
 Devices = Mapping[str, torch.device]  # this rank's own, by type
+Convert = Callable[[object], object]
 
 _TAG = "epochwise:"
 _BASIC = (str, bytes, int, float, bool, type(None))
@@ -39,28 +35,33 @@ class Unloadable(TypeError):
     """A value that no checkpoint can hold."""
 
 
-def has_state(thing: Any) -> bool:
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def has_state(thing: object) -> TypeGuard[Stateful]:
     return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def refuse(value: Any) -> Any:
+def refuse(value: object) -> object:
     """Raise, unless torch itself can load the value, as it can a dtype."""
     file = io.BytesIO()
     try:
         torch.save(value, file)
         file.seek(0)
-        torch.load(file, weights_only=True)
-    except Exception as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        raise Unloadable(f"it holds a {found[1]}" if found else summary(error)) from None
+        torch.load(file, weights_only=True, mmap=False)
+    except Exception:
+        raise Unloadable(f"it holds a {'.'.join(_name_of(type(value)))}") from None
     return value
 
 
-def drop(value: Any) -> None:
+def drop(value: object) -> None:
     """Replace an unknown value by None, for state that is worth having even if some of it is missing."""
 
 
-def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices: bool = True) -> Any:
+def to_plain(value: object, unknown: Convert = refuse, *, with_devices: bool = True) -> object:
     """Convert a value to plain types, without copying tensors. `unknown` is called for values of any other type."""
     if type(value) in _BASIC or (type(value) is dict and _TAG in value):  # A tagged value is plain already.
         return value
@@ -71,8 +72,6 @@ def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices
         return _tagged("enum", inner(value.value), kind=_name_of(type(value)))
     if isinstance(value, np.ndarray | np.generic):
         return _plain_array(value, inner)
-    if isinstance(value, StepLoss):
-        return _tagged("step loss", value.item())
     if isinstance(value, pathlib.PurePath):
         return _tagged("path", str(value))
     if isinstance(value, torch.optim.Optimizer | functools.partial | type) or inspect.isroutine(value):
@@ -81,28 +80,25 @@ def to_plain(value: Any, unknown: Callable[[Any], Any] = refuse, *, with_devices
         return _plain_mapping(value, inner)
     if isinstance(value, list | tuple | deque | set | frozenset):
         return _plain_collection(value, inner)
+    if is_late_number(value):
+        return _tagged("step loss", float(cast(float, value)))
     # An object with a state may be nested in another's, as a scheduler is in a warm-up. Engines are left out.
     if has_state(value) and not defines(value, "fire_event"):
         return _tagged("scheduler", inner(value.state_dict()))
     return unknown(value)
 
 
-def checksum(state: Any) -> int:
-    """A checksum of a plain state. For a sharded tensor, only this rank's shard counts."""
-
-    def of_tensor(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        own: Any = leaf
-        own = (own.to_local() if is_sharded(own) else own).detach().to_dense()
-        own = own.dequantize() if own.is_quantized else own
-        values = torch.empty(own.numel(), dtype=own.dtype, device="cpu").copy_(own.reshape(-1))
-        return zlib.crc32(values.view(torch.uint8).numpy().data) if len(values) else 0
-
-    return zlib.crc32(repr(map_leaves(state, of_tensor)).encode(errors="backslashreplace"))
+def is_late_number(value: object) -> bool:
+    """Whether it is a number that is computed when it is read, as a `StepLoss` is."""
+    return defines(value, "item") and defines(value, "__float__") and not defines(value, "ndim")
 
 
-def _tagged(tag: str, value: Any, **details: Any) -> dict[str, Any]:
+def on_device(tensor: torch.Tensor, kind: str, *, has_meta: bool = False) -> object:
+    """The stored form of a tensor that comes back on the reading rank's device of this type."""
+    return _tagged("tensor", tensor, device=kind, has_meta=has_meta)
+
+
+def _tagged(tag: str, value: object, **details: object) -> dict[str, object]:
     return {_TAG: tag, "value": value, **details}
 
 
@@ -110,16 +106,20 @@ def _name_of(kind: type) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
 
 
-def _plain_tensor(tensor: torch.Tensor, with_devices: bool) -> Any:
+def _plain_tensor(tensor: torch.Tensor, with_devices: bool) -> object:
     """MONAI's metadata is left out, as it names a record's file."""
     has_meta = isinstance(tensor, MetaTensor)
     bare = (plain(tensor) if has_meta else tensor).detach()
-    if with_devices and not is_sharded(bare) and (has_meta or bare.device.type != "cpu"):
-        return _tagged("tensor", bare, device=bare.device.type, has_meta=has_meta)
+    if is_sharded(bare):
+        return bare
+    if type(bare) is not torch.Tensor:
+        refuse(bare)
+    if with_devices and (has_meta or bare.device.type != "cpu"):
+        return on_device(bare, bare.device.type, has_meta=has_meta)
     return bare
 
 
-def _plain_array(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any]:
+def _plain_array(value: np.ndarray | np.generic, inner: Convert) -> object:
     array, is_scalar = np.asarray(value), isinstance(value, np.generic)
     if array.dtype.hasobject:
         return _tagged("objects", inner(array.ravel().tolist()), shape=array.shape)
@@ -130,7 +130,7 @@ def _plain_array(value: Any, inner: Callable[[Any], Any]) -> dict[str, Any]:
     return _tagged("numpy", stored, dtype=dtype, shape=array.shape, is_scalar=is_scalar)
 
 
-def _plain_mapping(value: Mapping[Any, Any], inner: Callable[[Any], Any]) -> dict[Any, Any]:
+def _plain_mapping(value: Mapping[object, object], inner: Convert) -> object:
     if type(value) is dict and all(type(key) in _BASIC for key in value):
         return {key: inner(each) for key, each in value.items()}
     factory = getattr(value.default_factory, "__name__", None) if isinstance(value, defaultdict) else None
@@ -139,40 +139,38 @@ def _plain_mapping(value: Mapping[Any, Any], inner: Callable[[Any], Any]) -> dic
     return _tagged("mapping", values, keys=list(map(inner, value)), kind=_name_of(type(value)), factory=factory)
 
 
-def _plain_collection(value: Any, inner: Callable[[Any], Any]) -> Any:
+def _plain_collection(value: Collection[object], inner: Convert) -> object:
     items = [each if type(each) in _BASIC else inner(each) for each in value]
     if type(value) in (list, tuple):
-        return type(value)(items)
+        return items if type(value) is list else tuple(items)
     if isinstance(value, deque):
         return _tagged("deque", items, maxlen=value.maxlen)
     base = next(each for each in (list, tuple, set, frozenset) if isinstance(value, each))
     return _tagged(base.__name__, items, kind=_name_of(type(value)))
 
 
-def from_plain(saved: Any, current: Any = None, devices: Devices | None = None) -> Any:
+def from_plain(saved: object, current: object = None, devices: Devices | None = None) -> Any:
     """Reverse `to_plain`. `current` is the new job's version of the state, and supplies the objects marked `KEPT`."""
-    return _Reader(devices or {}).read(saved, current)
+    return _PlainReader(devices or {}).read(saved, current)
 
 
-class _Reader:
+class _PlainReader:
     def __init__(self, devices: Devices) -> None:
         self._devices = devices
         self._class_named = functools.cache(_class_named)
 
-    def read(self, saved: Any, current: Any = None) -> Any:
-        if type(saved) in _BASIC:
-            return saved
-        if isinstance(saved, dict) and _TAG in saved:
-            return self._tagged(saved, current)
+    def read(self, saved: object, current: object = None) -> Any:
         if isinstance(saved, dict):
-            return self._untagged_mapping(saved, current)
-        if isinstance(saved, list | tuple):
+            return self._tagged(saved, current) if _TAG in saved else self._untagged_mapping(saved, current)
+        if type(saved) is list or type(saved) is tuple:
             items = self._items(saved, current)
             return deque(items, current.maxlen) if isinstance(current, deque) else type(saved)(items)
         return saved
 
-    def _tagged(self, saved: dict[str, Any], current: Any) -> Any:
-        value: Any = saved.get("value")
+    def _tagged(self, saved: dict[str, Any], current: object) -> object:
+        if "value" not in saved:
+            return current
+        value = saved["value"]
         match saved[_TAG]:
             case "tensor":
                 tensor = value.to(self._device_for(saved["device"], current))
@@ -189,7 +187,7 @@ class _Reader:
             case "array":  # of format 2
                 return np.array(value, saved["dtype"])
             case "step loss":
-                return StepLoss(lambda: value)
+                return np.float64(value)  # It has `item()` too.
             case "path":
                 return pathlib.Path(value)
             case "mapping":
@@ -204,33 +202,30 @@ class _Reader:
                 current.load_state_dict(self.read(value, current.state_dict()))
         return current
 
-    def _items(self, saved: Any, current: Any) -> list[Any]:
-        known = list(current) if isinstance(current, list | tuple | deque) else []
-        known += [None] * (len(saved) - len(known))
-        return [self.read(each, other) for each, other in zip(saved, known)]
+    def _items(self, saved: Iterable[object], current: object) -> list[object]:
+        known = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
+        return [each if type(each) in _BASIC else self.read(each, known.get(at)) for at, each in enumerate(saved)]
 
-    def _mapping(self, saved: dict[str, Any], current: Any) -> Any:
+    def _mapping(self, saved: dict[str, Any], current: object) -> object:
         items = self._values(dict(zip(self.read(saved["keys"]), saved["value"].values())), current)
         kind = self._class_named(saved["kind"], dict)
-        if type(current) is kind:
-            return _refilled(current, items)
-        mapping = defaultdict(_FACTORIES.get(saved["factory"])) if kind is defaultdict else kind.__new__(kind)
-        for key, each in items.items():
-            mapping[key] = each
-        return mapping
+        if isinstance(current, dict) and type(current) is kind:
+            return _refilled(current.copy(), items)
+        empty = defaultdict(_FACTORIES.get(saved["factory"])) if kind is defaultdict else kind.__new__(kind)
+        return _refilled(empty, items)
 
-    def _untagged_mapping(self, saved: dict[Any, Any], current: Any) -> Any:
+    def _untagged_mapping(self, saved: dict[object, object], current: object) -> object:
         """Format 2 stored each kind of dict as a plain one, and each enum among its keys as text."""
         known = current if isinstance(current, Mapping) else {}
-        enums = {str(key.value): key for key in known if isinstance(key, enum.Enum)}
+        enums: dict[object, object] = {str(key.value): key for key in known if isinstance(key, enum.Enum)}
         items = self._values({enums.get(key, key): each for key, each in saved.items()}, current)
-        return _refilled(current, items) if isinstance(current, dict) and type(current) is not dict else items
+        return _refilled(current.copy(), items) if isinstance(current, dict) and type(current) is not dict else items
 
-    def _values(self, saved: dict[Any, Any], current: Any) -> dict[Any, Any]:
+    def _values(self, saved: dict[object, object], current: object) -> dict[object, object]:
         known = current if isinstance(current, Mapping) else {}
         return {key: self.read(each, known.get(key)) for key, each in saved.items()}
 
-    def _device_for(self, kind: str, current: Any) -> torch.device:
+    def _device_for(self, kind: str, current: object) -> torch.device:
         if isinstance(current, torch.Tensor) and current.device.type == kind:
             return current.device
         if kind in self._devices:
@@ -241,13 +236,12 @@ class _Reader:
         return torch.device("cpu")
 
 
-def _refilled(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    """A dict of the same kind as `like`, such as a `defaultdict` with its factory."""
-    twin = like.copy()
-    twin.clear()
+def _refilled(mapping: dict[object, object], items: dict[object, object]) -> dict[object, object]:
+    """Set the items one by one, because `update` of a `Counter` would add them."""
+    mapping.clear()
     for key, each in items.items():
-        twin[key] = each
-    return twin
+        mapping[key] = each
+    return mapping
 
 
 def _class_named(name: tuple[str, str], base: type) -> Any:

@@ -4,51 +4,52 @@ import contextlib
 import functools
 import shutil
 from pathlib import Path
-from typing import Any
 
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EpochOutputStore
 from ignite.handlers.param_scheduler import BaseParamScheduler, ParamGroupScheduler
 from monai.handlers import ParamSchedulerHandler
 
-from epochwise.resume.records import holds_numbers_only
-from epochwise.saving import holdings
+from epochwise.engines.values import holds_numbers_only
+from epochwise.formats.plain import KEPT, Devices, drop, from_plain, refuse, to_plain
+from epochwise.saving import state
 from epochwise.saving.parts import TORCH_SCHEDULERS, Part, Schedule
-from epochwise.saving.plain import KEPT, Devices, drop, from_plain, refuse, to_plain
-from epochwise.utils.messages import warn
+from epochwise.utils.messages import Once
 
 SCHEDULERS = (*TORCH_SCHEDULERS, BaseParamScheduler)
 
 
-class Scores(Part):
+class Scores(Part[Engine]):
     """An engine's best score and latest metrics."""
 
     @property
     def is_optional(self) -> bool:
         return getattr(self.thing.state, "key_metric_name", None) is None
 
-    def save(self) -> Any:
-        state = vars(self.thing.state)
-        return to_plain({name: state[name] for name in _SCORES if name in state}, drop)
+    def save(self) -> object:
+        held = vars(self.thing.state)
+        return to_plain(
+            {name: held[name] for name in ("best_metric", "best_metric_epoch", "metrics") if name in held}, drop
+        )
 
-    def load(self, saved: Any, devices: Devices) -> None:
+    def load(self, saved: object, devices: Devices) -> None:
         vars(self.thing.state).update(from_plain(saved, None, devices))
 
 
-class Saver(Part):
+class Saver(Part[Checkpoint]):
     """The list of files of an Ignite `Checkpoint`. Without it, the next validation would overwrite the best model."""
 
     @property
     def is_optional(self) -> bool:
         return self.thing.score_function is None or self.thing.score_name in ("final_iteration", "iteration", "epoch")
 
-    def save(self) -> Any:
-        return to_plain(dict(self.thing.state_dict())) | {"folder": self._folder and str(self._folder)}
+    def save(self) -> object:
+        return to_plain({**self.thing.state_dict(), "folder": self._folder and str(self._folder)})
 
-    def load(self, saved: Any, devices: Devices) -> None:
-        saved = from_plain(saved)
-        before, handler = saved.pop("folder", None), self.thing.save_handler
-        self.thing.load_state_dict(saved)
+    def load(self, saved: object, devices: Devices) -> None:
+        listing = from_plain(saved)
+        before, handler = listing.pop("folder", None), self.thing.save_handler
+        self.thing.load_state_dict(listing)
         if self._folder is None:
             return
         # A killed job may have deleted a listed file after the checkpoint, so removing it again must not fail.
@@ -63,75 +64,73 @@ class Saver(Part):
     @property
     def _folder(self) -> Path | None:
         folder = getattr(self.thing.save_handler, "dirname", None)
-        return folder and Path(folder).absolute()
+        return Path(folder).absolute() if folder else None
 
 
 class IgniteSchedule(Schedule):
-    def save(self) -> Any:
+    def save(self) -> object:
         return to_plain(self.thing.state_dict(), lambda value: KEPT if _is_code(value) else refuse(value))
 
 
-def _is_code(value: Any) -> bool:
-    return callable(value) or wraps_scheduler(value)
+def _is_code(value: object) -> bool:
+    return callable(value) or wrapped_scheduler(value) is not None
 
 
-def wraps_scheduler(thing: Any) -> bool:
-    """Whether this is Ignite's stateless wrapper of `CosineAnnealingWarmRestarts`, whose scheduler is saved apart."""
-    return isinstance(getattr(thing, "__dict__", {}).get("_lr_scheduler"), TORCH_SCHEDULERS)
+def wrapped_scheduler(thing: object) -> object:
+    """The scheduler inside Ignite's stateless wrapper of `CosineAnnealingWarmRestarts`, which is saved apart."""
+    inner = getattr(thing, "__dict__", {}).get("_lr_scheduler")
+    return inner if isinstance(inner, TORCH_SCHEDULERS) else None
 
 
-class Setter(Part):
+class Setter(Part[ParamSchedulerHandler]):
     """MONAI's `ParamSchedulerHandler`. The parameter that it sets may be anywhere, so it sets its last value again."""
 
-    def save(self) -> Any:
+    def save(self) -> object:
         return {key: each for key, each in self.thing._vc_kwargs.items() if key == "current_step"}
 
     @property
     def is_optional(self) -> bool:
         return True
 
-    def load(self, saved: Any, devices: Devices) -> None:
+    def load(self, saved: object, devices: Devices) -> None:
         if saved:
-            self.thing._vc_kwargs.update(saved)
+            self.thing._vc_kwargs.update(from_plain(saved))
             self.thing._parameter_setter(self.thing._value_calculator(**self.thing._vc_kwargs))
 
 
-class Outputs(Part):
+class Outputs(Part[EpochOutputStore]):
     """Ignite's `EpochOutputStore`. Unless the user asks, it is saved only if it holds numbers and not records."""
 
     def __init__(self, thing: EpochOutputStore, *, is_asked_for: bool = False) -> None:
         super().__init__(thing)
         self._is_asked_for = is_asked_for
-        self._has_warned = False
+        self._once = Once()
 
     @property
     def is_optional(self) -> bool:
         return True
 
-    def save(self) -> Any:
+    def save(self) -> object:
         may_be_saved = self._is_asked_for or holds_numbers_only(self.thing.data)
         return {"data": to_plain(self.thing.data, drop) if may_be_saved else None}
 
-    def load(self, saved: Any, devices: Devices) -> None:
-        self.thing.data = from_plain(saved["data"] or [], None, devices)
-        if saved["data"] is None and not self._has_warned:
-            self._has_warned = True
-            warn(
+    def load(self, saved: object, devices: Devices) -> None:
+        data = from_plain(saved, None, devices)["data"]
+        self.thing.data = data or []
+        if data is None:
+            self._once.warn(
                 "A checkpoint holds no record's content, so an EpochOutputStore lacks the outputs from before the "
                 "resume until its next epoch begins. To have them saved, add the store to parts=."
             )
 
 
-_SCORES = ("best_metric", "best_metric_epoch", "metrics")
-
-
-def _remove_if_there(handler: Any, filename: str) -> None:
+def _remove_if_there(handler: object, filename: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        type(handler).remove(handler, filename)
+        getattr(type(handler), "remove")(handler, filename)  # noqa: B009
 
 
-def part_of(thing: Any) -> Part | None:
-    kinds = {
+def part_of(thing: object) -> Part | None:
+    kinds: dict[type, type[Part]] = {
         Engine: Scores,
         Checkpoint: Saver,
         BaseParamScheduler: IgniteSchedule,
@@ -142,4 +141,4 @@ def part_of(thing: Any) -> Part | None:
     for kind, part in kinds.items():
         if isinstance(thing, kind):
             return part(thing)
-    return holdings.part_of(thing)
+    return state.part_of(thing)

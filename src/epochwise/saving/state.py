@@ -1,13 +1,14 @@
-"""`Holdings`: the parts and random generators of one job, by name."""
+"""`JobState`: the parts and random generators of one job, by name."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
 
 import torch
 
+from epochwise.formats.plain import Devices, Unloadable, has_state
 from epochwise.ranks.control import ControlGroup
-from epochwise.saving.generators import is_generator
+from epochwise.saving.generators import Drawing, is_generator
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import (
     TORCH_SCHEDULERS,
@@ -15,17 +16,19 @@ from epochwise.saving.parts import (
     Network,
     Part,
     Schedule,
+    StateDict,
     Switches,
     Tensor,
     entries_of,
     is_part_of_its_own,
 )
-from epochwise.saving.plain import Devices, Unloadable, has_state
 from epochwise.utils.messages import EpochwiseError, brief, summary, warn
 from epochwise.utils.walk import map_leaves
 
+Settings = dict[str, dict[str, float]]  # by scheduler
 
-def part_of(thing: Any) -> Part | None:
+
+def part_of(thing: object) -> Part | None:
     """The `Part` for a module, an optimizer or anything else with a `state_dict`. None for a tensor or a container."""
     if isinstance(thing, torch.nn.Module):
         return Network(thing)
@@ -33,10 +36,10 @@ def part_of(thing: Any) -> Part | None:
         return Optimizer(thing)
     if isinstance(thing, TORCH_SCHEDULERS):
         return Schedule(thing)
-    return Part(thing) if has_state(thing) else None
+    return StateDict(thing) if has_state(thing) else None
 
 
-def require_savable(name: Any, thing: Any) -> None:
+def require_savable(name: object, thing: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"The names in parts must be strings, got {brief(name)}.")
     if not (has_state(thing) or is_generator(thing) or isinstance(thing, torch.Tensor | dict | list | None)):
@@ -46,25 +49,41 @@ def require_savable(name: Any, thing: Any) -> None:
         )
 
 
-class Holdings:
-    def __init__(self, things: Mapping[str, Any], generators: Iterable[Any] = (), left_out: Iterable[Part] = ()):
+class JobState:
+    """All that a checkpoint holds of the job's objects.
+
+    Args:
+        things: By name: a `Part`, or anything that `require_savable` accepts. None is ignored.
+        found: Generators that the user has not named. A checkpoint may lack them.
+        left_out: Parts that the user does not want saved. Training their parameters is then no error.
+    """
+
+    def __init__(
+        self, things: Mapping[str, object], found: Mapping[str, Drawing] | None = None, left_out: Iterable[Part] = ()
+    ) -> None:
         self.parts: dict[str, Part] = {}
-        self.generators = list(generators)
+        self.generators = dict(found or {})
         self.left_out = list(left_out)
+        self.unwanted = {name for name, thing in things.items() if thing is None}
+        self.settings: Settings = {}  # those that the schedulers were built with when the job first started
+        self._found = set(self.generators)
         for name, thing in things.items():
             self._add(name, thing)
-        self._first_settings: dict[str, dict[str, Any]] = {}
+        self.all_generators = dict(self.generators)  # One that was both found and named is here twice.
+        named = {id(each) for name, each in self.generators.items() if name not in self._found}
+        for name in [name for name in self._found if id(self.generators[name]) in named]:
+            del self.generators[name]
 
-    def _add(self, name: str, thing: Any) -> None:
+    def _add(self, name: str, thing: object) -> None:
         if (part := thing if isinstance(thing, Part) else part_of(thing)) is not None:
             self.parts[name] = part
             if isinstance(part, Network):
                 self.parts[f"{name}/switches"] = Switches(part)
         elif is_generator(thing):
-            self.generators.append(thing)
+            self.generators[name] = thing
         elif isinstance(thing, torch.Tensor):
             self.parts[name] = Tensor(thing)
-        elif thing is not None:
+        elif isinstance(thing, dict | list):
             self.parts[name] = Container(thing)
             for key, entry in entries_of(thing).items():
                 if is_part_of_its_own(entry):
@@ -77,68 +96,21 @@ class Holdings:
     def check(self) -> None:
         """Raise at the start, and not at the first save, if something could not be saved."""
         self._require_trained_are_saved()
-        for name in self.parts:
-            self._state_of(name)
-        self._first_settings = self._settings()
+        for name, part in self.parts.items():
+            state = self.state_of(name)
+            if isinstance(part, Schedule):
+                self.settings[name] = _numbers_in(state)
 
-    def save(self, control: ControlGroup, stepped: Collection[int]) -> dict[str, Any]:
+    def save(self, control: ControlGroup, stepped: Collection[int]) -> dict[str, object]:
         """The state of each part. This is a collective. `stepped` has the ids of the optimizers that have stepped."""
         self._require_trained_are_saved()
         names = {id(each): name for name, each in self.tensors().items()}
         for part in self.parts.values():
             if isinstance(part, Optimizer):
                 part.collect(names, control, has_stepped=id(part.thing) in stepped)
-        return {name: self._state_of(name) for name in self.parts}
+        return {name: self.state_of(name) for name in self.parts}
 
-    def prepare(self, states: Mapping[str, Any], where: object) -> None:
-        tensors = self.tensors()
-        for name, part in self.parts.items():
-            if states.get(name) is not None:
-                with _fitting(name, where):
-                    part.prepare(states[name], tensors)
-
-    def load(self, states: Mapping[str, Any], devices: Devices, where: object) -> None:
-        for name, part in self.parts.items():
-            if states.get(name) is not None:
-                with _fitting(name, where):
-                    # Load a copy, because the job may change these tensors and the checkpoint may be needed again.
-                    part.load(states[name] if isinstance(part, Network) else map_leaves(states[name], _copy), devices)
-
-    def require_all_in(self, states: Mapping[str, Any], where: object) -> None:
-        if lacking := [name for name, part in self.parts.items() if name not in states and not part.is_optional]:
-            held = [name for name in states if not name.endswith(("/switches", "values"))]
-            raise EpochwiseError(
-                f"{where} holds no state for {', '.join(map(repr, lacking))}, which would start afresh in the "
-                f"middle of training. It holds {', '.join(map(repr, held))}. Build the job as it "
-                f"was, or go on without that state by passing parts={{{lacking[0]!r}: None}}."
-            )
-
-    def constant_settings(self) -> dict[str, dict[str, Any]]:
-        """The settings that each scheduler was built with, taken to be the numbers in its state that have
-        not changed.
-        """
-        first = self._first_settings
-        return {
-            name: {key: value for key, value in now.items() if first.get(name, {}).get(key) == value}
-            for name, now in self._settings().items()
-        }
-
-    def compare_settings(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
-        """Warn if the script now builds a scheduler with other settings, because loading puts the old ones back."""
-        for name, now in self._first_settings.items():
-            before = saved.get(name, {})
-            if changed := [key for key in before if key in now and now[key] != before[key]]:
-                key = changed[0]
-                warn(
-                    f"The scheduler {name!r} is now built with {key}={now[key]!r}, but it goes on with the "
-                    f"checkpoint's {key}={before[key]!r}. To start it afresh with the new settings, pass "
-                    f"parts={{{name!r}: None}}."
-                )
-
-    def _settings(self) -> dict[str, dict[str, Any]]:
-        return {name: _numbers_in(part.save()) for name, part in self.parts.items() if isinstance(part, Schedule)}
-
-    def _state_of(self, name: str) -> Any:
+    def state_of(self, name: str) -> object:
         try:
             return self.parts[name].save()
         except Unloadable as error:
@@ -146,6 +118,45 @@ class Holdings:
                 f"A checkpoint must load with weights_only=True, but the state of {name!r} does not: {error}. "
                 "Let it hold tensors, arrays, numbers, strings, lists and dicts only."
             ) from None
+
+    def prepare(self, states: Mapping[str, object], path: Path) -> None:
+        tensors = self.tensors()
+        for name, part in self.parts.items():
+            if states.get(name) is not None:
+                with _fitting(name, path):
+                    part.prepare(states[name], tensors)
+
+    def load(self, states: Mapping[str, object], devices: Devices, path: Path) -> None:
+        for name, part in self.parts.items():
+            if states.get(name) is not None:
+                with _fitting(name, path):
+                    # Load a copy, because the job may change these tensors and the checkpoint may be needed again.
+                    part.load(states[name] if isinstance(part, Network) else map_leaves(states[name], _copy), devices)
+
+    def require_all_in(self, states: Collection[str], generators: Collection[str] | None, path: Path) -> None:
+        lacking = [name for name, part in self.parts.items() if name not in states and not part.is_optional]
+        if generators is not None:
+            lacking += [name for name in self.generators if name not in generators and name not in self._found]
+        if lacking:
+            held = [name for name in (*states, *(generators or ())) if not name.endswith(("/switches", "values"))]
+            raise EpochwiseError(
+                f"{path} holds no state for {', '.join(map(repr, lacking))}, which would start afresh in the "
+                f"middle of training. It holds {', '.join(map(repr, held))}. Build the job as it "
+                f"was, or go on without that state by passing parts={{{lacking[0]!r}: None}}."
+            )
+
+    def take_settings(self, saved: Settings, *, warns: bool) -> None:
+        """Loading puts the checkpoint's settings back, so warn if the script now builds a scheduler with others."""
+        for name, now in self.settings.items():
+            before = saved.get(name, {})
+            key = next((key for key in before if key in now and now[key] != before[key]), None)
+            if key is not None and warns:
+                warn(
+                    f"The scheduler {name!r} is now built with {key}={now[key]!r}, but it goes on with the "
+                    f"checkpoint's {key}={before[key]!r}. To start it afresh with the new settings, pass "
+                    f"parts={{{name!r}: None}}."
+                )
+            now.update(before)
 
     def _require_trained_are_saved(self) -> None:
         covered = {id(each) for part in (*self.parts.values(), *self.left_out) for each in part.tensors().values()}
@@ -159,21 +170,21 @@ class Holdings:
 
 
 @contextlib.contextmanager
-def _fitting(name: str, where: object) -> Iterator[None]:
+def _fitting(name: str, path: Path) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, LookupError) as error:
         raise EpochwiseError(
-            f"The state of {name!r} in {where} does not fit this job. Build the job as it was, or give another "
+            f"The state of {name!r} in {path} does not fit this job. Build the job as it was, or give another "
             f"directory to start afresh. {summary(error)}"
         ) from error
 
 
-def _copy(leaf: Any) -> Any:
+def _copy(leaf: object) -> object:
     return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _numbers_in(state: Any, name: str = "") -> dict[str, Any]:
+def _numbers_in(state: object, name: str = "") -> dict[str, float]:
     if isinstance(state, dict):
         entries = {f"{name}.{key}".lstrip("."): each for key, each in state.items()}
     elif isinstance(state, list | tuple):

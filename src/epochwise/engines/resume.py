@@ -1,0 +1,303 @@
+"""`ResumeHandler`: tells the saving policy where an engine stands, and brings the engine back there.
+
+The position and the parts are restored before the handlers of STARTED. Those handlers run again, and in mid-epoch so do
+those of EPOCH_STARTED. What they change of the saved state is undone, and then the metrics are restored.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from ignite.engine import Engine, Events
+from ignite.handlers import EarlyStopping, EpochOutputStore
+from ignite.metrics import EpochMetric
+from monai.handlers import ClassificationSaver, MetricsSaver
+
+from epochwise.engines.internals import (
+    Fire,
+    all_handlers,
+    fire_plainly,
+    handlers_on,
+    own_step,
+    owner_of,
+    rerouted,
+    skip,
+)
+from epochwise.engines.inventory import SAVERS, engines_in, state_of
+from epochwise.engines.metrics import EpochMetrics
+from epochwise.engines.starts import Starts, name_of
+from epochwise.engines.values import Values, holds_numbers_only
+from epochwise.feed.feed import DataFeed
+from epochwise.formats.plain import drop, has_state, to_plain
+from epochwise.formats.resume import Job, Place
+from epochwise.order.steps import Step, StopRequest
+from epochwise.saving.checkpointer import Checkpointer
+from epochwise.saving.policy import FirstStepIsNext, Policy
+from epochwise.saving.preemption import signal_in
+from epochwise.utils.events import emit
+from epochwise.utils.messages import EpochwiseError, warn
+
+
+class Host(Protocol):
+    """The engine's adapter."""
+
+    feed: DataFeed
+
+    def exact_state(self) -> Mapping[str, object]: ...
+
+    def epoch_metrics(self) -> EpochMetrics: ...
+
+    def is_done(self) -> bool: ...
+
+
+class EngineSaver:
+    """Saves and restores one run of an engine. Its adapter calls the public methods in their order here."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        host: Host,
+        folder: Path,
+        every: int | None,
+        given: Mapping[str, object],
+        config: Mapping[str, object],
+    ) -> None:
+        self._engine = engine
+        self._host = host
+        self._run = run = host.feed.run
+        self._every = every
+        self._asked_for = {id(each) for each in given.values()}
+        self._infers = run.role.uneven == "free" and not run.role.trains
+        # A single rank saves whole checkpoints, so that any number of ranks can go on from them.
+        self._apart = self._infers and run.control.ranks > 1
+        self._checkpointer = Checkpointer(folder, state_of(engine, given), run.control)
+        self._policy = Policy(self._checkpointer, every, counts_cases=self._infers, apart=self._apart, by_engine=True)
+        self._policy.saves_in_epoch = self._infers or run.in_lockstep or run.control.ranks == 1
+        if every is not None and not self._policy.saves_in_epoch:
+            raise EpochwiseError(
+                f"To train with every={every}, ranks must keep in step, but they run with uneven='free'. Leave out "
+                "either of the two."
+            )
+        parts = self._checkpointer.state.parts
+        self._values = [part for part in parts.values() if isinstance(part, Values)]
+        self._starts = Starts(engine, parts)
+        self._unfired: tuple[str, int] | None = None
+        self._has_stepped = False  # since the run began, or since the end of the last epoch was saved
+        self._has_checked_values = False
+        self._signal = 0
+        metrics = host.epoch_metrics()
+        stores = [("EpochOutputStore", each) for each in all_handlers(engine) if isinstance(each, EpochOutputStore)]
+        self._collectors = [each for each in (*metrics.owners.items(), *stores) if id(each[1]) not in self._asked_for]
+        self._policy.open(Job(handlers=_handlers_of(engine), metric_devices=metrics.device_types(), config=config))
+
+    def started(self, fire: Fire) -> None:
+        self._check_collectors()
+        if (loaded := self._checkpointer.loaded) is None:
+            self._starts.fire_first(Events.STARTED, fire)
+        else:
+            self._resume(loaded["place"], fire)
+        for values in self._values:
+            values.note_set_up()
+        emit(FirstStepIsNext(self._checkpointer.state, (own_step(self._engine), *all_handlers(self._engine))))
+
+    def epoch_started(self, fire: Fire) -> None:
+        if self._checkpointer.loaded is None:
+            self._starts.fire_first(Events.EPOCH_STARTED, fire)
+        else:
+            self._starts.fire_again(Events.EPOCH_STARTED, fire)
+
+    def epoch_entered(self) -> bool:
+        """Called after the metrics have been reset. Returns whether it has given them all that they had seen."""
+        if (loaded := self._checkpointer.loaded) is None:
+            self._policy.begin_epoch(self._place)
+            return False
+        self._checkpointer.undo_changes()
+        are_whole = self._restore_metrics(loaded["place"])
+        if not loaded["place"].get("is_fetched"):
+            self._checkpointer.loaded = None
+        self._fire_rest(Events.ITERATION_COMPLETED, lambda: fire_plainly(self._engine, Events.ITERATION_COMPLETED))
+        return are_whole
+
+    def before_step(self, step: Step, *, is_last: bool) -> None:
+        if self._checkpointer.loaded is not None:  # The handlers of GET_BATCH_STARTED have run a second time.
+            self._checkpointer.undo_changes()
+            self._checkpointer.loaded = None
+        self._policy.before_step(
+            self._own_place if self._apart else lambda: self._place() | {"is_fetched": True},
+            steps=self._engine.state.iteration if self._has_stepped else None,
+            cases=step.records,
+            is_last=is_last,
+            signal=self._signal if self._run.in_lockstep else self._policy.signals.heard(),
+        )
+        self._has_stepped = True
+
+    def pass_on_signal(self) -> None:
+        """Called after a step's handlers, before the ranks agree on whether to stop."""
+        if self._run.in_lockstep:
+            self._run.request_stop(self._policy.signals.request())
+
+    def after_step(self, stop: int, *, was_last: bool) -> None:
+        self._signal = signal_in(stop)
+        self._check_collectors()
+        if not self._has_checked_values:  # A value that cannot be saved is an error now, and not an epoch later.
+            self._has_checked_values = True
+            for values in self._values:
+                values.save()
+        state = self._engine.state
+        ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED) or state.iteration == state.max_iters
+        if ends_run and not was_last and self._policy.saves_in_epoch and not self._apart:
+            self._policy.save(self._place)
+
+    def after_steps(self) -> None:
+        self._policy.after_steps(lambda: self._own_place() | {"is_fetched": False})
+
+    def epoch_completed(self, fire: Fire) -> None:
+        self._checkpointer.loaded = None
+        self._policy.signals.listen()
+        if not self._fire_rest(Events.EPOCH_COMPLETED, fire):
+            fire()
+
+    def after_epoch(self) -> None:
+        self._has_stepped = False
+        self._policy.save(self._place)
+
+    def close(self, *, failed: bool) -> None:
+        self._policy.close(failed=failed)
+
+    def _place(self) -> Place:
+        """Where all ranks stand. This is a collective."""
+        self._run.losses.add_up_kept()
+        metrics = self._host.epoch_metrics()
+        saved, incomplete = metrics.state_dict(epoch_open=not self._host.feed.position.epoch_done), []
+        for name, whole in list(saved["pooled"].items()):
+            owner = metrics.owners[name]
+            if id(owner) in self._asked_for:
+                continue
+            if isinstance(owner, SAVERS) and (count := len(whole["_filenames"])):
+                incomplete.append(name)
+                saved["pooled"][name] = whole | {
+                    "_filenames": [f"record {at} before the resume" for at in range(count)]
+                }
+            elif isinstance(owner, EpochMetric) and any(row.ndim > 2 for rows in whole.values() for row in rows):
+                incomplete.append(name)
+                del saved["pooled"][name]
+        return Place(
+            trainer=self._host.exact_state(),
+            starts=self._run.control.exchange(self._starts.notes),
+            metrics=cast(dict[str, Any], to_plain(saved, drop)),
+            incomplete_metrics=incomplete,
+        )
+
+    def _own_place(self) -> Place:
+        metrics = self._host.epoch_metrics()
+        return Place(
+            trainer=self._host.exact_state(),
+            is_fetched=True,
+            starts=[self._starts.notes],
+            own_metrics=cast(dict[str, Any], to_plain(metrics.own_state(), drop)),
+            metric_names=sorted(metrics.owners),
+        )
+
+    def _resume(self, place: Place, fire: Fire) -> None:
+        engine, checkpointer = self._engine, self._checkpointer
+        if "trainer" not in place:
+            raise EpochwiseError(
+                f"An engine can go on only from its own checkpoints, but {checkpointer.folder.path} holds a plain "
+                "loop's. Give another directory."
+            )
+        self._unfired = place.get("unfired")
+        if everyone := place.get("starts"):
+            self._starts.notes = (everyone[self._run.control.rank :] or everyone)[0]
+        self._restore_position(place["trainer"])
+        checkpointer.restore()
+        engine.logger.info(f"epochwise: resuming from {checkpointer.folder.path} at iteration {engine.state.iteration}")
+        stoppers = [each.thing for each in checkpointer.state.parts.values() if isinstance(each.thing, EarlyStopping)]
+        has_stopped = self._unfired is None and any(each.counter >= each.patience for each in stoppers)
+        if has_stopped or self._host.is_done():
+            self._policy.report_finished()
+        position, counters = self._host.feed.position, (engine.state.epoch, engine.state.iteration)
+        self._starts.fire_again(Events.STARTED, fire)
+        # A handler may have loaded a checkpoint of its own.
+        if self._host.feed.position is not position or (engine.state.epoch, engine.state.iteration) != counters:
+            self._restore_position(place["trainer"])
+        checkpointer.undo_changes()
+        if has_stopped:
+            engine.terminate()
+        if self._host.feed.position.epoch_done:
+            self._restore_metrics(place)
+            checkpointer.loaded = None
+
+    def _restore_position(self, saved: Mapping[str, object]) -> None:
+        state = self._engine.state
+        # Keep this job's limits, because it may ask for more epochs than the one that saved.
+        limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}
+        own_parts = {name: each for name, each in vars(state).items() if name in saved and has_state(each)}
+        # A key that the script has gained since the checkpoint keeps its value.
+        gained = {name: getattr(state, name, None) for name in self._engine.state_dict_user_keys}
+        self._engine.load_state_dict(
+            gained | {name: None if name in limits else saved[name] for name in saved} | own_parts
+        )
+        vars(state).update(limits)
+
+    def _restore_metrics(self, place: Place) -> bool:
+        if "own_metrics" in place:
+            self._host.epoch_metrics().load_own_state(place["own_metrics"])
+            return True
+        if "metrics" not in place:
+            return False
+        self._host.epoch_metrics().load_state_dict(place["metrics"])
+        if (incomplete := place.get("incomplete_metrics", [])) and self._run.control.rank == 0:
+            warn(
+                f"A checkpoint holds no record's content, so for this one epoch {', '.join(map(repr, incomplete))} "
+                "lacks the names or images of the records from before the resume. To have them saved, add it to "
+                "parts=."
+            )
+        return all(name in place["metrics"]["pooled"] for name in incomplete)
+
+    def _fire_rest(self, event: Events, fire: Fire) -> bool:
+        """If the checkpoint stands between the handlers of this event, run those that are left."""
+        if self._unfired is None or self._unfired[0] != event.name:
+            return False
+        done = {id(handler) for handler, _ in handlers_on(self._engine, event)[: self._unfired[1]]}
+        self._unfired = None
+        with rerouted(self._engine, event, lambda handler: skip if id(handler) in done else None):
+            fire()
+        return True
+
+    def _check_collectors(self) -> None:
+        """An inference's scores and files must cover all cases, so it keeps its progress only if they are saved too."""
+        if not self._infers or not self._policy.saves_in_epoch:
+            return
+        if not (withheld := sorted({name for name, owner in self._collectors if _collects_records(owner)})):
+            return
+        self._policy.saves_in_epoch = False
+        rule = (
+            f"A checkpoint holds no record's content unless you ask, but {', '.join(map(repr, withheld))} needs the "
+            "names or images of all cases"
+        )
+        remedy = f"To have them saved, pass parts={{{withheld[0]!r}: that_object}} to ResumeHandler."
+        if self._every is not None and self._apart:
+            raise EpochwiseError(f"{rule}, so every={self._every} cannot keep each rank's progress. {remedy}")
+        if self._run.control.rank == 0:
+            warn(f"{rule}, so after a stop this evaluation starts its epoch again. {remedy}")
+
+
+def _collects_records(owner: object) -> bool:
+    """Whether a saver keeps names, or a metric or a store has kept more than scores of the latest step."""
+    if isinstance(owner, MetricsSaver):
+        return owner.metric_details is not None
+    if isinstance(owner, EpochMetric):
+        return any(batch.ndim > 2 for batch in (*owner._predictions[-1:], *owner._targets[-1:]))
+    if isinstance(owner, EpochOutputStore):
+        return not holds_numbers_only(getattr(owner, "data", [])[-1:])
+    return isinstance(owner, ClassificationSaver)
+
+
+def _handlers_of(engine: Engine) -> dict[str, list[tuple[str, bool]]]:
+    return {
+        event.name: [
+            (name_of(handler), any(each is not engine for each in engines_in([owner_of(handler), args])))
+            for handler, args in handlers_on(engine, event)
+        ]
+        for event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
+    }

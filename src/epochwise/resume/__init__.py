@@ -1,1 +1,0 @@
-"""What `ResumeHandler` does: it finds an engine's state, chooses when to save it, and restores it."""

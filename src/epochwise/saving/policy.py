@@ -1,0 +1,203 @@
+"""When a job saves, under an engine and in a plain loop alike.
+
+A checkpoint is saved just before a step, and when all the code for an epoch has run. None is saved between an epoch's
+last step and that code. So a resumed epoch always has a step left, and no checkpoint needs a batch or an output.
+
+Ranks that do not wait for each other, as in inference, save one checkpoint together when an epoch begins. Each then
+keeps its progress in a file of its own.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from epochwise.formats.resume import Job, Place
+from epochwise.saving.checkpointer import Checkpointer
+from epochwise.saving.optimizers import AppliedGradients
+from epochwise.saving.preemption import Preemption
+from epochwise.saving.state import JobState, require_savable
+from epochwise.utils.events import emit
+from epochwise.utils.generators import own_turn
+from epochwise.utils.messages import EpochwiseError, brief, is_path, require_count
+
+Describe = Callable[[], Place]  # says where the job stands, and is called only if a save is made
+
+_SIGNAL = "stopped by a signal"
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+@dataclass(frozen=True)
+class FirstStepIsNext:
+    """The job has restored its state, if there was any, and has yet to change it."""
+
+    state: JobState
+    code: tuple[object, ...]  # an engine's step function and handlers
+
+
+@dataclass(frozen=True)
+class AboutToSave:
+    """Rank 0 is about to write a checkpoint."""
+
+    state: JobState
+
+
+def checked_arguments(
+    directory: str | os.PathLike[str], every: int | None, parts: object, also: tuple[type, ...] = ()
+) -> tuple[Path, dict[str, object]]:
+    """The folder and the parts, from the arguments that `ResumeHandler` and a loader's `resume` share.
+
+    `also` lists further types of part to accept, which the caller saves by itself.
+    """
+    require_count("every", every, 1, optional=True)
+    if not is_path(directory) or os.path.isfile(directory):
+        raise ValueError(f"directory must be the path of a folder, got {brief(directory)}.")
+    if not isinstance(parts, Mapping | None):
+        raise TypeError(f"parts must be a dict from names to what is saved, got {brief(parts)}.")
+    for name, thing in (parts or {}).items():
+        require_savable(name, None if isinstance(thing, also) else thing)
+    return Path(directory).expanduser().absolute(), dict(parts or {})
+
+
+class Policy:
+    """Saves a job as it reaches the points that are this class's methods, and then obeys any signal.
+
+    Args:
+        checkpointer: Does the saving.
+        every: The most steps between two saves, or with `counts_cases` the most cases of one rank.
+        counts_cases: Whether the job is an inference.
+        apart: Whether each rank saves its progress in a file of its own.
+        by_engine: An engine's counters say where an accumulation stands, and its networks stay as they are unless it
+            has an optimizer. Neither is known of a plain loop.
+    """
+
+    def __init__(
+        self, checkpointer: Checkpointer, every: int | None, *, counts_cases: bool, apart: bool, by_engine: bool
+    ) -> None:
+        self.checkpointer = checkpointer
+        self.signals = Preemption()
+        self.saves_in_epoch = True
+        self._every = every
+        self._counts_cases = counts_cases
+        self._apart = apart
+        self._by_engine = by_engine
+        self._applied: AppliedGradients | None = None
+        self._is_due = False
+        self._unsaved_cases = 0
+        self._next_look = 0.0
+
+    def open(self, job: Job) -> Place | None:
+        """Where the job stood at its latest checkpoint, if there is one. The parts are not restored yet."""
+        self.checkpointer.open(job, each_rank_writes=self._apart)
+        self._applied = AppliedGradients(self.checkpointer.state.parts)
+        self.signals.listen()
+        return self.checkpointer.loaded["place"] if self.checkpointer.loaded else None
+
+    def report_finished(self) -> None:
+        if self.checkpointer.control.rank == 0:
+            logging.getLogger("epochwise").warning(
+                f"epochwise: {self.checkpointer.folder.path} holds a job that is finished, so no step will run and its "
+                "weights stand. To run on other data, as for another fold, give that a directory of its own."
+            )
+
+    def begin_epoch(self, describe: Describe) -> None:
+        """A resumed epoch does not call this."""
+        if self._apart:
+            self._save_together(describe)
+
+    def before_step(self, describe: Describe, *, steps: int | None, cases: int, is_last: bool, signal: int) -> None:
+        """Called when the next step has been fetched.
+
+        Args:
+            describe: For the kind of file that this policy saves inside an epoch.
+            steps: Those of the whole job so far, or None before the first of an epoch.
+            cases: Those of the next step.
+            is_last: Whether the next step ends the epoch.
+            signal: One that the ranks have agreed on.
+        """
+        assert self._applied is not None
+        if self._counts_cases:
+            unsaved = self._unsaved_cases
+            self._save_cases(describe, is_due=self._every is not None and unsaved > 0 and unsaved + cases > self._every)
+            self._unsaved_cases += cases
+        elif self.saves_in_epoch:
+            if steps is not None:
+                self._is_due |= is_last or bool(signal) or (self._every is not None and steps % self._every == 0)
+            if self._is_due and not self._waits_for_optimizer(self._applied):
+                self.save(describe)
+        self._applied.begin_step()
+
+    def after_steps(self, describe: Describe) -> None:
+        """Called when this rank has run all steps of the epoch, before it waits for the others."""
+        if self._apart:
+            self._save_cases(describe, is_due=True)
+            self.signals.close()  # While this rank waits for the others, a signal may end it at once.
+
+    def save_before_next_step(self) -> None:
+        self._is_due = True
+
+    def save(self, describe: Describe) -> None:
+        """Save now, and end the job if any rank has got a signal. This is a collective."""
+        self._save_together(describe)
+        if number := max(self.checkpointer.control.numbers(self.signals.heard(), "to save a checkpoint")):
+            self.signals.exit(number)
+
+    def close(self, *, failed: bool) -> None:
+        try:
+            if (number := self.signals.heard()) and not failed:  # It has arrived after the last checkpoint.
+                self.checkpointer.folder.unlock()
+                self.signals.exit(number)
+        finally:
+            self.signals.close()
+            self.checkpointer.folder.unlock()
+            if self._applied is not None:
+                self._applied.close()
+
+    def _waits_for_optimizer(self, applied: AppliedGradients) -> bool:
+        """A loop's own count of the gradients that it has accumulated would be lost."""
+        control = self.checkpointer.control
+        return not self._by_engine and any(control.numbers(applied.is_accumulating(), "to save a checkpoint"))
+
+    def _save_together(self, describe: Describe) -> None:
+        assert self._applied is not None
+        if self.checkpointer.control.rank == 0:
+            emit(AboutToSave(self.checkpointer.state))
+        with self.signals.saving(), own_turn():
+            self.checkpointer.save(describe(), self._applied.stepped(self.checkpointer.control))
+        self._is_due, self._unsaved_cases = False, 0
+
+    def _save_cases(self, describe: Describe, *, is_due: bool) -> None:
+        try:
+            number = self._signal_of_any_rank()
+        except EpochwiseError:
+            self._save_progress(describe)
+            raise
+        if is_due or number:
+            self._save_progress(describe)
+        if number:
+            self.signals.exit(number)
+
+    def _save_progress(self, describe: Describe) -> None:
+        if self.saves_in_epoch and self._apart:
+            with self.signals.saving():
+                self.checkpointer.save_own(describe(), with_networks=not self._by_engine)
+            self._unsaved_cases = 0
+        elif self.saves_in_epoch:
+            self._save_together(describe)
+
+    def _signal_of_any_rank(self) -> int:
+        """The signal that this rank or another has received, or 0. It does not wait for the other ranks."""
+        control, number = self.checkpointer.control, self.signals.heard()
+        if control.ranks == 1 or (not number and time.monotonic() < self._next_look):
+            return number
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        try:
+            if number:
+                control.store.set(_SIGNAL, str(number))
+            return number or (int(control.store.get(_SIGNAL)) if control.store.check([_SIGNAL]) else 0)
+        except RuntimeError as error:
+            if number:
+                return number
+            raise EpochwiseError("Lost contact with rank 0, which has exited. Start the job again to go on.") from error

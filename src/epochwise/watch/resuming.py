@@ -1,0 +1,78 @@
+"""Hints for scripts that are right when they run through, but would be wrong after a resume."""
+
+import gc
+import inspect
+
+from ignite.engine import Events
+from ignite.handlers import Checkpoint
+from monai.handlers import CheckpointSaver
+
+from epochwise.engines.checkpoints import PositionTaken, is_scheduler
+from epochwise.engines.internals import handlers_on, owner_of
+from epochwise.loops.loader import PreparedLoader
+from epochwise.loops.resume import LoopResumed, LoopSaves
+from epochwise.saving.parts import Container
+from epochwise.step.running import open_steps
+from epochwise.utils.events import on
+from epochwise.utils.walk import leaves_of
+
+
+@on(PositionTaken)
+def _scheduler_after_the_saver(event: PositionTaken) -> None:
+    """A resume does not fire the event again, so that scheduler would lose a step."""
+    firing = event.engine.last_event_name
+    if firing not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
+        return
+    owners = [owner_of(handler) for handler, _ in handlers_on(event.engine, firing)]
+    savers = [index for index, owner in enumerate(owners) if isinstance(owner, Checkpoint | CheckpointSaver)]
+    if savers and (late := next(filter(is_scheduler, owners[savers[0] :]), None)):
+        event.once.warn(
+            f"The checkpoint is taken before {type(late).__name__} has run, so a resumed run would miss one of "
+            "its steps. Attach the scheduler first and the checkpoint handler after it."
+        )
+
+
+@on(LoopSaves)
+def _other_loaders(event: LoopSaves) -> None:
+    saved = {part.thing._name for part in event.state.parts.values() if isinstance(part.thing, PreparedLoader)}
+    for other in open_steps():
+        name = other.setting.loader
+        if other.setting.uneven == "free":
+            continue
+        if name not in saved:
+            event.once.warn(f"{name} is read beside the one that saves, and would start anew. Add it to parts=.")
+        elif not other.is_touched:
+            event.once.warn(
+                f"A checkpoint is saved when {name} has given a batch that is not trained yet, so a restart "
+                "would leave that out. Call resume on the loader that comes first in a step."
+            )
+
+
+@on(LoopResumed)
+def _epochs_that_nothing_counts(event: LoopResumed) -> None:
+    containers = [part.thing for part in event.state.parts.values() if isinstance(part, Container)]
+    if event.epochs_done > 0 and not event.is_counted and not any(type(each) is int for each in leaves_of(containers)):
+        event.once.warn(
+            f"The job goes on after {event.epochs_done} whole epochs, but a loop over range(n) would run n more. Loop "
+            "over loader.epochs(n), or count epochs or steps in a dict that is among the parts."
+        )
+
+
+@on(LoopResumed)
+def _index_that_starts_again(event: LoopResumed) -> None:
+    if event.steps_done > 0 and _is_enumerated():
+        event.once.warn(
+            f"This epoch goes on after {event.steps_done} steps, but enumerate counts from its start again. If its "
+            "index decides anything, such as when the optimizer steps or a file's name, the result differs from that "
+            "of a job that was not stopped. Count steps in a dict that is among the parts."
+        )
+
+
+def _is_enumerated() -> bool:
+    """Whether the running call comes from an `enumerate`, perhaps through a `zip` or a progress bar."""
+    level = [each for each in gc.get_objects() if type(each) is enumerate]
+    for _ in range(3):
+        level = [each for each in gc.get_referents(*level) if type(each) in (zip, tuple) or inspect.isgenerator(each)]
+        if any(inspect.isgenerator(each) and each.gi_running for each in level):
+            return True
+    return False
