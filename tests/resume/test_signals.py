@@ -70,7 +70,7 @@ def get_stuck(folder, where):
     trainer.run()
 
 
-@pytest.mark.parametrize(("where", "saved"), [("in loading", {2, 3}), ("in a step", {3}), ("a long step", {4})])
+@pytest.mark.parametrize(("where", "saved"), [("in loading", 1), ("in a step", 3), ("a long step", 4)])
 def test_sigterm_ends_a_job_that_is_stuck_and_waits_for_a_long_step(tmp_path, where, saved):
     (process,) = ranks = start_ranks(1, tmp_path, get_stuck, tmp_path, where)
     try:
@@ -84,4 +84,4 @@ def test_sigterm_ends_a_job_that_is_stuck_and_waits_for_a_long_step(tmp_path, wh
     began = []
     trainer.add_event_handler(Events.STARTED, lambda: began.append(trainer.state.iteration))
     trainer.run()
-    assert began[0] in saved
+    assert began == [saved]

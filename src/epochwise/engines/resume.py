@@ -84,7 +84,6 @@ class EngineSaver:
         self._unfired: tuple[str, int] | None = None
         self._has_stepped = False  # since the run began, or since the end of the last epoch was saved
         self._has_checked_values = False
-        self._signal = 0
         metrics = host.epoch_metrics()
         stores = [("EpochOutputStore", each) for each in all_handlers(engine) if isinstance(each, EpochOutputStore)]
         self._collectors = [each for each in (*metrics.owners.items(), *stores) if id(each[1]) not in self._asked_for]
@@ -127,7 +126,7 @@ class EngineSaver:
             steps=self._engine.state.iteration if self._has_stepped else None,
             cases=step.records,
             is_last=is_last,
-            signal=self._signal if self._run.in_lockstep else self._policy.signals.heard(),
+            signal=0 if self._run.in_lockstep else self._policy.signals.heard(),
         )
         self._has_stepped = True
 
@@ -137,7 +136,6 @@ class EngineSaver:
             self._run.request_stop(self._policy.signals.request())
 
     def after_step(self, stop: int, *, was_last: bool) -> None:
-        self._signal = signal_in(stop)
         self._check_collectors()
         if not self._has_checked_values:  # A value that cannot be saved is an error now, and not an epoch later.
             self._has_checked_values = True
@@ -145,7 +143,9 @@ class EngineSaver:
                 values.save()
         state = self._engine.state
         ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED) or state.iteration == state.max_iters
-        if ends_run and not was_last and self._policy.saves_in_epoch and not self._apart:
+        # A job that stops here need not wait for its next batch.
+        stops = ends_run or (signal_in(stop) if self._run.in_lockstep else self._policy.signals.heard())
+        if stops and not was_last and self._policy.saves_in_epoch and not self._apart:
             self._policy.save(self._place)
 
     def after_steps(self) -> None:

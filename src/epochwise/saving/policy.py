@@ -1,6 +1,6 @@
 """When a job saves, under an engine and in a plain loop alike.
 
-A checkpoint is saved just before a step, and when all the code for an epoch has run. None is saved between an epoch's
+A checkpoint is saved between two steps, and when all the code for an epoch has run. None is saved between an epoch's
 last step and that code. So a resumed epoch always has a step left, and no checkpoint needs a batch or an output.
 
 Ranks that do not wait for each other, as in inference, save one checkpoint together when an epoch begins. Each then
