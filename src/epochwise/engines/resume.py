@@ -166,7 +166,6 @@ class EngineSaver:
 
     def _place(self) -> Place:
         """Where all ranks stand. This is a collective."""
-        self._run.losses.add_up_kept()
         metrics = self._host.epoch_metrics()
         saved, incomplete = metrics.state_dict(epoch_open=not self._host.feed.position.epoch_done), []
         for name, whole in list(saved["pooled"].items()):
