@@ -86,6 +86,9 @@ def describe(name, thing, level):
     yield sections[""]
     if parameters:
         meanings = entries_of(sections.get("Args", ""))
+        if "**options" in meanings:  # These are in the table of `PipelineHandler`.
+            others = inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)
+            parameters = [*(each for each in parameters if each.name in meanings), others]
         names = [spelled(each) for each in parameters]
         if sorted(meanings) != sorted(names):
             raise ValueError(f"The Args of {name}'s docstring must be {names}, but are {list(meanings)}.")

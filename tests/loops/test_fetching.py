@@ -101,7 +101,7 @@ def test_a_step_may_wait_for_the_prefetcher_of_another_loader(epoch_of):
 def test_one_rank_is_told_of_a_prefetcher_if_its_dropout_depends_on_the_step():
     network = nn.Sequential(nn.Dropout(), nn.Linear(3, 1))
     batches = ahead(prepare(DataLoader(torch.ones(6, 3), batch_size=2), network=network, invariant=True))
-    with pytest.raises(EpochwiseError, match="read ahead of the training"):
+    with pytest.raises(EpochwiseError, match="outside any step"):
         [network(batch).sum().backward() for batch in batches]
 
 
@@ -198,7 +198,7 @@ def test_what_would_come_out_short_is_said_once(job, message):
 
 def test_a_slow_epoch_names_its_loader_and_only_what_would_help(caplog):
     data = DataLoader(
-        Stream(range(3), lambda number: time.sleep(0.05) or number), num_workers=1, persistent_workers=True
+        Stream(range(3), lambda number: time.sleep(0.4) or number), num_workers=1, persistent_workers=True
     )
     with caplog.at_level(logging.WARNING, "epochwise"):
         outcome(list, prepare(data, cache=True))

@@ -43,12 +43,12 @@ def test_the_only_training_loader_has_torchs_seed_whatever_else_exists_or_valida
     torch.manual_seed(7)
     _unused, validation = prepare(noisy()), prepare(noisy(), uneven="free")
     epoch_of(validation)
-    with torch.no_grad():
-        epoch_of(prepare(noisy()))
-    assert epoch_of(prepare(noisy())) == expected
+    with torch.no_grad():  # The mode of autograd says nothing about a loader.
+        assert epoch_of(prepare(noisy())) == expected
 
 
-def evaluate(network, count, **options):
+def evaluate(network, count, named=False, **options):
+    options |= {"network": network} if named else {}
     loader = prepare(DataLoader(Dataset(records(count), Sample())), uneven="free", **options)
     with torch.no_grad():
         return loader.gather([network.eval()(batch["image"]).item() for batch in loader])
@@ -56,7 +56,7 @@ def evaluate(network, count, **options):
 
 def evaluate_at_each_time():
     network = wrapped(model(norm=True))
-    found = {"with no training loader": evaluate(network, 1)}
+    found = {"with no training loader": evaluate(network, 1, named=True)}
     found["alone"] = evaluate(network, 1, local=True) if rank() == 0 else found["with no training loader"]
     training = prepare(DataLoader(Dataset(records(8), Sample()), batch_size=2), network=network)
     found["before it has run"] = evaluate(network, 1)

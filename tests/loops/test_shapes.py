@@ -37,9 +37,9 @@ SHAPES = {
     shapes.steps_run_twice: Told(ALWAYS, "error", "step 1 has been begun before"),
     shapes.batches_one_ahead: Told(ON_RANKS, "error", "loader.steps()"),
     shapes.batches_ahead_across_epochs: Told(ON_RANKS, "error", "loader.steps()"),
-    shapes.batches_all_fetched_first: Told(ON_RANKS, "error", "outside any step"),
+    shapes.batches_all_fetched_first: Told(ON_RANKS, "error", "loader.steps()"),
     shapes.batches_from_a_thread: Told(ON_RANKS, "error", "loader.steps()"),
-    shapes.cycled_by_itertools: Told(ON_RANKS, "warning", "itertools.cycle"),
+    shapes.cycled_by_itertools: Told(ON_RANKS, "error", "itertools.cycle"),
     shapes.cycled_by_a_generator: EQUAL,
     shapes.iterator_restarted_by_hand: EQUAL,
     shapes.next_len_times: EQUAL,
@@ -55,7 +55,7 @@ SHAPES = {
     shapes.zipped_unlike: Told(ON_RANKS, "error", "drop_last=True"),
     shapes.zipped_unlike_with_drop_last: EQUAL,
     shapes.zipped_behind_a_prefetcher: Told(ON_RANKS, "error", "loader.steps()"),
-    shapes.zipped_with_a_cycle: Told(ON_RANKS, "warning", "itertools.cycle"),
+    shapes.zipped_with_a_cycle: Told(ON_RANKS, "error", "itertools.cycle"),
     shapes.zipped_with_an_evaluation_loader: Told(ON_RANKS, "warning", "its samples are not weighed"),
     shapes.a_copied_batch_of_another_loader_in_each_step: Told(ON_RANKS, "warning", "next(iter(loader))"),
     shapes.losses_summed_over_steps: Told(ON_RANKS, "error", "ended between the two"),
@@ -73,7 +73,8 @@ SHAPES = {
     shapes.validation_in_mid_epoch: EQUAL,
     shapes.a_validation_iterator_that_stays_open: EQUAL,
     shapes.gather_inside_the_validation_loop: Told(ALWAYS, "error", "loader.gather() has ended its epoch"),
-    shapes.a_search_for_the_learning_rate: EQUAL,
+    shapes.copies_cycled_by_itertools: Told(ON_RANKS, "warning", "itertools.cycle"),
+    shapes.copies_one_ahead: Told(ON_RANKS, "error", "outside any step"),
 }
 # In steps of 6, the last of 13 records leaves ranks with a filler, and the last 5 of 17 are split unevenly.
 COUNTS = (13, 17)

@@ -7,7 +7,7 @@ from ignite.engine import Events, create_supervised_evaluator, create_supervised
 from ignite.metrics import Loss
 from monai.data import DataLoader, Dataset
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
 from support.ranks import rank, run_ranks, world
@@ -75,8 +75,10 @@ class Shadowing(torch.nn.Module):
         return self.hidden[0](images)
 
 
-class DeepSpeedEngine(torch.nn.Linear):
-    pass
+class Flattening(FullyShardedDataParallel):
+    def __init__(self):
+        torch.nn.Module.__init__(self)  # FSDP 1 itself needs an accelerator.
+        self._fsdp_wrapped_module = model()
 
 
 def train_unknown_wrappers():
@@ -86,11 +88,11 @@ def train_unknown_wrappers():
         for batch in prepare(loader_of(3), network=network):
             network(batch["image"]).sum().backward()
             optimizer.step()
-    return outcome(list, prepare(loader_of(3), network=DeepSpeedEngine(1, 1)))[0]
+    return outcome(list, prepare(loader_of(3), network=Flattening()))[0]
 
 
 def test_a_wrapper_that_cannot_be_weighed_is_refused_by_name():
-    assert all("With DeepSpeedEngine" in each for each in run_ranks(2, train_unknown_wrappers))
+    assert all("With Flattening" in each for each in run_ranks(2, train_unknown_wrappers))
 
 
 def train_in_pairs(folder, crash):

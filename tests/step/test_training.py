@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from ignite.engine import Engine, Events, create_supervised_trainer
+from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
 from monai import transforms as T
 from monai.data import DataLoader, Dataset, list_data_collate
 from monai.engines import GanTrainer, IterationEvents, SupervisedEvaluator
@@ -144,18 +144,31 @@ def train_without_loss_event(kind):
             if kind == "plain"
             else create_supervised_trainer(network, optimizer, torch.nn.MSELoss(), **pair)
         )
-        (PipelineHandler(network=network) if kind == "plain" else ShardHandler()).attach(engine)
+        for handler in (
+            [PipelineHandler(network=network)] if kind == "plain" else [ShardHandler(), EpochHandler(network=network)]
+        ):
+            handler.attach(engine)
         engine.run(loader, max_epochs=3)
     return weights(network)
 
 
 def each_kind_of_step():
-    return [train_without_loss_event(kind) for kind in ("plain", "iteration_update", "shard handler alone")]
+    return [train_without_loss_event(kind) for kind in ("plain", "iteration_update", "two handlers")]
 
 
 def test_any_step_function_is_exact_through_its_network():
     expected = plain_loop(samples_for([chunks(range(7), 6)] * 3))
     assert all(gap(found, expected) < 1e-9 for found in flat(run_ranks(3, each_kind_of_step)))
+
+
+def shard_a_plain_engine():
+    engine = create_supervised_evaluator(wrapped(model()))
+    ShardHandler().attach(engine)
+    engine.run([1, 2])
+
+
+def test_a_plain_engine_must_say_whether_it_trains_whatever_its_step_refers_to():
+    assert all("an EpochHandler network=" in each.message for each in run_ranks(2, shard_a_plain_engine, may_fail=True))
 
 
 def train_gan(with_networks=True):

@@ -7,7 +7,6 @@ from collections import deque
 
 import torch
 from monai.data import DataLoader, Dataset, ThreadBuffer
-from monai.optimizers import LearningRateFinder
 from monai.utils import first
 from torch import nn
 
@@ -180,7 +179,7 @@ def batches_from_a_thread(job):
 
 
 def cycled_by_itertools(job):
-    for batch in itertools.islice(itertools.cycle(job.loader()), 5):
+    for batch in itertools.islice(itertools.cycle(job.loader()), 7):
         job.train(batch)
 
 
@@ -413,9 +412,11 @@ def gather_inside_the_validation_loop(job):
         job.scores = ids if job.options is None else validation.gather(ids)
 
 
-def a_search_for_the_learning_rate(job):
-    loader = job.loader()
-    finder = LearningRateFinder(job.network, job.optimizer, lambda x, y: (x[:, 0] - y).square().mean(), verbose=False)
-    finder.range_test(loader, start_lr=0.01, end_lr=0.02, num_iter=5, diverge_th=10**6)
-    for batch in loader:
-        job.train(batch)
+def copies_cycled_by_itertools(job):
+    for batch in itertools.islice(itertools.cycle(job.loader()), 7):
+        job.train(copy.deepcopy(batch))
+
+
+def copies_one_ahead(job):
+    for batch in ahead(job.loader()):
+        job.train(copy.deepcopy(batch))

@@ -140,7 +140,7 @@ def test_a_frozen_rank_is_named_and_ends_the_wait():
 def test_the_epoch_is_logged_and_a_long_wait_is_said_once(caplog):
     engine = echo(PipelineHandler())
     with caplog.at_level(logging.INFO, engine.logger.name):
-        engine.run(DataLoader(Stream(range(3), lambda record: time.sleep(0.05) or record), batch_size=2), max_epochs=2)
+        engine.run(DataLoader(Stream(range(3), lambda record: time.sleep(0.4) or record), batch_size=2), max_epochs=2)
     assert len(re.findall(r"Epoch\[\d\] 3 records in 2 steps, 0 fillers, 0 dropped, waited", caplog.text)) == 2
     assert caplog.text.count("Things to try: more num_workers") == 1
     assert re.search(r"waiting for the data of the \w+ Engine took", caplog.text)

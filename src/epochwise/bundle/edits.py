@@ -2,15 +2,18 @@
 
 import ast
 import inspect
+import os
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from monai.bundle import ConfigParser
 from monai.data import partition_dataset
 
 from epochwise.cache.dataset import SharedCacheDataset
+from epochwise.utils.distributed import has_group
 
 _GLOBAL = "epochwise_edits"  # the name under which the config's expressions reach this module
 _REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
@@ -21,22 +24,41 @@ _ABOUT_RANKS = re.compile(r"world_size|get_rank|\bRANK\b", re.IGNORECASE)
 
 
 def shared_cache_dataset(
-    data: Any, transform: Any = None, cache_num: int = sys.maxsize, cache_rate: float = 1.0, *_: Any, **__: Any
+    data: Any, transform: Any = None, cache_num: int = sys.maxsize, cache_rate: float = 1.0, *_: object, **__: object
 ) -> SharedCacheDataset:
     """Replaces `CacheDataset`. Its other arguments control filling and copying, which the shared cache does not do."""
     return SharedCacheDataset(data, transform, cache_rate=float(cache_rate), cache_num=int(cache_num))
 
 
-def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[Any]:
-    """Replaces `partition_dataset`, and gives every rank all records, without padding, for epochwise to deal."""
+class _Parts(list[object]):
+    """The parts that `partition_dataset` has made, one for each rank. A rank that takes its own gets all records."""
+
+    whole: object
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.whole if index == _rank_and_size()[0] else super().__getitem__(index)
+
+
+def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[object]:
+    """Replaces `partition_dataset`, so that epochwise can deal all records, without padding.
+
+    The config's text only says where to look. A split is undone if rank r of W is seen to take part r of W. Any other
+    split stays, and if the ranks' records then differ, that is an error.
+    """
+    parts = _Parts(partition_dataset(*args, **kwargs))
     arguments = inspect.signature(partition_dataset).bind(*args, **kwargs).arguments
-    parts = arguments.get("num_partitions") or len(arguments["ratios"])
-    arguments.update(num_partitions=1, ratios=None)
-    return partition_dataset(**arguments) * parts
+    (parts.whole,) = partition_dataset(**arguments | {"num_partitions": 1, "ratios": None})
+    return parts if len(parts) == _rank_and_size()[1] else list(parts)
 
 
-def edit_config(parser: ConfigParser) -> Iterator[str]:
-    """Edit the config, and yield a line for the log about each change."""
+def _rank_and_size() -> tuple[int, int]:
+    if has_group():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def edit_config(parser: ConfigParser, *, deals: bool = True) -> Iterator[str]:
+    """Edit the config, and yield a line for the log about each change. Splits stay unless epochwise `deals`."""
     parser.globals[_GLOBAL] = sys.modules[__name__]
     parser.resolve_macro_and_relative_ids()
     for name, value in list(_items(parser.get())):
@@ -46,12 +68,12 @@ def edit_config(parser: ConfigParser) -> Iterator[str]:
             value["runtime_cache"] = True
             yield f"'{name}' uses the shared cache, and does not fill one of its own"
         value = parser.get(name)
-        for_ranks = _splits_for_ranks(parser, value)
+        for_ranks = _splits_for_ranks(parser, value) if deals else []
         if any(for_ranks) and _swap(parser, name, value, "partition_dataset", whole_for_every_rank.__name__, for_ranks):
-            yield f"'{name}' is no longer split by partition_dataset, as the records are dealt to the ranks"
+            yield f"'{name}' gives a rank all records in place of its own part, as the records are dealt to the ranks"
 
 
-def _items(config: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def _items(config: object, name: str = "") -> Iterator[tuple[str, object]]:
     if name:
         yield name, config
     if isinstance(config, dict | list):
@@ -60,7 +82,7 @@ def _items(config: Any, name: str = "") -> Iterator[tuple[str, Any]]:
                 yield from _items(value, f"{name}::{key}" if name else str(key))
 
 
-def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str, chosen: list[bool] | None = None) -> bool:
+def _swap(parser: ConfigParser, name: str, value: object, old: str, new: str, chosen: list[bool] | None = None) -> bool:
     """Replace MONAI's `old` by this module's `new` in one item, and return whether anything changed.
 
     `chosen` says for each call in an expression whether to replace it. By default all are replaced.
@@ -79,8 +101,8 @@ def _swap(parser: ConfigParser, name: str, value: Any, old: str, new: str, chose
     return False
 
 
-def _splits_for_ranks(parser: ConfigParser, value: Any) -> list[bool]:
-    """For each call of `partition_dataset`: whether the ranks decide the number of parts, or the part that is taken.
+def _splits_for_ranks(parser: ConfigParser, value: object) -> list[bool]:
+    """For each call of `partition_dataset`: whether its number of parts, or the part that is taken, refers to the ranks.
 
     A split into folds for cross-validation must stay, also if its data or its seed has to do with ranks.
     """
@@ -103,7 +125,7 @@ def _splits_for_ranks(parser: ConfigParser, value: Any) -> list[bool]:
     return verdicts
 
 
-def _is_about_ranks(parser: ConfigParser, value: Any, seen: set[str]) -> bool:
+def _is_about_ranks(parser: ConfigParser, value: object, seen: set[str]) -> bool:
     references = set(_REFERENCE.findall(str(value))) - seen
     seen |= references
     return bool(_ABOUT_RANKS.search(str(value))) or any(

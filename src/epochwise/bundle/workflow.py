@@ -18,17 +18,19 @@ from epochwise.utils.messages import brief, is_path, require_count
 from epochwise.utils.walk import leaves_of
 
 _OPTIONS = "epochwise_pipeline_options"  # their id in the config, so that MONAI resolves them
+# The attributes in which MONAI's trainers keep their losses.
+_LOSSES = ("loss_function", "g_loss_function", "d_loss_function", "recon_loss_function")
 _NOT_PLAIN = re.compile(r"['\"][@$%]|_target_")
 
 
 class _WatchingResolver(ReferenceResolver):
     """Reports each item when it is built. Building engines any earlier would fail without a process group."""
 
-    def __init__(self, on_built: Callable[[str, Any], None]) -> None:
+    def __init__(self, on_built: Callable[[str, object], None]) -> None:
         super().__init__()
         self._on_built = on_built
 
-    def _resolve_one_item(self, id: str, *args: Any, **kwargs: Any) -> Any:
+    def _resolve_one_item(self, id: str, *args: Any, **kwargs: Any) -> object:
         built = super()._resolve_one_item(id, *args, **kwargs)
         self._on_built(self.normalize_id(id), built)
         return built
@@ -76,17 +78,18 @@ class BundleWorkflow(ConfigWorkflow):
         super().__init__(config_file, **kwargs)
         self.parser[_OPTIONS] = pipeline_options or {}
         self._resume = None if resume_dir is None else ResumeHandler(resume_dir, every=resume_every)
+        self._deals = not (plain.get("presharded") or plain.get("local"))
         self._engines: list[Workflow] = []
         self._logger = get_logger("epochwise.bundle")
         self.parser.ref_resolver = _WatchingResolver(self._on_built)
 
-    def initialize(self) -> Any:
-        for change in edit_config(self.parser):
+    def initialize(self) -> object:
+        for change in edit_config(self.parser, deals=self._deals):
             self._log(change)
         self._engines.clear()
         return super().initialize()
 
-    def _on_built(self, name: str, engine: Any) -> None:
+    def _on_built(self, name: str, engine: object) -> None:
         if not isinstance(engine, Workflow) or engine in self._engines:
             return
         self._engines.append(engine)
@@ -108,6 +111,6 @@ class BundleWorkflow(ConfigWorkflow):
 
 def _networks_of(engine: Workflow) -> list[torch.nn.Module] | None:
     """The engine's trainable modules. A bundle's own engine may keep them under any name, as GAN trainers do."""
-    held = [each for name, each in (vars(engine.state) | vars(engine)).items() if not name.endswith("loss_function")]
+    held = [each for name, each in (vars(engine.state) | vars(engine)).items() if name not in _LOSSES]
     modules = [each for value in held for each in leaves_of(value) if isinstance(each, torch.nn.Module)]
     return [each for each in modules if any(parameter.requires_grad for parameter in each.parameters())] or None

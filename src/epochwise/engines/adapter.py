@@ -5,6 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -17,7 +18,6 @@ from epochwise.engines.counters import Counters
 from epochwise.engines.idist import Introduction
 from epochwise.engines.internals import Fire
 from epochwise.engines.metrics import EpochMetrics, without_metrics
-from epochwise.engines.notices import limits_of_equality, sized_by_length
 from epochwise.engines.resume import EngineSaver
 from epochwise.engines.roles import loss_in, role_of, shows_loss
 from epochwise.engines.stopping import set_stop, stop_of
@@ -30,11 +30,18 @@ from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.headroom import with_headroom
 from epochwise.step.running import Running
 from epochwise.step.weights import weigh_loss
+from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import overridden
 
 
-def adapter_of(engine: Any) -> "Adapter":
+@dataclass(frozen=True)
+class EngineStarted:
+    engine: Engine
+    feed: DataFeed
+
+
+def adapter_of(engine: object) -> "Adapter":
     if not isinstance(engine, Engine):
         raise TypeError(f"attach takes an Ignite or MONAI engine, got {engine!r}.")
     if isinstance(engine, DeterministicEngine):
@@ -282,21 +289,9 @@ class Adapter:
         self._saver.started(fire) if self._saver else fire()  # A handler may load a checkpoint during this call.
         facts = {"epoch to start from": state.epoch, "iteration to start from": run.in_lockstep and state.iteration}
         feed.position.seed = run.agree_on_start(facts, feed.position.seed, torch.initial_seed(), control)
-        run.start(role.networks, control)
-        if control.ranks > 1 and role.trains and control.rank == 0:
-            self._give_notices()
+        run.start(control)
+        emit(EngineStarted(self._real(), feed))
         self._agree()
-
-    def _give_notices(self) -> None:
-        engine, feed, run = self._engine, self.feed, self.feed.run
-        if not feed.epoch_length and (scheduler := sized_by_length(engine, feed.fetcher.forecast)) is not None:
-            feed.fetcher.check_length(f"{scheduler} seems to be sized by the loader")
-        if run.options.invariant:
-            return
-        for limit in limits_of_equality(engine, run.role):
-            if run.once.first(limit):
-                text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
-                engine.logger.warning(f"epochwise: {text}")
 
     def _epoch_started(self, fire: Fire) -> None:
         engine, feed, run = self._engine, self.feed, self.feed.run

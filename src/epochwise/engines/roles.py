@@ -1,17 +1,12 @@
 """Works out what kind of engine this is, which networks it runs, and how its ranks handle uneven data."""
 
-from typing import Any
-
 import torch
 from ignite.engine import Engine
 from monai.engines import Evaluator, GanTrainer, IterationEvents, Trainer
-from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.engines.internals import knows_event, step_values
+from epochwise.engines.internals import knows_event
 from epochwise.feed.options import Options, networks_in
 from epochwise.feed.run import Role
-from epochwise.step.sharding import fsdp_modules
-from epochwise.step.weights import modules_of
 from epochwise.utils.messages import EpochwiseError
 
 
@@ -24,14 +19,11 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
             uneven = "free"
         elif isinstance(engine, Trainer) or networks or ranks == 1:
             uneven = "exact"
-        elif not options.keeps_epochs:
-            # A `ShardHandler` alone has no `uneven` option, so guess from the step function.
-            networks = _wrapped_networks(engine)
-            uneven = "exact" if networks else "free"
         else:
             raise EpochwiseError(
                 f"On {ranks} ranks, a plain Engine must say what a rank does when it runs out of records first. "
-                "For training, pass network=your_model (uneven='exact'). For evaluation, pass uneven='free'."
+                "Give its PipelineHandler or an EpochHandler network=your_model for training, or uneven='free' for "
+                "evaluation."
             )
     if uneven == "exact" and ranks > 1 and not networks:
         raise EpochwiseError(
@@ -41,7 +33,7 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
     # The engine is behind a weak proxy, so `type` would give the proxy's name.
     name = f"the {'training' if trains else 'evaluating'} {engine.__class__.__name__}"
-    return Role(name, uneven, trains, tuple(networks or _wrapped_networks(engine)), accumulation_steps(engine) > 1)
+    return Role(name, uneven, trains, tuple(networks), accumulation_steps(engine) > 1)
 
 
 def accumulation_steps(engine: Engine) -> int:
@@ -53,17 +45,11 @@ def shows_loss(engine: Engine) -> bool:
     return knows_event(engine, IterationEvents.LOSS_COMPLETED) and not isinstance(engine, GanTrainer)
 
 
-def loss_in(output: Any) -> Any:
+def loss_in(output: object) -> object:
     """The loss in a step's output, which may be a dict, a list of decollated dicts, or the loss itself."""
     first = output[0] if isinstance(output, list) and output and isinstance(output[0], dict) else output
     return first.get("loss") if isinstance(first, dict) else first
 
 
-def _is_networks(value: Any) -> bool:
+def _is_networks(value: object) -> bool:
     return all(isinstance(each, torch.nn.Module) for each in (value if isinstance(value, list | tuple) else [value]))
-
-
-def _wrapped_networks(engine: Engine) -> list[torch.nn.Module]:
-    """The DDP and FSDP2 modules that the step function refers to, as `create_supervised_evaluator`'s does."""
-    modules = [each for each in step_values(engine) if isinstance(each, torch.nn.Module)]
-    return [*modules_of(modules, DistributedDataParallel), *(each for each in modules if fsdp_modules([each]))]

@@ -18,7 +18,6 @@ from epochwise.order.position import PassPosition, Position
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import Round
-from epochwise.step.draws import draws_in
 from epochwise.step.replicas import compare_replicas
 from epochwise.step.running import Running
 from epochwise.utils.messages import warn
@@ -194,7 +193,7 @@ class Epoch:
 
     def _note_draws(self, running: Running) -> None:
         if self.run.in_lockstep and self.run.options.invariant and all(running.step.counts):
-            for name, calls in draws_in(running).items():
+            for name, calls in running.draws.items():
                 self._draws[name] = derive(self._draws.get(name, 0), self.position.iteration, calls)
 
     def _compare_draws(self) -> None:

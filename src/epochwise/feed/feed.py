@@ -10,6 +10,7 @@ from typing import Any
 from epochwise.feed.epoch import Epoch
 from epochwise.feed.fetcher import Fetcher, Fetching, PassState
 from epochwise.feed.journal import Journal, Progress
+from epochwise.feed.networks import remember
 from epochwise.feed.opener import Opener
 from epochwise.feed.options import Options, Request, resolve
 from epochwise.feed.run import Role, Run, ranks_of
@@ -61,6 +62,8 @@ class DataFeed:
             )
         self.options = resolve([*self.requests, request])
         self.requests.append(request)
+        if not self.options.local:
+            remember(self.options.networks)
         emit(FeedInUse())
 
     def meet(self, meanwhile: Callable[[float], None] | None = None) -> ControlGroup:
@@ -75,8 +78,10 @@ class DataFeed:
             self.control = roll_call(members, self.options.roll_call_timeout, meanwhile)
         return self.control
 
-    def begin_run(self, data: Any, role: Role, logger: logging.Logger) -> Run:
+    def begin_run(self, data: object, role: Role, logger: logging.Logger) -> Run:
         self._run = Run(self.options, role, self.meet(), logger, self.opener.once)
+        if not self.options.local:
+            remember(role.networks)
         self.fetcher.use(data)
         return self._run
 
@@ -151,7 +156,7 @@ class DataFeed:
         is_mine = not run.in_lockstep and (own.rank, own.ranks) == (run.control.rank, run.control.ranks)
         return saved if is_mine else own.common
 
-    def replace_data(self, data: Any) -> None:
+    def replace_data(self, data: object) -> None:
         """Change the data between epochs. The user chose this change, so it is not reported as a changed source."""
         current = self.position.current
         if self.fetcher.state is PassState.OPEN:

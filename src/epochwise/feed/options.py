@@ -1,8 +1,8 @@
 """The options of one engine or loader, resolved once into one frozen object."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal, cast, get_args
 
 import torch
 import torch.distributed as dist
@@ -10,36 +10,37 @@ import torch.distributed as dist
 from epochwise.cache.shared import SharedCache
 from epochwise.utils.messages import brief, require_count
 
-POLICIES = ("auto", "exact", "drop", "pad", "free")
-WARN_AFTER = 120.0
-
+Uneven = Literal["auto", "exact", "drop", "pad", "free"]
+Restart = Callable[[], Iterable[object]] | None
 Networks = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
+Key = Callable[[Any], object] | None
+Group = dist.ProcessGroup | Sequence[int] | None
+
+POLICIES = get_args(Uneven)
+WARN_AFTER = 120.0
 
 
 @dataclass(frozen=True)
-class Options:
-    """The fields are `PipelineHandler`'s arguments, except the last three, which say which features are turned on."""
+class PipelineOptions:
+    """The arguments of `PipelineHandler` and `prepare`, which take their signatures from here."""
 
-    restart: Callable[[], Iterable[Any]] | None = None
-    uneven: str = "auto"
+    restart: Restart = None
+    _: KW_ONLY
+    cache: bool | SharedCache = False
+    local: bool = False
+    invariant: bool = False
+    max_skipped: int = 0
+    uneven: Uneven = "auto"
     network: Networks = None
     epoch_length: int | None = None
     roll_call_timeout: float | None = None
-    invariant: bool = False
-    max_skipped: int = 0
     seed: int | None = None
     presharded: bool = False
-    key: Callable[[Any], object] | None = None
-    group: dist.ProcessGroup | Sequence[int] | None = None
-    local: bool = False
-    cache: bool | SharedCache = False
+    key: Key = None
+    group: Group = None
     device_bytes: int = 0
     warn_after: float | None = WARN_AFTER
     abort_after: float | None = None
-
-    keeps_epochs: bool = field(default=False, metadata={"job": True})
-    seeds_order: bool = field(default=False, metadata={"job": True})
-    reports_stalls: bool = field(default=False, metadata={"job": True})
 
     def __post_init__(self) -> None:
         if self.restart is not None and not callable(self.restart):
@@ -79,6 +80,15 @@ class Options:
     def own_cache(self) -> SharedCache | None:
         return self.cache if isinstance(self.cache, SharedCache) else None
 
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PipelineOptions):
+    """The options of all handlers on an engine, and which features these turn on."""
+
+    keeps_epochs: bool = False
+    seeds_order: bool = False
+    reports_stalls: bool = False
+
     @property
     def deals(self) -> bool:
         """Whether all ranks go through one source and split it."""
@@ -105,13 +115,10 @@ class Request:
         resolve([self])
 
 
-def pipeline_request(values: Mapping[str, object]) -> Request:
+def pipeline_request(options: PipelineOptions) -> Request:
     """The request of `PipelineHandler` and `prepare`, which turn on all features."""
-    known = {each.name for each in fields(Options) if not each.metadata}
-    if unknown := [name for name in values if name not in known]:
-        raise TypeError(f"The options are those of PipelineHandler, got {', '.join(unknown)}.")
-    jobs = {each.name: True for each in fields(Options) if each.metadata}
-    return Request("PipelineHandler", {**values, **jobs}, is_pipeline=True)
+    features = {"keeps_epochs": True, "seeds_order": True, "reports_stalls": True}
+    return Request("PipelineHandler", vars(options) | features, is_pipeline=True)
 
 
 def resolve(requests: Sequence[Request]) -> Options:
@@ -125,10 +132,10 @@ def resolve(requests: Sequence[Request]) -> Options:
     return Options(**values)
 
 
-def networks_in(given: Any) -> list[torch.nn.Module]:
+def networks_in(given: object) -> list[torch.nn.Module]:
     if isinstance(given, list | tuple | dict):
         return list(given.values() if isinstance(given, dict) else given)
-    return [] if given is None else [given]
+    return [] if given is None else [cast(torch.nn.Module, given)]
 
 
 def _require_flag(name: str, value: object) -> None:

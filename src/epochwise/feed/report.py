@@ -1,6 +1,6 @@
 """What the ranks tell each other when an epoch ends, and the report that they make of it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypedDict
 
 from epochwise.feed.passes import EpochCounts, PassSummary, compare_ranks
@@ -8,9 +8,8 @@ from epochwise.feed.run import Role, Run
 from epochwise.order.position import PassPosition
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
+from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, warn
-
-_NOTABLE_WAIT_SECONDS = 0.1
 
 
 class Report(TypedDict):
@@ -24,6 +23,15 @@ class Report(TypedDict):
     cache_hits: int
     cache_misses: int
     skipped: int
+
+
+@dataclass(frozen=True)
+class EpochReported:
+    run: Run
+    summary: PassSummary | None
+    epoch: int
+    report: Report
+    seconds: float
 
 
 def compare_passes(own: PassSummary | None, position: PassPosition, control: ControlGroup, *, whole: bool) -> None:
@@ -88,21 +96,4 @@ def log_report(run: Run, summary: PassSummary | None, epoch: int, report: Report
     if report["cache_hits"] or report["cache_misses"]:
         line += ", cache {cache_hits} hits and {cache_misses} misses"
     run.logger.info(f"Epoch[{epoch}] {line.format(**report)}")
-    waited = report["wait_seconds"]
-    is_filling = report["cache_misses"] > 0  # The first epoch of a cache is slow by design.
-    if summary and waited > max(seconds / 5, _NOTABLE_WAIT_SECONDS) and not is_filling and run.once.first("waiting"):
-        run.logger.warning(
-            f"epochwise: waiting for the data of {run.role.name} took {min(waited / seconds, 1):.0%} of epoch "
-            f"{epoch}. Things to try: {'; '.join(_advice(run, summary, report))}."
-        )
-
-
-def _advice(run: Run, summary: PassSummary, report: Report) -> list[str]:
-    advice = [f"more num_workers than {summary.workers}"]
-    if summary.starts_workers:
-        advice.append("persistent_workers=True or a ThreadLoader, if epochs are short")
-    if report["cache_hits"]:
-        advice.append("move deterministic transforms before the first random one")
-    elif not run.options.caches:
-        advice.append("cache=True")
-    return advice
+    emit(EpochReported(run, summary, epoch, report, seconds))

@@ -12,6 +12,7 @@ from itertools import islice
 import torch
 import torch.distributed as dist
 
+from epochwise.feed.networks import evaluated_networks
 from epochwise.feed.options import Options
 from epochwise.loading.stall import Activity
 from epochwise.order.position import Position
@@ -135,13 +136,13 @@ class Run:
             )
         return next(seed for seed in (explicit, saved_seed, default_seed) if seed is not None)
 
-    def start(self, evaluated: tuple[torch.nn.Module, ...], control: ControlGroup) -> None:
-        """Open the run. If ranks are not in lockstep, keep DDP and FSDP2 from syncing the `evaluated` networks."""
+    def start(self, control: ControlGroup) -> None:
+        """Open the run. If ranks are not in lockstep, keep DDP and FSDP2 from syncing the networks."""
         # The reference is weak, because a run is closed when it is dropped.
         self._closing.enter_context(during(RunOpen(weakref.proxy(self))))
-        self._closing.callback(self.effects.close)
         if not self.in_job or self.in_lockstep:
             return
+        evaluated = self.role.networks or evaluated_networks(control)
         if control.ranks > 1:
             share_buffers(evaluated, control)
             self._closing.enter_context(kept_whole(evaluated))

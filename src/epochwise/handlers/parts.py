@@ -1,12 +1,7 @@
 """The four handlers that `PipelineHandler` joins. Each also works alone, or beside it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-import torch
-
 from epochwise.cache.shared import SharedCache
-from epochwise.feed.options import WARN_AFTER, Request
+from epochwise.feed.options import WARN_AFTER, Group, Key, Networks, Request, Restart, Uneven
 from epochwise.handlers.base import Handler
 from epochwise.utils.messages import brief
 
@@ -31,10 +26,10 @@ class EpochHandler(Handler):
 
     def __init__(
         self,
-        restart: Callable[[], Iterable[Any]] | None = None,
+        restart: Restart = None,
         *,
-        uneven: str = "auto",
-        network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+        uneven: Uneven = "auto",
+        network: Networks = None,
         epoch_length: int | None = None,
         roll_call_timeout: float | None = None,
     ) -> None:
@@ -51,7 +46,8 @@ class EpochHandler(Handler):
 class ShardHandler(Handler):
     """The part of `PipelineHandler` that splits the records between ranks and workers.
 
-    It also shuffles anew in each epoch, and seeds the random transforms of each record.
+    It also shuffles anew in each epoch, and seeds the random transforms of each record. On several ranks, a plain
+    Ignite engine needs an `EpochHandler` beside it, to say whether it trains.
 
     Args:
         seed: As for `PipelineHandler`.
@@ -68,8 +64,8 @@ class ShardHandler(Handler):
         *,
         seed: int | None = None,
         presharded: bool = False,
-        key: Callable[[Any], Any] | None = None,
-        group: Any = None,
+        key: Key = None,
+        group: Group = None,
     ) -> None:
         values = {"seed": seed, "presharded": presharded, "key": key, "group": group}
         super().__init__(Request("ShardHandler", {**values, "seeds_order": True}))

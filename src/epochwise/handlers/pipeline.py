@@ -1,12 +1,7 @@
 """`PipelineHandler`: the one handler that most users need."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-import torch
-
-from epochwise.cache.shared import SharedCache
-from epochwise.feed.options import WARN_AFTER, pipeline_request
+from epochwise.feed.options import PipelineOptions, pipeline_request
+from epochwise.feed.signatures import method_with
 from epochwise.handlers.base import Handler
 
 
@@ -51,25 +46,6 @@ class PipelineHandler(Handler):
         SupervisedTrainer(device, 2, loader, network, optimizer, loss, train_handlers=handlers).run()
     """
 
-    def __init__(
-        self,
-        restart: Callable[[], Iterable[Any]] | None = None,
-        *,
-        cache: bool | SharedCache = False,
-        local: bool = False,
-        invariant: bool = False,
-        max_skipped: int = 0,
-        uneven: str = "auto",
-        network: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
-        epoch_length: int | None = None,
-        roll_call_timeout: float | None = None,
-        seed: int | None = None,
-        presharded: bool = False,
-        key: Callable[[Any], Any] | None = None,
-        group: Any = None,
-        device_bytes: int = 0,
-        warn_after: float | None = WARN_AFTER,
-        abort_after: float | None = None,
-    ) -> None:
-        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+    @method_with(PipelineOptions)
+    def __init__(self, options: PipelineOptions) -> None:
         super().__init__(pipeline_request(options))

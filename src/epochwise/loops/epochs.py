@@ -8,18 +8,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.fetcher import PassState
 from epochwise.feed.journal import Progress
 from epochwise.feed.report import Report
 from epochwise.feed.run import Role
-from epochwise.loops.networks import evaluated_networks, unnamed_wrappers
+from epochwise.loops.checks import StepChecks
 from epochwise.loops.resume import LoopSaver
 from epochwise.loops.seeds import next_seed
 from epochwise.loops.steps import Loop
-from epochwise.loops.watch import Watch
 from epochwise.order.position import Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup, blame_everywhere
@@ -41,7 +38,7 @@ class Epochs:
 
     def __init__(self, feed: DataFeed) -> None:
         self.feed = feed
-        self.watch = Watch()
+        self.checks = StepChecks()
         self.resumer: LoopSaver | None = None
         self.open: list[Loop] = []  # the oldest first
         self.latest: Loop | None = None  # the loop that runs now, or ran last
@@ -124,7 +121,7 @@ class Epochs:
         loop.epoch.journal.begin(iteration=self.feed.position.iteration)
         if self.resumer is not None:
             self.resumer.before_first_step(loop)
-        self.watch.begin_epoch(loop.epoch.run.effects.setting)
+        self.checks.begin_epoch(loop.epoch.run.effects.setting)
 
     def request(self) -> int:
         return 0 if self.resumer is None else self.resumer.request()
@@ -139,7 +136,7 @@ class Epochs:
 
     def after_epoch(self, loop: Loop) -> None:
         self.open.remove(loop)
-        self.watch.end_epoch(was_left=loop.was_left)
+        self.checks.end_epoch()
         is_look = (loop.was_left or not loop.is_whole) and loop.begun <= 1 and not loop.has_trained
         if is_look:
             self._take_back_look(loop)
@@ -160,7 +157,7 @@ class Epochs:
             loop.abort(error)
         self.open = []
         self.latest = None
-        self.watch.end_epoch(was_left=True)
+        self.checks.end_epoch()
         if self.feed.control is not None and self.feed.control.ranks > 1:
             blame_everywhere(summary(error), but_for=self.feed.control)
         if (explained := self.feed.fail(error)) is not None:
@@ -186,9 +183,9 @@ class Epochs:
         if not is_settled:
             first = control.exchange(start)[0]
             start = first if run.in_lockstep else replace(start, shard_sizes=first.shard_sizes)
-        run.start(self._evaluated(role, control) if run.in_job and not run.in_lockstep else (), control)
+        run.start(control)
         epoch = feed.begin_epoch(start, syncs_each_step=not fetches_ahead, ahead_on=control if fetches_ahead else None)
-        return Loop(epoch, self, self.watch, self._turn())
+        return Loop(epoch, self, self.checks, self._turn())
 
     def _turn(self) -> Turn:
         """The lock by which an epoch's loading and steps take turns at the global generators.
@@ -224,11 +221,8 @@ class Epochs:
 
     def _seed(self, role: Role) -> int:
         if self._default_seed is None and self.feed.options.seed is None:
-            self._default_seed = next_seed(trains=role.trains and torch.is_grad_enabled())
+            self._default_seed = next_seed(trains=role.trains)
         return self._default_seed or 0
-
-    def _evaluated(self, role: Role, control: ControlGroup) -> tuple[torch.nn.Module, ...]:
-        return role.networks or evaluated_networks(control) or unnamed_wrappers(control)
 
     def _take_back_look(self, loop: Loop) -> None:
         """Undo a look's effect on the position.

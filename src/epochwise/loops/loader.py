@@ -1,37 +1,46 @@
 """`prepare`, and the loader that it returns."""
 
 import contextlib
+import logging
 import os
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from monai.metrics import Cumulative
-from monai.optimizers.lr_finder import DataLoaderIter
-from torch.utils.data import DataLoader
 
 from epochwise.feed.feed import DataFeed
-from epochwise.feed.options import pipeline_request
+from epochwise.feed.options import PipelineOptions, pipeline_request
 from epochwise.feed.run import Role, pass_config, ranks_of
+from epochwise.feed.signatures import function_with
 from epochwise.formats.position import read_position
 from epochwise.loops.epochs import Epochs
 from epochwise.loops.gather import gather
-from epochwise.loops.networks import remember
 from epochwise.loops.resume import LoopSaver, MetricRows
 from epochwise.loops.steps import FetchedStep, Loop
 from epochwise.order.position import KEY
 from epochwise.saving.policy import checked_arguments
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
-from epochwise.utils.messages import EpochwiseError, brief, collecting, require_count
+from epochwise.utils.events import emit
+from epochwise.utils.messages import EpochwiseError, Once, brief, collecting, require_count
 
 
-def prepare(
-    loader: Any, *, network: torch.nn.Module | Sequence[torch.nn.Module] | None = None, **options: Any
-) -> "PreparedLoader":
+@dataclass(frozen=True)
+class StateTaken:
+    """The script has asked for the position inside a `for` over a loader."""
+
+    loader: str
+    once: Once
+    trains_late: bool  # whether an epoch's first step trained nothing, and its second did
+
+
+@function_with(PipelineOptions)
+def prepare(loader: Iterable[object], options: PipelineOptions) -> "PreparedLoader":
     """Give a loop without an engine all that `PipelineHandler` gives an engine. Call it on every rank.
 
     It returns a `PreparedLoader`. Each `for` over that is one epoch.
@@ -39,7 +48,7 @@ def prepare(
     Args:
         loader: A `DataLoader`, or any other iterable of batches.
         network: The module or modules that the loop trains. For evaluation, pass `uneven="free"` instead.
-        **options: Any other option of `PipelineHandler`.
+        **options: Each other option of `PipelineHandler`, by name.
 
     Example:
         for batch in epochwise.prepare(loader, network=network, cache=True):
@@ -47,12 +56,12 @@ def prepare(
             loss(network(batch["image"]), batch["label"]).backward()
             optimizer.step()
     """
-    caller = sys._getframe(1)
-    name = f"the loader prepared at {Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
-    return PreparedLoader(loader, {"network": network, **options}, name)
+    file, line, *_ = logging.getLogger().findCaller(stacklevel=3)  # The name is for messages only.
+    return PreparedLoader(loader, options, f"the loader prepared at {Path(file).name}:{line}")
 
 
-def steps_per_epoch(loader: Any, **options: Any) -> int | None:
+@function_with(PipelineOptions)
+def steps_per_epoch(loader: Iterable[object], options: PipelineOptions) -> int | None:
     """Return the number of steps that an epoch will have on these ranks, or `None` if it cannot be known beforehand.
 
     Use it in place of `len(loader)`, which does not know that the records will be split between ranks.
@@ -65,9 +74,7 @@ def steps_per_epoch(loader: Any, **options: Any) -> int | None:
     Example:
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10 * epochwise.steps_per_epoch(loader))
     """
-    if options.get("uneven", "auto") == "auto":
-        options["uneven"] = "exact"
-    return _step_count(_feed_for(loader, options), options["uneven"])
+    return _step_count(_feed_for(loader, options), "exact" if options.uneven == "auto" else options.uneven)
 
 
 class PreparedLoader:
@@ -82,15 +89,13 @@ class PreparedLoader:
             print(prepared.gather(ids), prepared.report)
     """
 
-    def __init__(self, loader: Any, options: dict[str, Any], name: str = "the prepared loader") -> None:
+    def __init__(self, loader: Iterable[object], options: PipelineOptions, name: str) -> None:
         self._loader = loader
         self._name = name
         self._feed = _feed_for(loader, options)
         self._epochs = Epochs(self._feed)
         self._has_numbered = False  # whether `epochs` has been called
         role = self._role()
-        if not self._feed.options.local:
-            remember(role.networks)
         # Presharded ranks need a collective to count the steps. Do it now, as `len` may be called on one rank alone.
         self._agreed_steps = [_step_count(self._feed, role.uneven)] if self._feed.options.presharded else []
 
@@ -111,14 +116,6 @@ class PreparedLoader:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Pretend to be a `DataLoader` to MONAI's `LearningRateFinder`, which insists on one but only iterates.
-
-        Other callers get the true class, because Lightning and Accelerate rebuild a `DataLoader` from its attributes.
-        """
-        return DataLoader if sys._getframe(1).f_code is DataLoaderIter.__init__.__code__ else type(self)
 
     def __enter__(self) -> "PreparedLoader":
         return self
@@ -169,9 +166,9 @@ class PreparedLoader:
         return loop.epoch.run.losses.send(loss, loop.running.step)
 
     @property
-    def report(self) -> dict[str, Any]:
+    def report(self) -> dict[str, float]:
         """What the last epoch held, for all ranks together. It is there from that epoch's last step on."""
-        return dict(self._epochs.report or {})
+        return cast(dict[str, float], dict(self._epochs.report or {}))
 
     def epochs(self, count: int, start: int = 1) -> Iterator[int]:
         """Yield the epoch numbers. After a resume, it starts at the epoch that was interrupted.
@@ -189,10 +186,10 @@ class PreparedLoader:
         self._epochs.forget_looks()
         position, counted = self._feed.position, self._epochs.counted
         done = position.epoch - (not position.epoch_done)
-        if counted is not None and not self._has_numbered and counted.seems_preliminary:
+        if counted is not None and not self._has_numbered and done > 0:
             self._feed.opener.once.warn(
                 f"epochs({count}) leaves out {min(done, count)}, because {self._name} has been through that many "
-                f"already. If those were no training, as in a search for the learning rate, loop over range({count})."
+                f"already. If those were no part of the training, loop over range({count})."
             )
         elif counted is not None and self._has_numbered and 0 < count <= done:
             self._feed.opener.once.warn(
@@ -252,7 +249,7 @@ class PreparedLoader:
         loop, counted = self._running_loop(), self._epochs.counted
         if loop is not None:
             if not loop.epoch.fetches_ahead:
-                self._epochs.watch.check_checkpoint()
+                emit(StateTaken(self._name, self._feed.opener.once, self._epochs.checks.trains_late))
             return {KEY: self._feed.state_dict(loop.epoch.journal.after_next_step())}
         was_cut = counted is not None and counted is self._epochs.latest and not counted.is_whole
         if counted is not None and was_cut and self._feed.opener.once.first("state after a break"):
@@ -304,7 +301,7 @@ class PreparedLoader:
         return Role(self._name, uneven, uneven != "free", tuple(dict.fromkeys(options.networks)))
 
 
-def _feed_for(loader: Any, options: dict[str, Any]) -> DataFeed:
+def _feed_for(loader: object, options: PipelineOptions) -> DataFeed:
     if not hasattr(loader, "__iter__") or isinstance(loader, PreparedLoader):
         raise TypeError(f"loader must be a DataLoader or another iterable that is not prepared, got {brief(loader)}.")
     feed = DataFeed()

@@ -10,8 +10,8 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from epochwise.feed.epoch import Epoch
+from epochwise.loops.checks import StepChecks, out_of_step
 from epochwise.loops.gather import Seen
-from epochwise.loops.watch import Watch, out_of_step
 from epochwise.order.position import Position
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import wait_until
@@ -83,7 +83,7 @@ class Loop:
     With `epoch.fetches_ahead`, one thread may iterate over `steps` while another runs them.
     """
 
-    def __init__(self, epoch: Epoch, owner: Owner, watch: Watch, turn: Turn) -> None:
+    def __init__(self, epoch: Epoch, owner: Owner, checks: StepChecks, turn: Turn) -> None:
         self.epoch = epoch
         self.turn = turn
         self.running: Running | None = None
@@ -95,7 +95,7 @@ class Loop:
         self.was_left = False  # whether the user's loop ended the epoch, as by `break`
         self.is_whole = False
         self._owner = weakref.ref(owner)
-        self._watch = watch
+        self._checks = checks
         self._open_step = contextlib.ExitStack()
         self._unbegun: deque[weakref.ref[FetchedStep]] = deque()
         self._fetched = 0
@@ -127,13 +127,6 @@ class Loop:
     def was_left_to_another_thread(self) -> bool:
         """Whether the calling thread ran this loop's steps and has left it, while a prefetcher still holds some."""
         return self.running is None and self._running_thread == threading.get_ident() != self._fetching_thread
-
-    @property
-    def seems_preliminary(self) -> bool:
-        """Whether this loop looks like a preparation for training, such as a search for the learning rate."""
-        role = self.epoch.run.role
-        should_have_trained = bool(role.networks) and role.trains
-        return self.was_left or (should_have_trained and not self.has_trained)
 
     @property
     def is_abandoned(self) -> bool:
@@ -195,7 +188,7 @@ class Loop:
             if self.epoch.fetches_ahead:
                 self._open_step.enter_context(self.turn)
             self.running = self._open_step.enter_context(self.epoch.running(step))
-            self._open_step.enter_context(self._watch.step(self.running))
+            self._open_step.enter_context(self._checks.step(self.running))
             if not step.filler:
                 self.seen.append((self.epoch.position.steps, step.batch.rows))
 
@@ -336,7 +329,7 @@ class Loop:
         if not owes:
             return 0
         run = self.epoch.run
-        own = self.owner.request() | (StopRequest.OUT_OF_STEP if self._watch.is_out_of_step else 0)
+        own = self.owner.request() | (StopRequest.OUT_OF_STEP if self._checks.is_out_of_step else 0)
         run.request_stop(own)
         stop = self.epoch.agree_after_step() | own
         if stop & StopRequest.OUT_OF_STEP:
@@ -375,7 +368,7 @@ class Loop:
         self._withdraw()
         self.was_left = True
         self.is_whole = self.epoch.is_over
-        if self._watch.is_out_of_step:
+        if self._checks.is_out_of_step:
             self.epoch.run.once.warn(out_of_step(self.epoch.run.role.name))
         # Whether a prefetcher has opened one more epoch is a matter of timing, so other ranks may not know of it.
         if self.begun or not self.epoch.fetches_ahead:

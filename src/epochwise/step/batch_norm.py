@@ -1,18 +1,20 @@
 """BatchNorm over the real samples of all ranks. The module's own code runs, and only `F.batch_norm` is replaced."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from epochwise.step.running import Running
+from epochwise.step.running import Forward, Running
 from epochwise.utils.tensors import plain, with_meta
 
 
-def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def over_all_ranks(
+    running: Running, module: _BatchNorm, forward: Forward, *args: torch.Tensor, **kwargs: torch.Tensor
+) -> torch.Tensor:
     if not module.training and module.running_mean is not None:
         return forward(*args, **kwargs)
     with _Mode(running, running.layers[id(module)][0]):
@@ -21,30 +23,25 @@ def over_all_ranks(running: Running, module: Any, forward: Callable[..., Any], *
         return _BatchNorm.forward(module, *args, **kwargs) if synced else forward(*args, **kwargs)
 
 
-def keeps_own_statistics(module: torch.nn.Module) -> bool:
-    """Whether the layer takes statistics over the batch that ranks cannot share, as inside TorchScript."""
-    kind = getattr(module, "original_name", type(module).__name__)
-    if isinstance(module, torch.jit.ScriptModule) and kind.startswith("BatchNorm"):
-        return all(each.requires_grad for each in module.parameters())  # A frozen layer is taken to keep no statistics.
-    return kind.startswith("InstanceNorm") and getattr(module, "running_mean", None) is not None
-
-
 class _Mode(TorchFunctionMode):
     def __init__(self, running: Running, layer: str) -> None:
         super().__init__()
         self._running = running
         self._layer = layer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._normalize if func is torch.nn.functional.batch_norm else func)(*args, **kwargs or {})
+    def __torch_function__(
+        self, func: Forward, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        call: Forward = self._normalize if func is torch.nn.functional.batch_norm else func
+        return call(*args, **kwargs or {})
 
     def _normalize(
         self,
         input: torch.Tensor,
-        running_mean: Any,
-        running_var: Any,
-        weight: Any = None,
-        bias: Any = None,
+        running_mean: torch.Tensor | None,
+        running_var: torch.Tensor | None,
+        weight: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
         training: bool = False,
         momentum: float = 0.1,
         eps: float = 1e-5,
@@ -52,7 +49,7 @@ class _Mode(TorchFunctionMode):
         values = plain(input)
         statistics = _statistics(values.detach(), self._running, self._layer)
         mean, variance, count = statistics
-        if running_mean is not None and count:
+        if running_mean is not None and running_var is not None and count:
             unbiased = variance * (count / max(count - 1, 1))
             running_mean.lerp_(_as(mean, running_mean.dtype), momentum)
             running_var.lerp_(_as(unbiased, running_var.dtype), momentum)
@@ -98,11 +95,29 @@ def _statistics(values: torch.Tensor, running: Running, layer: str) -> _Statisti
     return _Statistics(mean, variances.addcmul(distances, distances).mul_(shares).sum(0), total)
 
 
+class _Context(FunctionCtx):
+    statistics: _Statistics
+    eps: float
+    running: Running
+    layer: str
+    saved_tensors: tuple[torch.Tensor, torch.Tensor | None]
+    needs_input_grad: tuple[bool, ...]
+
+
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
-        ctx.statistics, ctx.eps, ctx.running, ctx.layer = rest
-        ctx.save_for_backward(values, weight)
+    def forward(
+        ctx: _Context,
+        values: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        statistics: _Statistics,
+        eps: float,
+        running: Running,
+        layer: str,
+    ) -> torch.Tensor:
+        ctx.statistics, ctx.eps, ctx.running, ctx.layer = statistics, eps, running, layer
+        ctx.save_for_backward(values, weight)  # type: ignore[arg-type]
         dtype = _precise(values.dtype) if weight is None else weight.dtype
         mean = _as(ctx.statistics.mean, dtype)
         variance = _as(ctx.statistics.variance, dtype)
@@ -110,7 +125,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: _Context, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values, weight = ctx.saved_tensors
         mean, variance, size = ctx.statistics
         precise_values = _as(values, mean.dtype)
@@ -133,7 +148,12 @@ class _Normalize(torch.autograd.Function):
 
 
 def _normalized(
-    values: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, weight: Any, bias: Any, eps: float
+    values: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
 ) -> torch.Tensor:
     return torch.batch_norm(values, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled)
 

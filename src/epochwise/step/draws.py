@@ -7,24 +7,30 @@ a call that is recomputed gets the same number, and the same draws, as the first
 
 import contextlib
 import inspect
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from monai.networks.layers import DropPath
 from torch.nn.modules.dropout import _DropoutNd
 
 from epochwise.order.seeds import derive
-from epochwise.step.running import Running, current, steps_in_force, uncompiled
+from epochwise.step.running import Forward, Running, current, steps_in_force, uncompiled
+from epochwise.step.sharding import loaded
+from epochwise.utils.events import emit
 from epochwise.utils.generators import globals_kept, seed_globals
-from epochwise.utils.messages import warn
 from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import overridden
 
 _MOST_CALLS = 2**24
-_calls: "weakref.WeakKeyDictionary[Running, Counter[str]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class LayerDrew:
+    running: Running
+    layer: str
+    call: int  # the number of the draw within its step
+    size: int  # of the axis that is split among the samples
 
 
 @uncompiled
@@ -51,28 +57,27 @@ def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> tor
     return _by_sample(running, "per_sample", draw, tensors, 0, everything=True)
 
 
-def draws_in(running: Running) -> Counter[str]:
-    """For each layer's name, how often it has drawn in this step."""
-    return _calls.setdefault(running, Counter())
-
-
 def is_dropout(module: torch.nn.Module) -> bool:
-    return isinstance(module, _DropoutNd | DropPath) or type(module).__name__ in ("DropPath", "StochasticDepth")
-
-
-def draws_inside(module: torch.nn.Module) -> bool:
-    """Whether the layer draws random numbers in a kernel that cannot be given one sample at a time."""
-    fused = isinstance(module, torch.nn.MultiheadAttention | torch.nn.RNNBase) and module.dropout > 0
-    return fused or isinstance(module, torch.nn.RReLU)
+    # A job that uses timm's or torchvision's layer has imported it.
+    others = (loaded("timm.layers", "DropPath"), loaded("torchvision.ops", "StochasticDepth"))
+    return isinstance(module, (_DropoutNd, DropPath, *others))
 
 
 def sequence_first(networks: Sequence[torch.nn.Module]) -> set[int]:
     """The ids of the layers that have the samples on their second axis."""
-    parents = (each for net in networks for each in net.modules() if hasattr(each, "self_attn"))
+    kinds = (torch.nn.TransformerEncoderLayer, torch.nn.TransformerDecoderLayer)
+    parents = (each for net in networks for each in net.modules() if isinstance(each, kinds))
     return {id(x) for each in parents if getattr(each.self_attn, "batch_first", None) is False for x in each.children()}
 
 
-def dropping(second_axis: set[int], running: Running, module: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def dropping(
+    second_axis: set[int],
+    running: Running,
+    module: torch.nn.Module,
+    forward: Forward,
+    *args: torch.Tensor,
+    **kwargs: torch.Tensor,
+) -> torch.Tensor:
     if not module.training or not getattr(module, "p", getattr(module, "drop_prob", 1)):
         return forward(*args, **kwargs)
     if not args:
@@ -100,8 +105,8 @@ def counting_calls(running: Running) -> Iterator[None]:
 
 
 @uncompiled
-def _note_input(network: torch.nn.Module, args: tuple[Any, ...]) -> None:
-    if args and torch.is_tensor(args[0]) and args[0].ndim:
+def _note_input(network: torch.nn.Module, args: tuple[object, ...]) -> None:
+    if args and isinstance(args[0], torch.Tensor) and args[0].ndim:
         for running in steps_in_force():
             running.foreign_input = len(args[0]) != running.step.count
 
@@ -121,19 +126,15 @@ def _set_seed_field(state: torch.Tensor, value: int) -> None:
 
 
 def _by_sample(
-    running: Running, name: str, draw: Any, tensors: Sequence[torch.Tensor], axis: int, *, everything: bool = False
+    running: Running, name: str, draw: Forward, tensors: Sequence[torch.Tensor], axis: int, *, everything: bool = False
 ) -> torch.Tensor:
     state, field = torch.get_rng_state(), torch.initial_seed()
     running = _owner(running, tensors[0].shape[axis])
-    draws_in(running)[name] += 1
+    running.draws[name] += 1
     call = (field - running.first_call) % 2**64
     ids = running.ids
     size = tensors[0].shape[axis]
-    if ids and not _folds(running, name, call, size) and running.setting.once.first("folding"):
-        warn(
-            f"{name} gets a tensor whose first axis does not seem to hold the step's samples one after the other, so "
-            "its draws may depend on the number of ranks."
-        )
+    emit(LayerDrew(running, name, call, size))
     # A filler, or a tensor that cannot be split by sample, is drawn for in one piece.
     if not ids or size % len(ids) or not size:
         ids = [derive(running.step.seed, *ids)]
@@ -152,11 +153,3 @@ def _by_sample(
         generator.set_state(before)
         _set_seed_field(state, field + 1)
     return results[0] if len(results) == 1 else torch.cat(results, axis)
-
-
-def _folds(running: Running, name: str, call: int, size: int) -> bool:
-    """Whether an axis of this size holds the samples one after the other, each perhaps as several windows."""
-    count = running.step.count
-    seen = running.setting.draw_sizes.setdefault((name, call), {})
-    ignores_count = seen.setdefault(size, count) != count and size != count and len(seen) == 1
-    return size % count == 0 and not ignores_count and not (running.foreign_input and name != "per_sample")

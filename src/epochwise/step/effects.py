@@ -10,11 +10,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochwise.order.steps import Step
-from epochwise.step.batch_norm import keeps_own_statistics, over_all_ranks
-from epochwise.step.draws import counting_calls, draws_inside, dropping, is_dropout, sequence_first
+from epochwise.step.batch_norm import over_all_ranks
+from epochwise.step.draws import counting_calls, dropping, is_dropout, sequence_first
 from epochwise.step.running import Running, Setting
 from epochwise.step.sharding import unknown_wrapper
-from epochwise.step.strays import StrayDraws, StrayNorms
 from epochwise.step.weights import batch_norms, modules_of, weighing
 from epochwise.utils.events import during
 from epochwise.utils.messages import EpochwiseError
@@ -32,24 +31,11 @@ class Effects:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        names = _layer_names(setting) if setting.invariant else {}
+        names = layer_names(setting) if setting.invariant else {}
         self._dropouts = {layer: name for layer, name in names.items() if is_dropout(layer)}
         self._dropping = functools.partial(dropping, sequence_first(setting.networks))
         shares_norms = setting.invariant and setting.in_lockstep
         self._norms: dict[torch.nn.Module, str] = {x: names[x] for x in batch_norms(setting.networks) if shares_norms}
-        self._stray_norms = StrayNorms(setting) if shares_norms else None
-        self._stray_draws = StrayDraws(setting, names) if setting.invariant else None
-        if fused := [name for layer, name in names.items() if draws_inside(layer)]:
-            self._stray_draws = None
-            setting.once.warn(
-                f"{fused[0]} draws inside one of torch's kernels, where invariant=True cannot give each sample "
-                "its own numbers, so the result depends on the number of ranks. Set its dropout to 0."
-            )
-        if shares_norms and (apart := [name for layer, name in names.items() if keeps_own_statistics(layer)]):
-            setting.once.warn(
-                f"{apart[0]} keeps statistics that invariant=True cannot share, so the result depends on the number of "
-                "ranks. Train without TorchScript, and without track_running_stats in InstanceNorm."
-            )
 
     @contextlib.contextmanager
     def around(self, step: Step, number: int) -> Iterator[Running]:
@@ -59,22 +45,14 @@ class Effects:
             effects.enter_context(running.opened())
             effects.enter_context(register_optimizer_step_pre_hook(functools.partial(_note_optimizer, running)))
             if running.is_weighed:
-                self._check_count(step)
+                _require_count(step)
                 effects.enter_context(weighing(running))
-            if self._stray_draws is not None:
-                effects.enter_context(self._stray_draws.watching())
-            if self._stray_norms is not None:
-                effects.enter_context(self._stray_norms.watching(number))
             if setting.invariant:
                 effects.enter_context(counting_calls(running))
                 effects.enter_context(running.replacing(self._dropouts, self._dropping))
                 effects.enter_context(running.replacing(self._norms, over_all_ranks))
             effects.enter_context(during(StepRunning(running)))
             yield running
-
-    def close(self) -> None:
-        if self._stray_draws is not None:
-            self._stray_draws.close()
 
     def refuse_without_loss(self, remedy: str) -> None:
         """Raise if the networks need the weight on the loss, for a step that does not show its loss to epochwise."""
@@ -87,21 +65,22 @@ class Effects:
                 f"{remedy}or use uneven='drop' or 'pad'."
             )
 
-    def _check_count(self, step: Step) -> None:
-        if step.batch.unclear and self.setting.once.first("unclear count"):
-            self.setting.once.warn(
-                f"A rank's gradient is weighed by its number of samples, which is taken to be {step.count} here. "
-                "But the arrays of this batch differ in their first axis, so that may be wrong. Let collate_fn "
-                "put an array with one row for each sample first."
-            )
 
-
-def _layer_names(setting: Setting) -> dict[torch.nn.Module, str]:
+def layer_names(setting: Setting) -> dict[torch.nn.Module, str]:
     names = {}
     for number, network in enumerate(setting.networks, 1):
         suffix = f" of network {number}" if len(setting.networks) > 1 else ""
         names.update({layer: f"{type(layer).__name__} '{name}'{suffix}" for name, layer in network.named_modules()})
     return names
+
+
+def _require_count(step: Step) -> None:
+    if step.batch.unclear:
+        raise EpochwiseError(
+            "In an uneven step, a rank's gradient is weighed by its number of samples, but the arrays of this batch "
+            "differ in their first axis, and none has a row for each record. Let collate_fn return an array with one "
+            "row for each sample, or pass drop_last=True."
+        )
 
 
 def _note_optimizer(running: Running, optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -4,18 +4,21 @@ Every rank gets the whole value. Its gradient flows only into that rank's own sa
 after the step's weight and DDP's mean over ranks, the result is the sum of all ranks' parts.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from monai import losses
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from epochwise.order.steps import in_record_order
-from epochwise.step.running import Running, current, uncompiled
+from epochwise.step.running import Forward, Running, current, uncompiled
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import leaves_of, map_leaves, overridden
+
+T = TypeVar("T")
 
 _OVERLAPS = (losses.DiceLoss, losses.GeneralizedDiceLoss, losses.TverskyLoss)
 _BY_SAMPLE = (*_OVERLAPS, losses.FocalLoss, torch.nn.MSELoss, torch.nn.L1Loss, torch.nn.BCEWithLogitsLoss)
@@ -46,7 +49,7 @@ class GlobalLoss(torch.nn.Module):
         self.loss = loss
 
     @uncompiled
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         running = current()
         # A `GlobalLoss` inside another has nothing to add, because the outer one covers all ranks already.
         if running is None or not running.setting.in_lockstep or running.global_loss:
@@ -64,7 +67,7 @@ class GlobalLoss(torch.nn.Module):
             return getattr(self.loss, name)
 
 
-def _whole(running: Running, loss: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _whole(running: Running, loss: Any, call: Forward, *args: Any, **kwargs: object) -> torch.Tensor:
     kind, reduction = type(loss), getattr(loss, "reduction", None)
     # If `loss` is a plain attribute, it is a function and not a child module, so it could not be replaced.
     if kind in _SUMS_OF_PARTS and "loss" not in vars(loss):
@@ -92,14 +95,14 @@ def _own_part(running: Running, tensor: torch.Tensor) -> torch.Tensor:
 
 class _Scaled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, factor: float) -> torch.Tensor:
-        ctx.factor = factor
+    def forward(ctx: FunctionCtx, tensor: torch.Tensor, factor: float) -> torch.Tensor:
+        vars(ctx)["factor"] = factor
         # A filler gets zeros, because its values may not be finite.
         return tensor.view_as(tensor) if factor else torch.zeros_like(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient * ctx.factor, None
+    def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient * vars(ctx)["factor"], None
 
 
 def _total(running: Running, tensor: torch.Tensor) -> torch.Tensor:
@@ -115,13 +118,17 @@ class _SumsOverRanks(TorchFunctionMode):
         super().__init__()
         self._running = running
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Forward, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         result = func(*args, **kwargs or {})
         axes = (kwargs or {}).get("dim", args[1] if len(args) > 1 else None) if func is torch.sum else None
         return _total(self._running, result) if isinstance(axes, list) and 0 in axes else result
 
 
-def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+def _cross_entropy(
+    running: Running, loss: torch.nn.CrossEntropyLoss, call: Forward, scores: torch.Tensor, target: torch.Tensor
+) -> torch.Tensor:
     with overridden(loss, {"reduction": "sum"}):
         summed = plain(call(scores, target))
     counted = plain(target) != loss.ignore_index
@@ -131,7 +138,7 @@ def _cross_entropy(running: Running, loss: Any, call: Any, scores: torch.Tensor,
     return summed / mass if loss.reduction == "mean" else summed
 
 
-def _gathered(running: Running, arguments: Any) -> Any:
+def _gathered(running: Running, arguments: T) -> T:
     """The arguments, with each tensor holding the rows of all ranks in the order that one process would have."""
     step, channel = running.step, running.setting.channel
     tensors = [each for each in leaves_of(arguments) if torch.is_tensor(each) and each.ndim]

@@ -10,12 +10,14 @@ import functools
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from epochwise.step.running import Running, open_steps
 from epochwise.step.sharding import unknown_wrapper
 from epochwise.utils.walk import overridden
 
+_PLAIN_FUNCTIONS = ("epochwise.", "torch.nn.", "torch.distributed.fsdp.", "torch._functorch.")
 _LEAF = "torch::autograd::AccumulateGrad"
 
 
@@ -27,7 +29,7 @@ def with_headroom(running: Running, scaler: object) -> contextlib.AbstractContex
         return contextlib.nullcontext()
     stock_scale = scaler.scale
 
-    def scale(outputs: Any) -> Any:
+    def scale(outputs: torch.Tensor) -> object:
         scaled = stock_scale(outputs)
         if not (isinstance(scaled, torch.Tensor) and scaled.requires_grad):
             return scaled
@@ -40,9 +42,7 @@ def with_headroom(running: Running, scaler: object) -> contextlib.AbstractContex
 
 def _backward(running: Running, scaled: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     nodes, ranks = _nodes_of(scaled), len(running.step.counts)
-    # A reentrant checkpoint runs a pass of its own, whose parameters the graph does not show.
-    has_hidden_leaves = any("CheckpointFunction" in node.name() for node in nodes)
-    if has_hidden_leaves or running not in open_steps():
+    if any(map(_may_hide_leaves, nodes)) or running not in open_steps():
         return scaled.backward(*args, **kwargs)
     with contextlib.ExitStack() as lifting:
         lifting.enter_context(overridden(running, {"headroom": ranks}))
@@ -52,6 +52,13 @@ def _backward(running: Running, scaled: torch.Tensor, *args: Any, **kwargs: Any)
             if leaf is not None and id(leaf) not in running.hooked:
                 lifting.enter_context(leaf.register_hook(lambda each: None if each is None else each * ranks))
         return (scaled / ranks).backward(*args, **kwargs)
+
+
+def _may_hide_leaves(node: Node) -> bool:
+    """A function that is written in Python may run a backward pass of its own, as a reentrant checkpoint does."""
+    return isinstance(node, BackwardCFunction) and not vars(type(node))["_forward_cls"].__module__.startswith(
+        _PLAIN_FUNCTIONS
+    )
 
 
 def _nodes_of(tensor: torch.Tensor) -> list[Node]:

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from epochwise.order.steps import Shares, Step
+from epochwise.order.steps import Step
 from epochwise.ranks.in_step import StepChannel
 from epochwise.utils.messages import Once
 
@@ -21,7 +22,8 @@ _open: list["Running"] = []
 # import.
 uncompiled = torch._disable_dynamo
 
-Around = Callable[..., Any]  # It is called as `around(running, module, forward, ...)` in place of a layer's `forward`.
+Forward = Callable[..., torch.Tensor]
+Around = Forward  # It is called as `around(running, module, forward, ...)` in place of a layer's `forward`.
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,6 @@ class Setting:
     uneven: str
     in_lockstep: bool  # whether the other ranks run their parts of the very same steps
     invariant: bool
-    # For each (layer, number of the call), the sizes that its input has had, each with the step's count of samples.
-    draw_sizes: dict[tuple[str, int], dict[int, int]] = field(default_factory=dict)
 
     @property
     def weighs(self) -> bool:
@@ -49,7 +49,7 @@ class Running:
     setting: Setting
     thread: int = field(default_factory=threading.get_ident)
     optimizers: set[int] = field(default_factory=set)  # the ids of the optimizers that have begun to step
-    had_forward: bool = False  # This and `had_backward` are set only in a plain loop, by its `Watch`.
+    had_forward: bool = False  # This and `had_backward` are set only in a plain loop, by its `StepChecks`.
     had_backward: bool = False
     loss_is_weighed: bool = False  # This and `headroom` are set during a backward pass.
     headroom: int = 1  # what the pass's gradients have been divided by, so that they do not overflow
@@ -58,8 +58,7 @@ class Running:
     global_loss: str | None = None  # the name of the `GlobalLoss` that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.
     first_call: int = 0
-    # For each other loader whose step ended untrained inside this one, the ranks' shares of that step.
-    untrained_inside: dict[str, Shares] = field(default_factory=dict)
+    draws: Counter[str] = field(default_factory=Counter)  # for each layer's name, how often it has drawn
     follows: list["Running"] = field(default_factory=list)  # open steps that had been trained when this one began
 
     @functools.cached_property
@@ -154,15 +153,30 @@ def current() -> Running | None:
 class _StandIn:
     """Replaces a layer's `forward` while a step runs. In a copy of the network, it just calls the real one."""
 
-    def __init__(self, module: torch.nn.Module, own: Callable[..., Any] | None) -> None:
+    def __init__(self, module: torch.nn.Module, own: Forward | None) -> None:
         self.module = module
         self.own = own
 
     @uncompiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module
         forward = self.own or functools.partial(type(module).forward, module)
         running = next((each for each in reversed(steps_in_force()) if id(module) in each.layers), None)
         if running is None:
             return forward(*args, **kwargs)
         return running.layers[id(module)][1](running, module, forward, *args, **kwargs)
+
+
+class Hook:
+    """A module's hook that calls a method. It keeps no object alive, and does nothing in a copy of the module."""
+
+    def __init__(self, method: Callable[..., None] | None = None) -> None:
+        self._method = None if method is None else weakref.WeakMethod(method)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Hook, ()
+
+    @uncompiled
+    def __call__(self, module: torch.nn.Module, *passed: object) -> None:
+        if self._method is not None and (method := self._method()) is not None:
+            method(module, *passed)

@@ -3,31 +3,36 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from epochwise.utils.walk import overridden
 
-# Gradients cannot be weighed under these wrappers, because autograd does not run on their `parameters()`.
-_UNKNOWN = ("FullyShardedDataParallel", "DeepSpeedEngine")
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
 
 
-def fsdp_modules(networks: Sequence[torch.nn.Module]) -> list[Any]:
-    # Importing FSDP takes a second, and a job that uses it has done so already.
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+def loaded(module: str, name: str) -> type | tuple[()]:
+    """A class for `isinstance`, which matches nothing if the job has not imported its module. That would be slow."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def fsdp_modules(networks: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
+    kind = loaded("torch.distributed.fsdp", "FSDPModule")
     return list(dict.fromkeys(each for network in networks for each in network.modules() if isinstance(each, kind)))
 
 
 def unknown_wrapper(networks: Sequence[torch.nn.Module]) -> str | None:
-    names = (base.__name__ for network in networks for each in network.modules() for base in type(each).__mro__)
-    return next((name for name in names if name in _UNKNOWN), None)
+    """The name of a wrapper under which gradients cannot be weighed, as autograd does not run on its `parameters()`."""
+    kinds = loaded("torch.distributed.fsdp", "FullyShardedDataParallel"), loaded("deepspeed", "DeepSpeedEngine")
+    return next((type(x).__name__ for network in networks for x in network.modules() if isinstance(x, kinds)), None)
 
 
 @contextlib.contextmanager
 def kept_whole(networks: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Gather FSDP2's parameters once. Then ranks can evaluate at their own pace, on any number of windows."""
-    modules = fsdp_modules(networks)
+    modules = cast(list["FSDPModule"], fsdp_modules(networks))
     with contextlib.ExitStack() as stack:
         for module in modules:
             module.unshard()
@@ -37,6 +42,6 @@ def kept_whole(networks: Sequence[torch.nn.Module]) -> Iterator[None]:
         yield
 
 
-def _parameter_groups(module: Any) -> list[Any]:
+def _parameter_groups(module: "FSDPModule") -> list[object]:
     state = module._get_fsdp_state()
     return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))

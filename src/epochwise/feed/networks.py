@@ -1,4 +1,4 @@
-"""Finds the networks that an evaluation may run when `prepare` was given none.
+"""The networks that the user has named to any engine or loader, for an evaluation that names none.
 
 Their syncing must be turned off, or they would wait for a rank that has run out of batches.
 """
@@ -8,10 +8,8 @@ import weakref
 from collections.abc import Sequence
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.ranks.control import ControlGroup
-from epochwise.utils.instances import instances_of
 
 _named: "weakref.WeakValueDictionary[int, torch.nn.Module]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -33,16 +31,6 @@ def evaluated_networks(control: ControlGroup) -> tuple[torch.nn.Module, ...]:
         number for number in named if all(each.get(number) == everyone[control.rank][number] for each in everyone)
     ]
     return tuple(named[number] for number in common)
-
-
-def unnamed_wrappers(control: ControlGroup) -> tuple[torch.nn.Module, ...]:
-    """All DDP wrappers in the process, if their buffers are the same on all ranks.
-
-    If the buffers differ, none is returned, because only DDP knows which wrappers of two ranks belong together.
-    """
-    wrappers = [each for each in instances_of(DistributedDataParallel) if "modules_buffers" in vars(each)]
-    own = {repr([buffer.double().sum().item() for buffer in wrapper.buffers()]) for wrapper in wrappers}
-    return tuple(wrappers) if all(each == own for each in control.exchange(own)) else ()
 
 
 def _outline(network: torch.nn.Module) -> tuple[str, list[str]]:

@@ -1,23 +1,36 @@
-"""Finds what to warn of when a trainer starts on several ranks."""
-
-from typing import Any
+"""Hints for when a trainer starts on several ranks."""
 
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from epochwise.engines.adapter import EngineStarted
 from epochwise.engines.internals import handlers_on, step_values
 from epochwise.feed.run import Role
 from epochwise.sources.scans import length_of
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.weights import batch_norms
+from epochwise.utils.events import on
 from epochwise.utils.walk import reachable
 
 _LENGTHS = ("total_steps", "T_max", "total_iters", "t_total", "max_iters", "num_iter", "cycle_size", "T_0")
 
 
-def limits_of_equality(engine: Engine, role: Role) -> list[str]:
+@on(EngineStarted)
+def _give_notices(event: EngineStarted) -> None:
+    engine, feed, run = event.engine, event.feed, event.feed.run
+    if run.control.ranks == 1 or run.control.rank != 0 or not run.role.trains:
+        return
+    if not feed.epoch_length and (scheduler := _sized_by_length(engine, feed.fetcher.forecast)) is not None:
+        feed.fetcher.check_length(f"{scheduler} seems to be sized by the loader")
+    for limit in [] if run.options.invariant else _limits_of_equality(engine, run.role):
+        if run.once.first(limit):
+            text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
+            engine.logger.warning(f"epochwise: {text}")
+
+
+def _limits_of_equality(engine: Engine, role: Role) -> list[str]:
     """Why this training on several ranks will not equal that of one process."""
     limits = []
     loss = getattr(engine, "loss_function", None)
@@ -34,13 +47,13 @@ def limits_of_equality(engine: Engine, role: Role) -> list[str]:
     return limits
 
 
-def sized_by_length(engine: Engine, steps: int | None) -> str | None:
+def _sized_by_length(engine: Engine, steps: int | None) -> str | None:
     """The name of a scheduler that steps with each batch, and whose length comes from `len(loader)`."""
     length, epochs = length_of(engine.state.dataloader), engine.state.max_epochs or 1
     if not length or not steps:
         return None
     events = (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED)
-    handlers: list[Any] = [each for event in events for each in handlers_on(engine, event)]
+    handlers: list[object] = [each for event in events for each in handlers_on(engine, event)]
     used_in_step = [] if hasattr(engine, "data_loader") else step_values(engine)
     for thing in reachable([*handlers, *used_in_step]):
         if isinstance(thing, LRScheduler | BaseParamScheduler):
