@@ -78,7 +78,7 @@ class Shadowing(torch.nn.Module):
 class Flattening(FullyShardedDataParallel):
     def __init__(self):
         torch.nn.Module.__init__(self)  # FSDP 1 itself needs an accelerator.
-        self._fsdp_wrapped_module = model()
+        self._fsdp_wrapped_module, self.training_state = model(), None
 
 
 def train_unknown_wrappers():

@@ -47,7 +47,8 @@ def whole_for_every_rank(*args: Any, **kwargs: Any) -> list[object]:
     """
     parts = _Parts(partition_dataset(*args, **kwargs))
     arguments = inspect.signature(partition_dataset).bind(*args, **kwargs).arguments
-    (parts.whole,) = partition_dataset(**arguments | {"num_partitions": 1, "ratios": None})
+    arguments.update(num_partitions=1, ratios=None)
+    (parts.whole,) = partition_dataset(**arguments)
     return parts if len(parts) == _rank_and_size()[1] else list(parts)
 
 
@@ -102,7 +103,7 @@ def _swap(parser: ConfigParser, name: str, value: object, old: str, new: str, ch
 
 
 def _splits_for_ranks(parser: ConfigParser, value: object) -> list[bool]:
-    """For each call of `partition_dataset`: whether its number of parts, or the part that is taken, refers to the ranks.
+    """For each call of `partition_dataset`: whether its number of parts, or the part taken, refers to the ranks.
 
     A split into folds for cross-validation must stay, also if its data or its seed has to do with ranks.
     """

@@ -37,9 +37,6 @@ class StepChecks:
     """The checks of one prepared loader. They go on after an epoch, because that is when a late backward pass comes."""
 
     def __init__(self) -> None:
-        # A rank with a filler cannot detect this, and would be left waiting in DDP if the others raised. So the flag is
-        # only set here, and all ranks raise together after the step.
-        self.is_out_of_step = False
         self.trains_late = False  # whether some epoch's first step trained nothing, and its second did
         self._setting: Setting | None = None
         self._running: Running | None = None
@@ -53,7 +50,7 @@ class StepChecks:
         self._hooks.close()
         self._setting = setting
         self._steps = 0
-        self._had_effects = self._began_untouched = self.is_out_of_step = False
+        self._had_effects = self._began_untouched = False
         if setting.uneven == "free":
             return
         hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient))
@@ -93,12 +90,11 @@ class StepChecks:
         if setting is None or not nodes or (running is None and not network.training):
             return
         if running is not None and running.has_effects and threading.get_ident() != running.thread:
-            self.is_out_of_step = True
+            raise _out_of_step(setting.loader)
         built_in = _weighed_step()
         # The graph may outlive its step, and must not keep that step's batch alive.
         check = functools.partial(
             _check_backward,
-            weakref.ref(self),
             setting.loader,
             None if built_in is None else (weakref.ref(built_in), built_in.step.shares),
             origins_of(arguments, setting),
@@ -126,16 +122,15 @@ class StepChecks:
         emit(BackwardOutsideStep(setting))
 
 
-def out_of_step(loader: str) -> str:
-    return (
-        f"A batch must be trained inside its step, but one that {loader} trains on belongs to another step, which is "
-        f"split otherwise among the ranks. {USE_STEPS} In place of itertools.cycle, loop over the loader again. Or "
-        "pass drop_last=True, so that every step is full."
+def _out_of_step(loader: str) -> EpochwiseError:
+    return EpochwiseError(
+        f"With uneven ranks, a batch must be trained inside its step, but one is trained while {loader} has moved on. "
+        f"{USE_STEPS} In place of itertools.cycle, loop over the loader again. Or pass drop_last=True, so that every "
+        "step is full."
     )
 
 
 def _check_backward(
-    checks: Callable[[], StepChecks | None],
     loader: str,
     forward: tuple[Callable[[], Running | None], Shares] | None,
     origins: list[Shares],
@@ -153,9 +148,7 @@ def _check_backward(
             "gradients add up. Or pass drop_last=True, so that every step is full."
         )
     if not all(map(fits, origins)):
-        if (own := checks()) is None or own._running is None:
-            raise EpochwiseError(out_of_step(loader))
-        own.is_out_of_step = True
+        raise _out_of_step(loader)
 
 
 def _weighed_step() -> Running | None:

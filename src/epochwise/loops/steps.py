@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from epochwise.feed.epoch import Epoch
-from epochwise.loops.checks import StepChecks, out_of_step
+from epochwise.loops.checks import StepChecks
 from epochwise.loops.gather import Seen
 from epochwise.order.position import Position
 from epochwise.order.steps import Step, StopRequest
@@ -329,11 +329,9 @@ class Loop:
         if not owes:
             return 0
         run = self.epoch.run
-        own = self.owner.request() | (StopRequest.OUT_OF_STEP if self._checks.is_out_of_step else 0)
+        own = self.owner.request()
         run.request_stop(own)
         stop = self.epoch.agree_after_step() | own
-        if stop & StopRequest.OUT_OF_STEP:
-            raise EpochwiseError(out_of_step(run.role.name))
         self.signals = stop & ~StopRequest.OF_ENGINE
         return stop & StopRequest.OF_ENGINE
 
@@ -368,8 +366,6 @@ class Loop:
         self._withdraw()
         self.was_left = True
         self.is_whole = self.epoch.is_over
-        if self._checks.is_out_of_step:
-            self.epoch.run.once.warn(out_of_step(self.epoch.run.role.name))
         # Whether a prefetcher has opened one more epoch is a matter of timing, so other ranks may not know of it.
         if self.begun or not self.epoch.fetches_ahead:
             sent = self.epoch.leave()

@@ -24,7 +24,6 @@ class StopRequest(IntFlag):
     OF_ENGINE = 15  # a mask of the four flags above
     SIGINT = 16  # Signals reach the other ranks in the same way, so that all ranks save and stop together.
     SIGTERM = 32
-    OUT_OF_STEP = 64  # A plain loop has trained on a batch in another batch's step.
 
 
 @dataclass(frozen=True)

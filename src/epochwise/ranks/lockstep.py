@@ -15,13 +15,16 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from epochwise.order.shards import Origin
 from epochwise.order.steps import Batch, Step, shallow_copy
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.rounds import Round
 from epochwise.utils.messages import EpochwiseError, summary
+from epochwise.utils.walk import map_leaves
 
 
 class _State(IntEnum):
@@ -81,7 +84,7 @@ class Lockstep:
         self._owed = False  # whether this rank has yet to send the one status that follows each step
         self._ended = False
         self._number = 0
-        self._held: list[Any] = []  # the last batch, for fillers
+        self._held: list[object] = []  # the last batch, for fillers
         self._lacking = set(range(self.control.ranks))  # the ranks that have no batch yet to use as a filler
 
     def prime(self) -> None:
@@ -227,7 +230,7 @@ class Lockstep:
         own, failed = counts[self.control.rank], any(each.failures for each in statuses)
         failures = self.control.exchange(batch.failures) if failed else []
         return Step(
-            data=batch.data if batch.loaded or not self._held else shallow_copy(self._held[0]),
+            data=batch.data if batch.loaded or not self._held else map_leaves(shallow_copy(self._held[0]), _copied),
             batch=batch,
             seed=self.seed,
             counts=counts,
@@ -255,3 +258,10 @@ class Lockstep:
             borrowed = self.control.broadcast(batch.data, holders[0])
             self._held = self._held or [borrowed]
         self._lacking.clear()
+
+
+def _copied(value: object) -> object:
+    """A filler has memory of its own, because a batch's memory shows which step it belongs to."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.clone().pin_memory() if value.is_cpu and value.is_pinned() else value.clone()
