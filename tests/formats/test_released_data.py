@@ -1,0 +1,56 @@
+"""Positions, draws and cache keys of epochwise 0.3.0. `support/released_data.py` has the jobs that wrote them."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import monai
+import pytest
+import torch
+from monai.data import Dataset
+from monai.utils import set_determinism
+
+from epochwise import SharedCache, SharedCacheDataset
+from support.ranks import rank, run_ranks
+from support.released_data import DEALT, PRESHARDED, cached_job, run
+from support.toys import outcome
+from support.volumes import assert_same
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SAVED = torch.load(FIXTURES / "sources-3.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", DEALT)
+def test_a_position_goes_on_with_the_records_and_draws_that_it_had(name):
+    saved = SAVED["dealt"][name]
+    assert run(DEALT[name], saved["state"])[1] == saved["rest"]
+
+
+@pytest.mark.parametrize("name", [name for name in DEALT if name != "set_epoch"])
+def test_a_seed_gives_the_records_and_draws_that_it_gave(name):
+    assert run(DEALT[name])[1] == SAVED["dealt"][name]["whole"]
+
+
+def go_on_presharded(seeds_alike):
+    found = {}
+    for name, make in PRESHARDED.items():
+        set_determinism(0 if seeds_alike else rank())
+        found[name] = outcome(run, make, SAVED["presharded"][0][name]["state"], presharded=True)[0]
+    return found
+
+
+@pytest.mark.parametrize("seeds_alike", [True, False])
+def test_presharded_ranks_go_on_with_the_seeds_that_they_had_however_the_script_is_seeded(seeds_alike):
+    for found, saved in zip(run_ranks(2, go_on_presharded, seeds_alike), SAVED["presharded"]):
+        assert "does not say which seeds" in found.pop("opaque")
+        assert {name: batches for name, (_, batches) in found.items()} == {name: saved[name]["rest"] for name in found}
+
+
+@pytest.mark.skipif(
+    monai.__version__ != "1.6.2" or sys.version_info[:2] != (3, 11), reason="a key holds versions and bytecode"
+)
+def test_the_entries_of_a_transform_of_the_users_own_still_hit(tmp_path):
+    shutil.unpack_archive(FIXTURES / "cache-2-own.tar.gz", tmp_path)
+    with SharedCache(directory=tmp_path) as cache:
+        assert_same(list(SharedCacheDataset(*cached_job(), cache)), list(Dataset(*cached_job())))
+        assert (cache.stats()["hits"], cache.stats()["misses"]) == (3, 0)
