@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from epochwise.engines.idist import pretending
-from epochwise.feed.dry_run import DryRun, Epoch
+from epochwise.feed.dry_run import DryEpoch, DryRun
 from epochwise.utils.generators import globals_kept
 from epochwise.utils.messages import brief, collecting, require_count, require_switch, summary
 
@@ -76,13 +76,13 @@ _FINDINGS = {
 
 
 def check(
-    make_loader: Callable[..., Any],
+    make_loader: Callable[..., object],
     world_size: int = 1,
     *,
     handlers: bool = True,
     epochs: int = 2,
     presharded: bool = False,
-    key: Callable[[Any], Any] | None = None,
+    key: Callable[..., object] | None = None,
     max_steps: int = 100_000,
     load: bool = False,
 ) -> CheckReport:
@@ -116,12 +116,12 @@ def check(
         raise TypeError(f"key must be a function from a record to its identity, got {brief(key)}.")
     dry = DryRun(world_size, handlers=handlers, presharded=presharded, key=key, max_steps=max_steps)
 
-    def as_rank(rank: int, read: Callable[[Any], Any]) -> Any:
+    def as_rank(rank: int, read: Callable[..., object]) -> Any:
         with pretending(rank, world_size):
             torch.default_generator.manual_seed(0)  # as `set_determinism` would on every rank
             return read(make_loader(*(rank, world_size)[: _required_arguments(make_loader)]))
 
-    def epochs_of(rank: int, count: int) -> list[Epoch]:
+    def epochs_of(rank: int, count: int) -> list[DryEpoch]:
         return as_rank(rank, lambda loader: [dry.read(loader, rank, epoch) for epoch in range(1, count + 1)])
 
     notes: list[str] = []
@@ -130,7 +130,7 @@ def check(
         seen = [epochs_of(rank, epochs) for rank in range(world_size)]
         again = epochs_of(0, 1)[0]
         whole = [
-            [as_rank(rank, lambda loader, epoch=epoch: dry.read_whole(loader, epoch)) for epoch in range(1, epochs + 1)]  # type: ignore[misc]
+            [as_rank(rank, lambda loader, epoch=epoch: dry.read_whole(loader, epoch)) for epoch in range(1, epochs + 1)]
             for rank in range(world_size)
         ]
         bad = []
@@ -145,7 +145,7 @@ def check(
     return report
 
 
-def _judge(seen: list[list[Epoch]], whole: list[list[Epoch]], *, dealt: bool, handlers: bool) -> CheckReport:
+def _judge(seen: list[list[DryEpoch]], whole: list[list[DryEpoch]], *, dealt: bool, handlers: bool) -> CheckReport:
     """`seen[rank][epoch]` is what a rank got. `whole[rank][epoch]` is all that its source holds."""
     first = [epochs[0] for epochs in seen]
     for each in (*first, *(epochs[0] for epochs in whole)):
@@ -179,7 +179,7 @@ def _judge(seen: list[list[Epoch]], whole: list[list[Epoch]], *, dealt: bool, ha
     return report
 
 
-def _required_arguments(function: Callable[..., Any]) -> int:
+def _required_arguments(function: Callable[..., object]) -> int:
     parameters = inspect.signature(function).parameters.values()
     positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return sum(each.default is each.empty or each.name in ("rank", "world_size") for each in positional)

@@ -142,6 +142,7 @@ FUNCTIONS = {
     "plain_rotations": (rotation, "without_subclass_hooks"),
     "remapping": (first_crop, "_copies"),
 }
+WRITING_TRACES = {"idle_transforms": idle, "flip_traces": flips, "plain_rotations": rotation}
 
 
 @pytest.mark.parametrize("name", ["", "all", *FUNCTIONS])
@@ -154,6 +155,8 @@ def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
 
     for shortcut, place in FUNCTIONS.items():
         note(shortcut, *place)
+    for module in WRITING_TRACES.values():
+        monkeypatch.setattr(module, "_matches", {})
     monkeypatch.setenv(VARIABLE, name)
     steps = [
         (each, KEYS) for each in ("write helper", "flip last", "rotate often", "turn", "zoom", "shift", "normalise")
@@ -162,9 +165,9 @@ def test_each_shortcut_is_taken_and_can_be_turned_off(name, cache, monkeypatch):
     assert_same(our_batch(ours, cache), list_data_collate([stock(1), stock(2)]))
     unused = {"": set(), "all": FUNCTIONS.keys(), "deferred_voxels": {name, "flip_traces"}}
     assert FUNCTIONS.keys() - used == unused.get(name, {name})
-    assert all([*idle._matches.values(), *flips._matches.values(), *rotation._matches.values()]), (
-        "MONAI's traces have changed"
-    )
+    for shortcut, module in WRITING_TRACES.items():
+        if shortcut in used:  # It has compared its first result with MONAI's.
+            assert set(module._matches.values()) == {True}, f"MONAI's traces have changed, so {shortcut} is off"
 
 
 @pytest.mark.parametrize("step", ["write", "normalise"])

@@ -119,7 +119,8 @@ def counts_on_a_rank(log):
 
 
 def test_ranks_share_it(log):
-    assert run_ranks(2, counts_on_a_rank, log) == [[(0, N), (N, 0)]] * 2
+    # The ranks have loaded 4 records before the first epoch, to compare them.
+    assert run_ranks(2, counts_on_a_rank, log) == [[(4, N - 4), (N, 0)]] * 2
     assert logged(log) == list(range(N))
 
 

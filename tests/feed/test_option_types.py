@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from epochwise import BundleWorkflow, LMDBRecords, SharedCache, SharedCacheDataset, Stream, ThreadLoader, check
-from epochwise.utils.messages import is_skippable
 
 CALLS = {
     "ThreadLoader": lambda **options: ThreadLoader([1], **options),
@@ -40,8 +39,3 @@ def test_the_error_names_the_option_the_rule_and_the_value(call, name, value):
 @pytest.mark.parametrize("value", [None, 0, 1, np.True_])
 def test_switches_that_a_data_loader_takes_stay_allowed(value):
     assert sorted(int(each) for each in ThreadLoader([1, 2], shuffle=value)) == [1, 2]
-
-
-def test_a_file_name_is_no_lack_of_memory():
-    assert is_skippable(FileNotFoundError("scans/OutOfMemory.nii"))
-    assert not is_skippable(RuntimeError("DefaultCPUAllocator: can't allocate memory"))

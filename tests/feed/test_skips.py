@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
@@ -145,7 +146,7 @@ def raising(error):
     [
         raising(MemoryError()),
         raising(torch.OutOfMemoryError("CUDA")),
-        lambda _: torch.empty(2**60),
+        lambda _: np.empty(2**60, np.uint8),
         raising(KeyboardInterrupt()),
     ],
 )

@@ -131,6 +131,7 @@ def test_repeats_run_in_a_row_and_the_epoch_still_holds_every_record():
     assert (found[1]["records"], found[1]["steps"], len(caught)) == (3, 6, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Please be aware", "ignore:`data_array` is not")
 def test_track_meta_means_the_same_in_every_kind_of_worker(tmp_path):
     dataset = D.Dataset(

@@ -12,7 +12,7 @@ from monai.utils import set_determinism
 
 from epochwise import SharedCache, SharedCacheDataset
 from support.ranks import rank, run_ranks
-from support.released_data import DEALT, PRESHARDED, cached_job, run
+from support.released_data import COUNT, DEALT, PRESHARDED, STOP, cached_job, run
 from support.toys import outcome
 from support.volumes import assert_same
 
@@ -35,7 +35,7 @@ def go_on_presharded(seeds_alike):
     found = {}
     for name, make in PRESHARDED.items():
         set_determinism(0 if seeds_alike else rank())
-        found[name] = outcome(run, make, SAVED["presharded"][0][name]["state"], presharded=True)[0]
+        found[name] = outcome(run, make, SAVED["presharded"][rank()][name]["state"], presharded=True)[0]
     return found
 
 
@@ -43,7 +43,10 @@ def go_on_presharded(seeds_alike):
 def test_presharded_ranks_go_on_with_the_seeds_that_they_had_however_the_script_is_seeded(seeds_alike):
     for found, saved in zip(run_ranks(2, go_on_presharded, seeds_alike), SAVED["presharded"]):
         assert "does not say which seeds" in found.pop("opaque")
-        assert {name: batches for name, (_, batches) in found.items()} == {name: saved[name]["rest"] for name in found}
+        for name, result in found.items():
+            # In the second epoch, 0.3.0 overruled the number that the script gives its sampler.
+            steps = COUNT // 4 - STOP if name == "set_epoch" else None
+            assert result[1][:steps] == saved[name]["rest"][:steps], name
 
 
 @pytest.mark.skipif(

@@ -6,13 +6,12 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from ignite.engine import Events
 from monai import data as D
 from monai import transforms as T
 from torch.utils import data as U
 
 from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
-from support.toys import Numbers, batches_of, echo, flat, plain, records, watch
+from support.toys import Numbers, batches_of, flat, plain, records
 
 VOLUME = torch.arange(4096.0).reshape(1, 16, 16, 16)
 
@@ -55,54 +54,6 @@ def test_image_and_label_get_the_same_crop(tmp_path, name):
         ]
         assert [image == label for image, label in pairs] == [True] * 16
         assert len({str(image) for image, _ in pairs}) > 12
-
-
-class Epochal(U.Dataset):
-    def __init__(self):
-        self.epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        return self.epoch
-
-
-class OwnLoop(U.DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
-
-
-@pytest.mark.parametrize("wrap", [lambda each: each, lambda each: U.Subset(each, [0, 1]), Stream])
-@pytest.mark.parametrize("workers", [0, 2])
-def test_set_epoch_is_called_and_heard_by_persistent_workers(wrap, workers):
-    for own in (False, True):
-        dataset, engine = Epochal(), echo(PipelineHandler())
-        if own:
-            engine.add_event_handler(Events.EPOCH_STARTED, lambda e, d=dataset: d.set_epoch(10 * e.state.epoch))
-        seen = watch(engine)
-        engine.run(U.DataLoader(wrap(dataset), num_workers=workers, persistent_workers=workers > 0), max_epochs=3)
-        assert [flat(epoch) for epoch in seen] == [[epoch * (10 if own else 1)] * 2 for epoch in (1, 2, 3)]
-
-
-def test_set_epoch_reaches_a_loader_subclass_and_a_bare_streams_workers():
-    sampler = U.DistributedSampler(range(2), 1, 0)
-    assert flat(map(plain, batches_of(OwnLoop(Epochal(), sampler=sampler), PipelineHandler(), epochs=2))) == [
-        1,
-        1,
-        2,
-        2,
-    ]
-    assert sampler.epoch == 2
-    stream, seen = Stream(lambda epoch: [epoch]), []
-    loader = U.DataLoader(stream, num_workers=1, persistent_workers=True)
-    for epoch in (0, 7):
-        stream.set_epoch(epoch)
-        seen += flat(map(plain, loader))
-    assert seen == [0, 7]
 
 
 @pytest.mark.parametrize("source", [D.IterableDataset(range(12)), Numbers(12)])

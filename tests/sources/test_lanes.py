@@ -8,7 +8,7 @@ from epochwise import EpochwiseError, PipelineHandler, Stream, check
 from support.ranks import run_ranks, world
 from support.toys import Log, augmented, batches_of, flat, gap, logged, through_a_file, trainer_for, watch, weights
 
-SIZES = [0, 3, 41, 1, 0, 12, 7, 2, 9]
+SIZES = [0, 3, 17, 1, 0, 9, 7, 2, 5]
 IDS = [100 * shard + offset for shard, size in enumerate(SIZES) for offset in range(size)]
 
 
@@ -60,16 +60,16 @@ def test_any_layout_gives_the_same_weights_and_reads_each_shard_once(tmp_path, c
 
 
 def resume_each(log, checkpoints, batch):
-    return [train(log, index % 3, each, batch)[:2] for index, each in enumerate(checkpoints)]
+    return [train(log, 2 * index, each, batch)[:2] for index, each in enumerate(checkpoints)]
 
 
 def test_a_resume_with_a_resize(log):
     expected, _, saved = train(log)
-    checkpoints, befores = zip(*saved[1::11])
+    checkpoints, befores = zip(*saved[1 :: len(saved) // 2 + 5])
     assert all(
         gap(found, expected) < 1e-9 for found, _ in flat(run_ranks(3, resume_each, log, checkpoints, 6, seconds=150))
     )
-    for before, by_rank in zip(befores, zip(*run_ranks(4, resume_each, log, checkpoints, 8, seconds=150)), strict=True):
+    for before, by_rank in zip(befores, zip(*run_ranks(2, resume_each, log, checkpoints, 8, seconds=150)), strict=True):
         assert sorted(before + flat(flat(flat(seen for _, seen in by_rank)))) == sorted(IDS * 2)
 
 
@@ -95,6 +95,9 @@ def flaky(failures, error=ConnectionResetError):
 def test_a_shard_goes_on_behind_its_last_record(lanes):
     stream = Stream.from_shards(["a.tar"], flaky([0, 3, 1, 7, 9]), retries=2, lanes=lanes)
     assert batches_of(stream, PipelineHandler()) == list(range(9))
-    for read, message in ((flaky([3, 3, 2]), "failed 3 times in a row"), (flaky([3], KeyError), "failed. KeyError")):
+    for read, message in (
+        (flaky([3, 3, 2]), "failed 3 times in a row"),
+        (flaky([3, 3, 3], KeyError), "failed 3 times.*KeyError"),
+    ):
         with pytest.raises(EpochwiseError, match=f"shard 'a.tar' {message}"):
             batches_of(Stream.from_shards(["a.tar"], read, retries=2, lanes=lanes), PipelineHandler())

@@ -54,7 +54,9 @@ def read_as_a_stream(path, log):
 
 
 def test_a_reader_fetches_only_the_values_that_it_is_dealt(path, log):
-    assert sorted(flat(run_ranks(2, read_as_a_stream, path, log))) == logged(log) == list(range(N))
+    assert sorted(flat(run_ranks(2, read_as_a_stream, path, log))) == list(range(N))
+    assert sorted(set(logged(log))) == list(range(N))
+    assert len(logged(log)) == N + 2 * 2 * 4  # Before the epoch, each rank loads 4 records twice, to compare them.
 
 
 def test_errors_name_path_and_key(path, tmp_path, monkeypatch):

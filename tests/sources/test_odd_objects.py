@@ -1,20 +1,19 @@
 """Looking through the user's objects always ends, and what is found there is not judged by its name."""
 
+import weakref
+from collections import deque
 from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
-from ignite.engine import Events
 from monai import transforms as T
 from torch.utils import data as U
 
-from epochwise import PipelineHandler
-from epochwise.sources.queues import require_index_matters
-from epochwise.sources.survey import Survey
+from epochwise import PipelineHandler, ThreadLoader
 from epochwise.utils import walk
 from support.ranks import run_alone
-from support.toys import batches_of, echo, flat, outcome, plain, watch
+from support.toys import batches_of, flat, plain
 
 
 class Ring(U.Dataset):
@@ -66,79 +65,83 @@ def test_a_record_may_hold_itself():
     record["all"] = [record]
     assert list(walk.leaves_of(record)) == [1]
     assert walk.map_leaves(record, str)["id"] == "1"
-    assert list(Survey.of([record]).fields) == ["['id']"]
 
 
-def test_a_walk_that_cannot_end_stops_with_a_warning(monkeypatch):
-    class Endless:
-        @property
-        def __dict__(self):
-            return {"next": Endless()}
+class Slotted:
+    __slots__ = ("transform",)
 
-    monkeypatch.setattr(walk, "_MOST_THINGS", 100)
-    with pytest.warns(UserWarning, match="more than 100 objects"):
-        assert len(list(walk.reachable(Endless()))) == 100
+    def __init__(self, transform):
+        self.transform = transform
+
+
+class Case:
+    def __init__(self, transform):
+        self.transform, self.itself = transform, self
+
+
+def shift():
+    return T.RandShiftIntensity(1, prob=1)
+
+
+SHARED = shift()
+PLACES = {  # what the dataset holds, and the way from that to a transform
+    "the end of a long list": (lambda: [None] * 70 + [shift()], lambda held: held[-1]),
+    "a list of over 10,000": (lambda: [{}] * 20_000 + [shift()], lambda held: held[-1]),
+    "a dict of 70 dicts": (lambda: {n: {"train": shift()} for n in range(70)}, lambda held: held[69]["train"]),
+    "objects in a long list": (lambda: [Case([shift()]) for _ in range(70)], lambda held: held[5].transform[0]),
+    "slots in a long list": (lambda: [Slotted(shift()) for _ in range(70)], lambda held: held[5].transform),
+    "slots": (lambda: Slotted(shift()), lambda held: held.transform),
+    "a deque": (lambda: deque([shift()]), lambda held: held[0]),
+}
+
+
+class Holding(Ring):
+    def __init__(self, make, find):
+        self.held, self.find = make(), find
+
+    def __getitem__(self, index):
+        return self.find(self.held)(torch.zeros(1)).item()
 
 
 class ByClass(Ring):
-    def __init__(self):
-        self.transforms = [None] * 70 + [T.RandShiftIntensity(1, prob=1)]
+    transform = shift()
 
     def __getitem__(self, index):
-        return self.transforms[-1](torch.zeros(1)).item()
+        return self.transform(torch.zeros(1)).item()
 
 
-def test_a_transform_deep_in_a_long_list_is_seeded():
-    first, second = (flat(map(plain, batches_of(U.DataLoader(ByClass()), PipelineHandler(seed=1)))) for _ in range(2))
-    assert first == second
+class ByGlobal(Ring):
+    def __getitem__(self, index):
+        return SHARED(torch.zeros(1)).item()
+
+
+@pytest.mark.parametrize("place", [*PLACES, ByClass, ByGlobal])
+def test_a_transform_is_seeded_wherever_it_is_kept(place):
+    def draws(workers):
+        dataset = Holding(*PLACES[place]) if place in PLACES else place()
+        return flat(map(plain, batches_of(U.DataLoader(dataset, num_workers=workers), PipelineHandler(seed=0))))
+
+    first = draws(0)
+    assert first == draws(0) == draws(2)
     assert len(set(first)) == 3
 
 
-class Growing(Ring):
-    def __init__(self):
-        self.epoch, self.size, self.limit = 0, 0, 9
+class Archives(U.Dataset):
+    def __init__(self, path, count, name):
+        vars(self).update({name: [np.load(path) for _ in range(count)], "gone": weakref.proxy(Ring.__new__(Ring))})
+        self.name = name
 
-    def set_epoch(self, epoch):
-        self.epoch = min(epoch, self.limit)
-
-    def __getitem__(self, index):
-        return self.epoch
-
-
-class Passing(Growing):
-    def set_epoch(self, epoch):
-        super().set_epoch(epoch)
-
-
-def epochs_heard(dataset, change):
-    engine = echo(PipelineHandler())
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: change(engine.state.epoch))
-    seen = watch(engine)
-    engine.run(U.DataLoader(dataset), max_epochs=3)
-    return [flat(epoch)[0] for epoch in seen]
-
-
-def test_only_what_set_epoch_sets_shows_that_the_user_calls_it():
-    growing, passing = Growing(), Passing()
-    assert epochs_heard(growing, lambda epoch: setattr(growing, "limit", 9 + epoch)) == [1, 2, 3]
-    assert epochs_heard(passing, lambda epoch: passing.set_epoch(epoch + 5)) == [1, 6, 7]
-
-
-class Queue(Ring):
-    def __init__(self):
-        self.left = [3, 2, 1]
+    def __len__(self):
+        return len(vars(self)[self.name])
 
     def __getitem__(self, index):
-        return self.left.pop()
+        return int(vars(self)[self.name][index]["value"]) + index
 
 
-class Drawing(Ring):
-    def __getitem__(self, index):
-        return next(iter([np.random.rand(), np.random.default_rng().random()])), np.random.default_rng().random()
-
-
-def test_a_queue_is_refused_on_evidence_and_is_left_as_it_was():
-    queue = Queue()
-    assert "ignores the index" in outcome(require_index_matters, queue)[0]
-    assert queue.left == [3, 2, 1]
-    assert outcome(require_index_matters, Drawing()) == (None, [])
+@pytest.mark.parametrize("count", [3, 70])
+@pytest.mark.parametrize("name", ["files", "data"])
+@pytest.mark.parametrize("kind", [U.DataLoader, ThreadLoader])
+def test_a_dataset_may_hold_open_npz_files_and_dead_proxies(tmp_path, count, name, kind):
+    np.savez(tmp_path / "case.npz", value=5)
+    loader = kind(Archives(tmp_path / "case.npz", count, name), 4, num_workers=2 * (kind is ThreadLoader))
+    assert flat(map(plain, batches_of(loader, PipelineHandler()))) == list(range(5, 5 + count))

@@ -108,10 +108,6 @@ def split_loader(dataset):
     return loader(dataset, sampler=U.DistributedSampler(dataset))
 
 
-def to_meta(batch):
-    return [each.to("meta") for each in batch]
-
-
 def cases():
     def augmented(number):
         return image(number) + noise(), number % 3
@@ -128,42 +124,47 @@ def cases():
             "concatenated": loader(U.ConcatDataset([Files(range(4)), Files(mine())])),
             "stacked": loader(U.StackDataset(a=list(range(8)), b=Files(mine()))),
             "zipped": loader(D.ZipDataset([list(range(8)), Files(mine())])),
-            "under MONAI's Dataset": loader(D.Dataset(Files(mine()), lambda pair: pair[0])),
+            "under MONAI's Dataset": loader(D.Dataset(Files(mine()), lambda each: each)),
             "under a Stream": loader(Stream(Files(mine()))),
             "a wrapper": Moving(split_loader(Files(range(N))), list),
             "a wrapper with names": Moving(split_loader(Files(range(N), str)), list),
+            "a queue": loader(Files(range(N), lambda number, left=iter(range(99)): next(left))),  # noqa: B008
             "opaque numbers": loader(Items(mine, int), num_workers=2),
             "opaque images": loader(Items(mine, image)),
             "opaque and shuffled": loader(Items(unseeded, lambda number: {"id": number, "x": noise()})),
             "opaque names": loader(Items(mine, lambda number: (f"case{number}", noise()))),
         },
         "quiet": {
-            "the same files": loader(Files(range(N), augmented)),
+            "the same files": loader(Files(range(N), lambda number: image(number) + torch.rand(1))),
             "in other folders": loader(Files(range(N), folder=f"/machine{rank()}"), num_workers=1),
-            "in other folders, augmented": loader(Files(range(N), augmented, f"/machine{rank()}")),
             "it writes into its records": loader(Remembering(), shuffle=True),
             "sparse": loader(D.Dataset([{"x": torch.eye(3).to_sparse() * n} for n in range(N)]), collate_fn=len),
-            "opaque and augmented": loader(Items(everything, augmented), num_workers=2),
-            "opaque with an id": loader(Items(everything, lambda number: {"id": number, "x": noise()})),
-            "a wrapper that augments": Moving(loader(Files(range(N), augmented), shuffle=True), list),
+            "other last digits": loader(Files(range(N), lambda number: image(number) * (1 + 1e-7 * rank()))),
+            "opaque with seeded noise": loader(Items(everything, lambda number: random.random()), num_workers=2),
         },
-        "warning": {
-            "nothing but noise": loader(Items(everything, lambda number: image(number) + noise())),
-            "nothing to read": Moving(split_loader(Files(range(N))), to_meta),
+        "key": {  # Noise without a seed is an error, unless `key` leaves it out.
+            "opaque": loader(Items(everything, lambda number: (noise(), number)), num_workers=2),
+            "a wrapper": Moving(loader(Files(range(N), augmented), shuffle=True), list),
+            "files": loader(Files(range(N), augmented)),
         },
     }
+
+
+def judge(data, uneven, key=None):
+    result, said = outcome(batches_of, data, PipelineHandler(uneven=uneven, network=torch.nn.Identity(), key=key))
+    assert [text for text in said if "loads as it yields" not in text] == []
+    assert not isinstance(result, str) or ("presharded=True" in result and "key=" in result), result
+    return "error" if isinstance(result, str) else "quiet"
 
 
 def judge_each(uneven):
     found = {}
     for expected, group in cases().items():
         for name, data in group.items():
-            result, said = outcome(
-                batches_of, data, PipelineHandler(uneven=uneven, network=torch.nn.Identity()), epochs=2
-            )
-            said = [text for text in said if "loads as it yields" not in text]
-            assert all("presharded=True" in text for text in [*said, *[result] * isinstance(result, str)]), result
-            found[name] = "error" if isinstance(result, str) else {0: "quiet", 1: "warning"}[len(said)], expected
+            verdict = judge(data, uneven)
+            if (expected, verdict) == ("key", "error"):
+                verdict = "key" if judge(data, uneven, lambda item: item[1]) == "quiet" else verdict
+            found[expected, name] = verdict, expected
     return found
 
 
@@ -173,14 +174,14 @@ def test_split_data_is_an_error_whatever_holds_it_and_a_right_job_is_quiet(uneve
         assert {name: got for name, (got, expected) in found.items() if got != expected} == {}
 
 
-def load_each_once(log):
-    batches_of(loader(Files(range(N), Log(log))), PipelineHandler(uneven="free"))
+def load_two_epochs(log):
+    batches_of(loader(Files(range(N), Log(log))), PipelineHandler(uneven="free"), epochs=2)
     return hash("a set's order")
 
 
-def test_datasets_that_hold_the_same_are_not_probed_and_test_ranks_hash_differently(log):
-    first, second = run_ranks(2, load_each_once, log)
-    assert logged(log) == list(range(N))
+def test_four_records_are_compared_once_in_a_job_and_test_ranks_hash_differently(log):
+    first, second = run_ranks(2, load_two_epochs, log)
+    assert logged(log) == sorted([*range(N)] * 2 + [0, 5, 10, 15] * 4)
     assert first != second
 
 
@@ -245,37 +246,6 @@ def test_the_right_and_the_wrong_call_for_other_libraries(tmp_path):
     assert {name: found for name, found in wrong.items() if "presharded=True" not in found} == {}
     for name in first:
         assert [sorted(one + other) for one, other in zip(first[name], second[name])] == [list(range(N))] * 2, name
-
-
-class Endless(U.IterableDataset):
-    def __iter__(self):
-        while True:
-            yield int(np.random.randint(10**9))
-
-
-class ShufflesThenSplits(U.IterableDataset):
-    def __iter__(self):
-        return iter(random.sample(range(N), N)[dist.get_rank() :: dist.get_world_size()])
-
-
-def draw_on_own_ranks():
-    random.seed(0)
-    drawing = [
-        loader(Endless()),
-        loader(Endless(), num_workers=2),
-        loader(range(10**6), sampler=U.RandomSampler(range(10**6), True, 24)),
-        loader(range(10**6), shuffle=True),
-        loader(Stream(lambda: iter(lambda: random.randrange(10**9), None))),
-    ]
-    return [flat(ids_of(each, presharded=True, epoch_length=3)) for each in drawing], ids_of(
-        loader(ShufflesThenSplits()), presharded=True
-    )
-
-
-def test_ranks_draw_differently_where_nothing_is_dealt():
-    (first, one_half), (second, other_half) = run_ranks(2, draw_on_own_ranks)
-    assert [len(set(one + other)) for one, other in zip(first, second)] == [24] * 5
-    assert sorted(one_half[1] + other_half[1]) == list(range(N))
 
 
 def differ_in_sizes():

@@ -74,7 +74,7 @@ def test_the_order_of_shards_changes_each_epoch():
 def test_known_sizes_keep_fillers_under_five_percent_on_eight_ranks(workers):
     for seed in range(20):
         sizes = dict(enumerate(random.Random(seed).choices(range(1, 1001), k=200)))
-        plan = shares(Sharded(None, shards=range(200)), sizes, ShardProgress(), seed, 8, workers)
+        plan = shares(Sharded(load=None, shards=range(200)), sizes, ShardProgress(), seed, 8, workers)
         steps = [sum(math.ceil(sum(map(sizes.get, share)) / 4) for share in rank) for rank in plan]
         assert 1 - sum(steps) / (8 * max(steps)) < 0.05
 

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DistributedSampler, default_collate
 
 from epochwise import EpochwiseError, PipelineHandler, prepare
-from epochwise.utils.batches import sample_rows
+from epochwise.utils.batches import samples_of, samples_of_ready_made
 from support.ranks import run_ranks, world
 from support.toys import (
     Sample,
@@ -51,6 +51,9 @@ def loaders():
     def none_if_bad(record):
         return None if record["id"] in BAD else Sample()(record)
 
+    def collate_or_none(items):
+        return list_data_collate(items) if items else None
+
     def joined(items):
         return {key: torch.cat([item[key] for item in items]) for key in ("image", "label")}
 
@@ -69,7 +72,7 @@ def loaders():
                 Dataset(records(12), Sample()),
                 batch_size=size,
                 num_workers=1,
-                collate_fn=lambda items: list_data_collate([each for each in items if each["id"] not in BAD]),
+                collate_fn=lambda items: collate_or_none([each for each in items if each["id"] not in BAD]),
             ),
             good,
             5,
@@ -117,48 +120,66 @@ def test_the_weights_and_the_report_follow_what_collation_leaves(count):
             lambda items: [torch.cat([x["boxes"] for x in items]), torch.stack([x["image"] for x in items[:2]])],
             [0, 1],
         ),
+        ([torch.ones(3, 4, size) for size in (4, 5)], lambda items: ([x * 2 for x in items], torch.ones(9, 4)), [0, 1]),
+        ([torch.ones(3, 4, size) for size in (4, 5, 6)], lambda items: ([x * 2 for x in items[1:]],), [0, 1]),
+        (
+            [{"image": torch.ones(1, 5)}, None, {"image": torch.ones(1, 3)}],
+            lambda items: {"boxes": torch.ones(7, 4), "padded": torch.ones(2, 1, 5)},
+            [0, 2],
+        ),
+        ([torch.ones(3, 2)], lambda items: {"boxes": torch.ones(3), "crops": torch.cat(items)}, [0, 0, 0]),
         (["a", "b"], lambda items: object(), [0, 1]),
         ([1, 2], lambda items: None, []),
     ],
 )
 def test_samples_are_counted_in_any_kind_of_batch(items, collate, rows):
-    assert list(sample_rows(items, collate(items))) == rows
+    found = samples_of(items, collate(items))
+    assert (list(found.rows), found.unclear) == (rows, False)
+
+
+@pytest.mark.parametrize(
+    ("batch", "count", "unclear"),
+    [
+        ({"image": torch.ones(3, 1, 4, 4), "boxes": torch.ones(7, 4)}, 3, False),
+        ({"boxes": torch.ones(7, 4), "image": torch.ones(3, 1, 4, 4)}, 7, True),
+        (([torch.ones(1, 4, 4)] * 3, [{"boxes": torch.ones(7, 4)}] * 3), 3, False),
+        ({"inputs": {"image": torch.ones(3, 4)}}, 3, False),
+        ("anything", 1, False),
+    ],
+)
+def test_a_ready_made_batch_counts_by_its_first_array(batch, count, unclear):
+    found = samples_of_ready_made(batch)
+    assert (len(found.rows), found.unclear) == (count, unclear)
 
 
 def with_boxes(index):
     return {"id": index, "boxes": [torch.ones(4)] * (index not in (2, 3))}
 
 
-@pytest.mark.parametrize("join", [torch.cat, torch.stack, default_collate])
+def needs_a_mask(boxes):
+    if not boxes:
+        raise ValueError("the mask must be non-empty")
+    return boxes
+
+
+@pytest.mark.parametrize("join", [torch.cat, default_collate, needs_a_mask])
+@pytest.mark.parametrize(("start", "workers"), [(0, 0), (0, 2), (2, 0)])
+def test_an_error_in_collate_fn_is_raised_whatever_its_text(join, start, workers):
+    def collate(items):
+        return join([box for item in items for box in item["boxes"]])
+
+    loader = DataLoader(Dataset(range(start, 6), with_boxes), batch_size=2, num_workers=workers, collate_fn=collate)
+    with pytest.raises(EpochwiseError, match=r"(?s)could not be collated.*return None when no item is left"):
+        list(prepare(loader))
+
+
 @pytest.mark.parametrize("start", [0, 2])
-@pytest.mark.filterwarnings("ignore:epochwise. collate_fn failed on an empty list")
-def test_an_error_in_collate_fn_is_raised_whatever_its_text(join, start):
+def test_a_batch_that_collate_fn_makes_none_of_gives_no_step(start):
     def collate(items):
-        boxes = join([box for item in items for box in item["boxes"]])
-        return {"boxes": boxes, "id": torch.tensor([item["id"] for item in items])}
+        return [item for item in items if item["boxes"]] or None
 
-    with pytest.raises(EpochwiseError, match="could not be collated"):
-        list(prepare(DataLoader(Dataset(range(start, 6), with_boxes), batch_size=2, collate_fn=collate)))
-
-
-def test_a_collate_fn_that_is_seen_to_leave_out_every_item_gives_no_step():
-    def collate(items):
-        return {"id": torch.stack([torch.tensor([item["id"]]) for item in items if item["boxes"]])}
-
-    loader = prepare(DataLoader(Dataset(range(6), with_boxes), batch_size=2, collate_fn=collate))
-    assert [batch["id"].flatten().tolist() for batch in loader] == [[0, 1], [4, 5]]
-
-
-@pytest.mark.parametrize("join", [torch.stack, default_collate])
-def test_a_collate_fn_that_leaves_out_all_of_its_first_batch_gets_a_warning(join):
-    def collate(items):
-        return {"id": join([torch.tensor([item["id"]]) for item in items if item["boxes"]])}
-
-    batches, said = outcome(
-        list, prepare(DataLoader(Dataset(range(2, 8), with_boxes), batch_size=2, collate_fn=collate))
-    )
-    assert [batch["id"].flatten().tolist() for batch in batches] == [[4, 5], [6, 7]]
-    assert ["left out every item" in text for text in said] == [True]
+    loader = prepare(DataLoader(Dataset(range(start, 6), with_boxes), batch_size=2, collate_fn=collate))
+    assert [[item["id"] for item in batch] for batch in loader] == [[0, 1], [4, 5]][start // 2 :]
 
 
 def read_presharded(count):
@@ -176,14 +197,14 @@ def test_a_presharded_sampler_that_pads_is_said_once():
 
 def train_on_crops_and_boxes():
     def collate(items):
-        return {"crops": torch.cat(items), "boxes": torch.ones(11, 4)}
+        return {"boxes": torch.ones(11, 4), "crops": torch.cat(items)}
 
     data = DataLoader([torch.ones(3, 2)] * 3, collate_fn=collate)
     return outcome(list, prepare(data, network=model()))[1]
 
 
 def test_a_count_of_samples_that_is_unclear_is_said_once():
-    assert ["taken to be 3" in text for text in run_ranks(2, train_on_crops_and_boxes)[0]] == [True]
+    assert ["taken to be 11" in text for text in run_ranks(2, train_on_crops_and_boxes)[0]] == [True]
 
 
 def train_replicas(by_hand):

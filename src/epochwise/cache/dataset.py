@@ -49,7 +49,7 @@ class SharedCacheDataset(Dataset):
     def __init__(
         self,
         data: Sequence[Any],
-        transform: Sequence[Callable[..., Any]] | Callable[..., Any] | None = None,
+        transform: Sequence[Callable[..., object]] | Callable[..., object] | None = None,
         cache: SharedCache | None = None,
         *,
         cache_rate: float = 1.0,

@@ -14,8 +14,7 @@ from monai.transforms import Compose, RandomizableTrait, Transform
 from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
-from epochwise.cache.keys.drift import Watch
-from epochwise.cache.keys.volumes import NOT_CACHED, holds_a_volume, is_worth_a_hash
+from epochwise.cache.keys.drift import Drift
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import ABSENT, Handle, counts
@@ -52,7 +51,7 @@ class Started(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _ServedEntry:
     """What the shortcuts after the cache may ask about the record that it has served."""
 
     handle: Handle
@@ -71,17 +70,16 @@ class CachedTransform:
     With `track_meta`, that part runs under this setting of `set_track_meta`, whatever the setting is by then.
     """
 
-    # There is no `__dict__`, because MONAI's loaders reseed whatever they reach through one, and would follow `_watch`
+    # There is no `__dict__`, because MONAI's loaders reseed whatever they reach through one, and would follow `_drift`
     # into modules.
     __slots__ = (
+        "_drift",
         "_handle",
         "_has_other_code",
-        "_hashes_volumes",
         "_leaves",
         "_stretches",
         "_tails",
         "_texts",
-        "_watch",
         "cache",
         "track_meta",
         "transform",
@@ -103,9 +101,9 @@ class CachedTransform:
         self.transform = state["transform"]
         self.cache = state["cache"]
         self._texts = state["_texts"]
-        self.track_meta = state.get("track_meta")
+        self.track_meta = state["track_meta"]
         self._handle = handle_of(self.cache)
-        self._watch: Watch | None = None
+        self._drift: Drift | None = None
 
     @property
     def configuration(self) -> str:
@@ -128,9 +126,6 @@ class CachedTransform:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
-            return Started(record, 0)
-        if not self._hashes_volumes and holds_a_volume(record):
-            self._handle.warn_once(NOT_CACHED)
             return Started(record, 0)
         try:
             described = describe_record(record, files=self._handle.directory is not None)
@@ -166,7 +161,7 @@ class CachedTransform:
 
     def _finish(self, started: Started, *, for_stacking: bool) -> Any:
         value, done, key = started
-        entry = None if key is None else _Entry(self._handle, key)
+        entry = None if key is None else _ServedEntry(self._handle, key)
         return self._tail(done)(value, entry, for_stacking=for_stacking)
 
     def _tail(self, done: int) -> Tail:
@@ -181,16 +176,16 @@ class CachedTransform:
         return "".join(self._texts[:cut])
 
     def _refresh(self) -> None:
-        if self._watch is None:
+        if self._drift is None:
             self._plan(self._texts)
-        elif not _running and self._watch.changed():
+        elif not _running and self._drift.changed():
             self._plan()
 
     def _plan(self, known_texts: list[str] | None = None) -> None:
-        self._watch = Watch()
+        self._drift = Drift()
         # Watch each `Compose` too, because the user may replace its transforms.
         for sequence in filter(is_sequence, reachable(self.transform)):
-            self._watch.describe(sequence, functools.partial(_contents, sequence), lambda _: "")
+            self._drift.describe(sequence, functools.partial(_contents, sequence), lambda _: "")
         self._leaves = leaves(self.transform)
         self._texts = []
         self._has_other_code: list[bool] = []
@@ -199,16 +194,13 @@ class CachedTransform:
             if not is_deterministic(leaf) or targets_accelerator(leaf.transform):
                 break
             try:
-                text, has_other_code = describe_transform((leaf.transform, leaf.lazy, leaf.context), self._watch)
+                text, has_other_code = describe_transform((leaf.transform, leaf.lazy, leaf.context), self._drift)
             except Undescribable as reason:
                 risk = "its result may be random" if isinstance(reason, HoldsRandomness) else "it has no reliable key"
                 self._handle.warn_once(f"Caching ends before {leaf.name}: it holds {reason}, so {risk}.")
                 break
             self._texts.append(known_texts[index] if known_texts and index < len(known_texts) else text)
             self._has_other_code.append(has_other_code)
-        # A cache on disk always hashes volumes, because it may hold entries of earlier jobs, which must stay hits.
-        cacheable = (leaf.transform for leaf in self._leaves[: len(self._texts)])
-        self._hashes_volumes = self._handle.directory is not None or is_worth_a_hash(cacheable)
         self._cut_at(len(self._texts))
         if self._leaves and not isinstance(first := self._leaves[0].transform, Transform | RandomizableTrait):
             self._handle.warn_once(
@@ -249,8 +241,8 @@ class CachedTransform:
             return self._run_stretches(record, stretches)
         finally:
             with _running_lock:
-                assert self._watch is not None
-                self._watch.pin_changes()
+                assert self._drift is not None
+                self._drift.pin_changes()
                 _running -= 1
 
     def _run_stretches(self, value: object, stretches: list[_Stretch]) -> tuple[Any, int]:

@@ -48,7 +48,7 @@ class CachedPipeline(Compose):
 
 
 def cached(
-    transform: Sequence[Callable[..., Any]] | Callable[..., Any], cache: SharedCache | None = None
+    transform: Sequence[Callable[..., object]] | Callable[..., object], cache: SharedCache | None = None
 ) -> Callable[..., Any]:
     """Return a pipeline whose deterministic transforms run once per machine, for a dataset class of your own.
 

@@ -9,7 +9,7 @@ from typing import Any
 from ignite.engine import Engine
 
 from epochwise.feed.feed import DataFeed
-from epochwise.sources.scans import length_of
+from epochwise.utils.walk import length_of
 
 
 class EpochLength(int):

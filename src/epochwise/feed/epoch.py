@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from epochwise.feed.fetcher import Fetcher, Fetching, PassState
 from epochwise.feed.journal import PassBegan, Progress
-from epochwise.feed.passes import EpochCounts
+from epochwise.feed.passes import EpochCounts, require_few
 from epochwise.feed.report import Report, check_not_empty, compare_passes, log_report, report_of
-from epochwise.feed.skips import require_few
 from epochwise.order.position import PassPosition, Position
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Step, StopRequest

@@ -147,11 +147,6 @@ class DataFeed:
         """
         run, own = self.run, saved.own
         if own is None:
-            if saved.seeds_by_names and run.control.ranks > 1 and not run.in_lockstep:
-                run.once.warn(
-                    "This checkpoint is from epochwise 0.2 or earlier, and from inside an epoch. If its ranks had "
-                    "uneven='free', it holds the progress of one of them, and cases of slower ones are left out."
-                )
             return saved
         is_mine = not run.in_lockstep and (own.rank, own.ranks) == (run.control.rank, run.control.ranks)
         return saved if is_mine else own.common

@@ -1,25 +1,30 @@
 """Fetches the steps of each epoch, and begins and ends the passes over the data. It moves no position."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
+from torch.utils.data import DistributedSampler
+
 from epochwise.feed.journal import Journal, PassBegan, PassEnded, StepTaken
 from epochwise.feed.opener import Opener
-from epochwise.feed.passes import EpochCounts, Pass, PassSummary, TimedBatches
+from epochwise.feed.passes import EpochCounts, Pass, PassSummary, SourceChanged, TimedBatches, require_few
 from epochwise.feed.run import Run, pass_config
-from epochwise.feed.sameness import OwnOrder
-from epochwise.feed.skips import log_skipped, require_few
+from epochwise.feed.sameness import ALL_SHARED, generator_marks, seeded_alike, with_rank_seeds
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.reader import BatchReader
 from epochwise.order.position import Facts, PassPosition, Position
 from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup
-from epochwise.sources.epochs import SetEpoch
-from epochwise.sources.samplers import is_distributed, padding_of
-from epochwise.sources.scans import continues, length_of
+from epochwise.sources.epochs import EpochNumbers
+from epochwise.sources.protocol import PassConfig
+from epochwise.sources.samplers import padding_of, samplers_of
+from epochwise.sources.spec import LoaderSpec
 from epochwise.utils.messages import EpochwiseError, brief, warn
+from epochwise.utils.walk import length_of
 
 
 class PassState(Enum):
@@ -52,6 +57,11 @@ class Fetching:
         return position.current.done
 
     @property
+    def begins_together(self) -> bool:
+        """Whether all ranks begin the next pass together. Those that are not in lockstep do so only for their first."""
+        return self.run.in_lockstep or not self.run.has_read
+
+    @property
     def is_over(self) -> bool:
         return self.is_over_at(self.journal.ahead)
 
@@ -68,8 +78,9 @@ class Fetcher:
         self._pool: WorkerPool | None = None
         self._pass: Pass | None = None
         self._spent_iterator: object = None  # the iterator that the last pass has used up
-        self._epochs = SetEpoch()
-        self._own_order = OwnOrder()
+        self._epochs = EpochNumbers()
+        # The data and length that the ranks have last compared, and the `PassSummary.holding` that came of it.
+        self._compared: tuple[object, int | None, int | None] = object(), None, None
 
     @property
     def open_pass(self) -> Pass:
@@ -78,16 +89,18 @@ class Fetcher:
 
     def use(self, data: Any) -> None:
         """Take the data of a run that is starting."""
-        self._epochs.notice_users_calls(data)
         if data is not self.data:
             self.replace_data(data)
-        elif self.state is PassState.ENDED:
+            return
+        self._epochs.listen_to(data, samplers_of(data))
+        if self.state is PassState.ENDED:
             self.state = PassState.USED
 
     def replace_data(self, data: Any) -> None:
         self.close_pass()
         self.data = data
         self.state = PassState.FRESH
+        self._epochs.listen_to(data, samplers_of(data))
 
     def skip_first_pass(self) -> None:
         """Treat the first pass as over, for a checkpoint from a later one, so that the next pass calls `restart`."""
@@ -96,6 +109,7 @@ class Fetcher:
     def begin_epoch(self, epoch: Fetching) -> None:
         if self.state is PassState.OPEN:
             self.open_pass.go_on_with(epoch.run.activity, epoch.control, syncs_each_step=epoch.syncs_each_step)
+            self.open_pass.was_cut |= not (epoch.length or epoch.journal.goes_on)
             epoch.summary = self.open_pass.summary
 
     def following(self, number: int) -> PassPosition:
@@ -135,9 +149,9 @@ class Fetcher:
     def abandon_pass(self, run: Run) -> None:
         """Close a pass that was cut short.
 
-        One over an iterator that cannot rewind stays open, as it would in Ignite.
+        One over an iterator stays open, with all that was read ahead, and goes on where it was, as in Ignite.
         """
-        if self.state is PassState.OPEN and (run.options.restart or not continues(self.open_pass.cursor.iterator)):
+        if self.state is PassState.OPEN and (run.options.restart or self.open_pass.cursor.iterator is None):
             self.close_pass()
 
     def close_pass(self) -> None:
@@ -162,31 +176,80 @@ class Fetcher:
                 raise TypeError(f"restart() must return what you would hand to engine.run, got {brief(data)}.")
             self.data = data
         self.state = PassState.USED
-        config = pass_config(run.options, replace(ahead, current=start), run.role.uneven)
-        _refuse_accelerate(self.data, dealt=config.deal and config.ranks > 1)
-        told = self._epochs.call(self.data, start.number)
-        spec = replace(self._opener.spec(self.data, config, run.options), epoch=told)
+        self._epochs.listen_to(self.data, samplers_of(self.data))
+        position = self._epochs.number(replace(ahead, current=start), is_an_epoch=not epoch.length)
+        config = pass_config(run.options, position, run.role.uneven)
+        _refuse_accelerate(self.data, dealt=config.split.deal and config.split.ranks > 1)
+        told = self._epochs.tell_datasets(position)
+        spec = self._opener.spec(self.data, config, run.options)
+        spec.epoch, spec.has_changed = told, self._epochs.user_tells_datasets
         self.forecast = spec.steps(config)[0]
-        if run.role.trains and config.deal and config.rank == 0 and not epoch.length and is_distributed(self.data):
-            self.check_length("The loader has a DistributedSampler")
-        if run.options.presharded and config.rank == 0 and (padding := padding_of(self.data)):
-            self._opener.once.warn(
-                f"With presharded=True, the loader's DistributedSampler pads each epoch, which repeats {padding} of "
-                "the records. Drop presharded=True, or use MONAI's DistributedSampler with even_divisible=False."
-            )
-        is_own = ahead.own is not None and not ahead.own.common.current.begun
-        self._pool = self._pool or WorkerPool(run.options.device_bytes)
+        if config.split.rank == 0:
+            self._warn_of_samplers(epoch)
         with self._opener.once.filtering():
-            config = self._own_order.settle(spec, config, epoch.control, together=run.in_lockstep or not run.has_read)
-            run.has_read = True
-            batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, run.activity)
-            opened = Pass(batches, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
+            if config.split.presharded:
+                opened, shared = self._open_presharded(epoch, spec, config)
+                position.seeding = replace(position.seeding, shared=shared)
+            else:
+                opened = self._open(epoch, spec, config)
+            self._compare_new_data(epoch, opened)
+        run.has_read = True
         self._pass = opened
         self.state = PassState.OPEN
         self.saved_source = {}
         epoch.summary = opened.summary
-        epoch.journal.record(PassBegan(replace(start, source=opened.source_facts, layout=opened.layout_facts)))
-        opened.prime()
+        start = replace(position.current, source=opened.source_facts, layout=opened.layout_facts)
+        epoch.journal.record(PassBegan(start, position.seeding))
+        opened.lockstep.prime()
+
+    def _open(self, epoch: Fetching, spec: LoaderSpec, config: PassConfig) -> Pass:
+        own = epoch.journal.ahead.own
+        self._pool = self._pool or WorkerPool(epoch.run.options.device_bytes)
+        batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, epoch.run.activity)
+        is_own = own is not None and not own.common.current.begun
+        return Pass(batches, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
+
+    def _open_presharded(self, epoch: Fetching, spec: LoaderSpec, config: PassConfig) -> tuple[Pass, tuple[str, ...]]:
+        """The pass, and the seeds that the ranks share. A job settles those once, as its script has seeded them."""
+        shared, seen = epoch.journal.ahead.seeding.shared, None
+        if epoch.begins_together:
+            everyone = epoch.control.exchange((shared, generator_marks(spec) if shared is None else []))
+            shared = next((tuple(saved) for saved, _ in everyone if saved is not None), None)
+            seen = seeded_alike([marks for _, marks in everyone])
+        if shared is not None or not config.start.begun:
+            shared = shared if shared is not None else seen or ()
+            return self._open(epoch, spec, with_rank_seeds(spec, config, shared)), shared
+        # The position does not say which seeds this pass began with, so its fingerprint has to show it.
+        for shared in (seen or (), ()):
+            with contextlib.suppress(SourceChanged):
+                opened = self._open(epoch, spec, with_rank_seeds(spec, config, shared))
+                if opened.cursor.replayed is None:
+                    raise EpochwiseError(
+                        "This checkpoint is from inside a pass over presharded data, and does not say which seeds the "
+                        "ranks had, so records could be lost. Finish that epoch with the epochwise that saved it, or "
+                        "resume from a checkpoint at the end of an epoch."
+                    )
+                return opened, shared
+        return self._open(epoch, spec, with_rank_seeds(spec, config, ALL_SHARED)), ALL_SHARED
+
+    def _compare_new_data(self, epoch: Fetching, opened: Pass) -> None:
+        split, length = opened.config.split, opened.spec.source.length
+        if split.seeded and split.ranks > 1 and epoch.begins_together:
+            is_new = self._compared[0] is not self.data or self._compared[1] != length
+            if any(epoch.control.exchange(is_new)):
+                self._compared = self.data, length, opened.compare_data(epoch.control)
+        opened.summary.holding = self._compared[2]
+
+    def _warn_of_samplers(self, epoch: Fetching) -> None:
+        run = epoch.run
+        distributed = [each for each in samplers_of(self.data) if isinstance(each, DistributedSampler)]
+        if distributed and run.role.trains and run.options.deals and not epoch.length:
+            self.check_length("The loader has a DistributedSampler")
+        if distributed and run.options.presharded and (padding := padding_of(distributed)):
+            self._opener.once.warn(
+                f"With presharded=True, the loader's DistributedSampler pads each epoch, which repeats {padding} of "
+                "the records. Drop presharded=True, or use MONAI's DistributedSampler with even_divisible=False."
+            )
 
     def _draw(self, epoch: Fetching) -> Step | None:
         run, opened, ahead = epoch.run, self.open_pass, epoch.journal.ahead
@@ -209,7 +272,8 @@ class Fetcher:
         if len(ahead.skipped) + len(step.skipped) > run.options.max_skipped:
             require_few(ahead.skipped + step.skipped, run.options.max_skipped, ahead.epoch)
         if run.control.rank == 0 or not run.in_lockstep:
-            log_skipped(run.logger, [each for each in step.skipped if self._opener.once.first(each)])
+            for each in filter(self._opener.once.first, step.skipped):
+                run.logger.warning(f"epochwise: skipped {each}")
         is_free = run.control.ranks > 1 and not run.in_lockstep
         epoch.journal.record(StepTaken(step, opened.spec.repeats, opened.cursor.sampler_state, is_free))
         epoch.counts.hits += step.batch.hits
@@ -228,13 +292,15 @@ class Fetcher:
 
     def _end_pass(self, epoch: Fetching) -> None:
         opened, current = self.open_pass, epoch.journal.ahead.current
-        cursor, config = opened.cursor, opened.config
+        cursor, split = opened.cursor, opened.config.split
+        if opened.was_cut and cursor.iterator is not None:
+            _require_spent(cursor.iterator)
         sizes: dict[int, int] = {}
-        if config.uneven == "drop" and config.ranks > 1 and not cursor.dealt:
+        if split.uneven == "drop" and split.ranks > 1 and not cursor.dealt:
             epoch.counts.dropped += opened.lockstep.unused_records()
             if not epoch.length:  # With a fixed length, another rank's stream may be endless.
                 epoch.counts.dropped += cursor.records_left(opened.batches)
-        elif config.uneven == "free" and config.ranks > 1:
+        elif split.uneven == "free" and split.ranks > 1:
             epoch.own_shard_sizes = cursor.shard_sizes(current.shards)
         else:
             sizes = cursor.shard_sizes(current.shards)
@@ -252,6 +318,18 @@ def _refuse_accelerate(data: Any, *, dealt: bool) -> None:
             "epochwise deals the records to the ranks, but Accelerate has split this loader already. Leave the loader "
             "out of accelerator.prepare(...), and give that only the model and the optimizer."
         )
+
+
+def _require_spent(iterator: Iterator[object]) -> None:
+    """Check that an iterator which has gone on into another epoch was right to do so, as it cannot start again."""
+    try:
+        next(iter(iterator))
+    except Exception:  # Some sources fail when they are read past their end.
+        return
+    raise EpochwiseError(
+        f"An iterator goes on where the epoch before has left it, so this epoch held only the rest of a pass. But "
+        f"{brief(iterator)} starts again when it is iterated. To begin each epoch afresh, pass restart=lambda: data."
+    )
 
 
 def _spent_error(iterator: object) -> EpochwiseError:

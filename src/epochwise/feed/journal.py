@@ -8,7 +8,7 @@ import copy
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from epochwise.order.position import PassPosition, Position
+from epochwise.order.position import PassPosition, Position, Seeding
 from epochwise.order.steps import Step
 
 
@@ -23,9 +23,11 @@ class Progress:
 @dataclass(frozen=True)
 class PassBegan:
     start: PassPosition
+    seeding: Seeding | None = None
 
     def apply(self, position: Position) -> None:
         position.current = copy.deepcopy(self.start)
+        position.seeding = self.seeding or position.seeding
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,25 @@
 """One open pass over the data, and the checks that it is the same pass on all ranks and after a resume."""
 
+import functools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from epochwise.feed.sameness import Sameness
+from epochwise.feed.sameness import compare_items, mark_of_items
 from epochwise.loading.reader import BatchReader
 from epochwise.loading.stall import Activity
 from epochwise.order.position import Facts
+from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import Lockstep, order_differs
-from epochwise.sources.survey import Survey
 from epochwise.utils.messages import EpochwiseError, Once, warn
+
+_EPOCH = "epoch's number"
+
+
+class SourceChanged(EpochwiseError):
+    """A pass that is resumed does not begin with the records that it had begun with."""
 
 
 @dataclass
@@ -62,51 +69,54 @@ class PassSummary:
     """What the ranks compare when the epoch ends. Unlike the pass, it holds no data."""
 
     facts: Facts
-    sameness: Sameness | None  # if ranks share the source
     workers: int
     starts_workers: bool  # whether each pass starts new worker processes
-    survey: Survey | None = None
+    is_shared: bool  # whether all ranks have read it from one source, and from the same start
+    # If presharded ranks are to compare their records, a number that stands for what this rank's dataset holds.
+    holding: int | None
+    marks: list[int] = field(default_factory=list)  # as in `Cursor`
 
 
 class Pass:
     def __init__(self, batches: TimedBatches, control: ControlGroup, *, syncs_each_step: bool, is_own: bool) -> None:
         """`is_own` says that this rank saved the starting position itself, while it was not in lockstep."""
         self.batches = batches
-        self.spec = batches.reader.spec
+        spec = self.spec = batches.reader.spec
         cursor = self.cursor = batches.reader.cursor
         config = self.config = cursor.config
-        self.source_facts = self.spec.source.facts(config)
+        split = config.split
+        self.source_facts = spec.source.facts(config)
         self.layout_facts = cursor.layout_facts()
-        facts = self.source_facts | self.layout_facts | cursor.shared_facts()
-        facts |= self.spec.source.settings() | {"drop_last": config.drop_last, "repeats": self.spec.repeats}
-        sameness = Sameness(self.spec, config, control, batches.once) if config.deal and control.ranks > 1 else None
-        starts_workers = self.spec.workers > 0 and not self.spec.threads and not batches.reader.workers.lasting
-        self.summary = PassSummary(facts, sameness, self.spec.workers, starts_workers)
         self.has_steps = config.start.begun
-        control = ControlGroup() if config.uneven == "free" else control
+        self.was_cut = False  # whether an epoch has begun in its middle, because its iterator cannot start again
+        epoch: Facts = {_EPOCH: config.order.epoch}
+        facts = self.source_facts | self.layout_facts | cursor.shared_facts() | spec.source.settings() | epoch
+        facts |= {"drop_last": spec.source.drop_last, "repeats": spec.repeats}
+        control = ControlGroup() if split.uneven == "free" else control
         fingerprint = cursor.replayed[1] if cursor.replayed else 0
-        everyone = control.exchange((facts, fingerprint, cursor.layout.batch_size))
-        if config.deal:
+        everyone = control.exchange((facts if split.deal else epoch, fingerprint, cursor.layout.batch_size))
+        if split.seeded:
             compare_ranks([each[0] for each in everyone], control)
-        if sameness is not None:
-            sameness.before_loading()
         if config.start.begun:
             self._require_position(is_own=is_own)
-            if is_own:  # Each rank resumes at a different item, so their items cannot be compared.
-                self.summary.sameness = None
-            self._check_resume(fingerprint if config.shared else sum(each[1] for each in everyone))
+            self._check_resume(fingerprint if split.shared else sum(each[1] for each in everyone))
         elif config.start.source:
             self._check_new_pass()
+        starts_workers = spec.workers > 0 and not spec.threads and not batches.reader.workers.lasting
+        # Ranks that each resume at an item of their own cannot compare their items.
+        is_shared = split.deal and not (is_own and config.start.begun)
+        self.summary = PassSummary(facts, spec.workers, starts_workers, is_shared, None)
         slots = max(each[2] for each in everyone) if cursor.has_origins else 0
         self.lockstep = Lockstep(
-            batches, control, config.uneven, config.record_seed, cursor.dealt, slots, fingerprint, syncs_each_step
+            batches, control, split.uneven, config.record_seed, cursor.dealt, slots, fingerprint, syncs_each_step
         )
 
-    def prime(self) -> None:
-        """Load the first batches, and see whether the ranks' items are alike before a step runs."""
-        self.lockstep.prime()
-        if self.summary.sameness is not None and self.lockstep.control.ranks > 1:
-            self.lockstep.compares = not self.summary.sameness.at_first_step(self.cursor.survey)
+    def compare_data(self, control: ControlGroup) -> int | None:
+        """Look at data that is new to the ranks. Returns what its passes have as `PassSummary.holding`."""
+        watched = functools.partial(TimedBatches, once=self.batches.once, activity=self.batches.activity)
+        if self.config.split.deal and control.ranks > 1:
+            compare_items(self.spec, self.config, control, watched)
+        return mark_of_items(self.spec, self.config, watched) if self.config.split.presharded else None
 
     def go_on_with(self, activity: Activity, control: ControlGroup, *, syncs_each_step: bool) -> None:
         """Carry the open pass into another epoch, which may belong to another run."""
@@ -120,7 +130,7 @@ class Pass:
         counts.wait_microseconds += int(self.batches.seconds * 1e6)
         self.cursor.dropped = 0
         self.batches.seconds = 0.0
-        self.summary.survey = self.cursor.survey
+        self.summary.marks = [derive(self.summary.holding or 0, mark) for mark in self.cursor.marks]
 
     def _check_new_pass(self) -> None:
         saved = self.config.start.source
@@ -131,7 +141,7 @@ class Pass:
             warn(f"{change} Training goes on with the new data.")
 
     def _require_position(self, *, is_own: bool) -> None:
-        if self.config.uneven == "free" and self.config.ranks > 1 and not self.cursor.dealt and not is_own:
+        if self.config.split.uneven == "free" and self.config.split.ranks > 1 and not self.cursor.dealt and not is_own:
             raise EpochwiseError(
                 "With uneven='free', ranks that read data of their own have no common position, so this pass "
                 "cannot go on from its middle. Resume from a checkpoint at the end of an epoch."
@@ -149,10 +159,10 @@ class Pass:
         if replayed is not None and (replayed[0], fingerprint) != (start.taken, start.fingerprint):
             before = f"the fingerprint {start.fingerprint:#x}"
             found = f"the fingerprint {fingerprint:#x}"
-            if config.shared:
+            if config.split.shared:
                 before = f"{start.taken} records with {before}"
                 found = f"{replayed[0]} records with {found}"
-            raise EpochwiseError(
+            raise SourceChanged(
                 f"The source has changed since the checkpoint: the pass had begun with {before}, and now begins with "
                 f"{found}. A source must be repeatable to resume in mid-epoch. Restore it, or resume from a "
                 "checkpoint at the end of an epoch."
@@ -166,6 +176,11 @@ def compare_ranks(facts: list[Facts], control: ControlGroup) -> None:
         if not odd_ones:
             continue
         found = f"the {name} is {values[0]} on the one and {values[odd_ones[0]]} on the other"
+        if name == _EPOCH:
+            raise EpochwiseError(
+                f"All ranks must give set_epoch the same number, but {control.name([0])} and {control.name(odd_ones)} "
+                f"do not: {found}. Call it alike on every rank, or leave it to epochwise."
+            )
         if name in ("batch size", "global batch size", "number of workers", "drop_last", "repeats"):
             raise EpochwiseError(
                 f"All ranks must cut their steps alike, but {control.name([0])} and {control.name(odd_ones)} do not: "
@@ -177,3 +192,12 @@ def compare_ranks(facts: list[Facts], control: ControlGroup) -> None:
 def _change(saved: Facts, now: Facts) -> str | None:
     name = next((name for name in saved if saved[name] != now.get(name)), None)
     return name and f"The {name} has changed since the checkpoint: it was {saved[name]}, and now it is {now.get(name)}."
+
+
+def require_few(skipped: list[str], most: int, epoch: int) -> None:
+    if len(skipped) > most:
+        listed = "".join(f"\n  {each}" for each in skipped)
+        raise EpochwiseError(
+            f"max_skipped={most} records may fail to load in an epoch, but {len(skipped)} have in epoch {epoch}. Mend "
+            f"or remove them, or raise max_skipped. check(..., load=True) lists all bad records.{listed}"
+        )

@@ -1,10 +1,11 @@
 """What the ranks tell each other when an epoch ends, and the report that they make of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypedDict
 
 from epochwise.feed.passes import EpochCounts, PassSummary, compare_ranks
 from epochwise.feed.run import Role, Run
+from epochwise.feed.sameness import require_different
 from epochwise.order.position import PassPosition
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
@@ -35,16 +36,19 @@ class EpochReported:
 
 
 def compare_passes(own: PassSummary | None, position: PassPosition, control: ControlGroup, *, whole: bool) -> None:
-    """Check that ranks which share a source have read the same pass. In lockstep, each step was checked already."""
-    everyone = control.exchange(None if own is None or own.sameness is None else (own.facts, position))
-    passes = [each for each in everyone if each is not None]
-    if own is None or own.sameness is None or len(passes) < len(everyone):
+    """Check that ranks which share a source have read the same pass, and that presharded ones have not."""
+    is_compared = own is not None and (own.is_shared or own.holding is not None)
+    everyone = control.exchange((own.facts, position.fingerprint, own.marks) if own and is_compared else None)
+    if own is None or None in everyone:
         return
-    compare_ranks([facts for facts, _ in passes], control)
-    closed = all(theirs.done for _, theirs in passes)
-    augmented = replace(own.sameness, control=control).at_end(own.survey, closed=closed)
-    odd_ones = [rank for rank, (_, theirs) in enumerate(passes) if theirs.fingerprint != passes[0][1].fingerprint]
-    if whole and odd_ones and not augmented:
+    facts, fingerprints, marks = zip(*everyone)
+    if not own.is_shared:
+        require_different(marks, control)
+        return
+    compare_ranks(list(facts), control)
+    count = min(map(len, marks))
+    views = [(whole and fingerprint, first[:count]) for fingerprint, first in zip(fingerprints, marks)]
+    if odd_ones := [rank for rank, view in enumerate(views) if view != views[0]]:
         raise order_differs(control, odd_ones, "in this pass")
 
 

@@ -20,7 +20,7 @@ from epochwise.order.seeds import derive
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.in_step import StepChannel
 from epochwise.ranks.roll_call import members_of
-from epochwise.sources.protocol import PassConfig
+from epochwise.sources.protocol import PassConfig, Split
 from epochwise.step.buffers import no_buffer_broadcast, share_buffers
 from epochwise.step.effects import Effects
 from epochwise.step.running import Setting
@@ -52,20 +52,12 @@ def ranks_of(options: Options) -> list[int]:
 
 
 def pass_config(options: Options, position: Position, uneven: str) -> PassConfig:
-    members, seed = ranks_of(options), position.seed or 0
-    return PassConfig(
-        seed=derive(seed, position.run) if position.run else seed,
-        start=position.current,
-        rank=members.index(dist.get_rank()) if len(members) > 1 else 0,
-        ranks=len(members),
-        deal=options.deals,
-        seeded=options.seeds_order,
-        uneven=uneven,
-        key=options.key,
-        shard_sizes=position.shard_sizes,
-        rank_seeds=position.rank_seeds,
-        seeds_by_names=position.seeds_by_names,
-        skips=options.max_skipped > 0,
+    members, seed, start = ranks_of(options), position.seed or 0, position.current
+    rank = members.index(dist.get_rank()) if len(members) > 1 else 0
+    split = Split(rank, len(members), options.deals, uneven, options.seeds_order)
+    seed = derive(seed, position.run) if position.run else seed
+    return PassConfig(start, split, options.key, options.max_skipped > 0, position.shard_sizes).with_seeds(
+        seed, position.seeding.offset or 0
     )
 
 

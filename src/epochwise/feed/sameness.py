@@ -1,135 +1,155 @@
-"""Checks that ranks which share a source do hold the same data, where the fingerprints of the steps cannot tell."""
+"""What the ranks compare about their data beyond the fingerprint of each step.
 
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+Ranks that share a source must hold the same records, and presharded ranks must not.
+"""
 
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.loading.pool import WorkerPool
+from epochwise.loading.reader import BatchReader
+from epochwise.order.position import PassPosition
+from epochwise.order.seeds import Seeds, derive
+from epochwise.order.steps import Batch
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
-from epochwise.sources.own_order import may_have_own_order
-from epochwise.sources.protocol import PassConfig
-from epochwise.sources.spec import LoaderSpec
-from epochwise.sources.survey import Survey, Verdict, differing, judge
-from epochwise.sources.tasks import Task
-from epochwise.utils.messages import EpochwiseError, Once, warn
+from epochwise.sources.protocol import Identify, PassConfig, Source, Split
+from epochwise.sources.samplers import samplers_of
+from epochwise.sources.spec import LoaderSpec, uses_processes
+from epochwise.utils.events import emit
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.tensors import plain
+from epochwise.utils.walk import map_leaves
 
-T = TypeVar("T")
+ALL_SHARED = (*Seeds._fields, "shuffle")
 
+_FEWEST_MARKS = 4  # Fewer records may be equal by chance.
 
-class OwnOrder:
-    """Decides, once for each loader, whether presharded ranks each shuffle with a seed of their own."""
-
-    def __init__(self) -> None:
-        self._data: Any = self  # a placeholder that is no loader, so that the first loader counts as new
-        self._allowed = True
-
-    def settle(self, spec: LoaderSpec, config: PassConfig, control: ControlGroup, *, together: bool) -> PassConfig:
-        """Return `config` with the decision in it.
-
-        Deciding is a collective, so it needs all ranks to begin this pass `together`. Otherwise the last decision
-        stands.
-        """
-        if config.seeds_by_names or config.deal or config.ranks == 1 or not (config.seeded and config.rank_seeds):
-            return config
-        if together and any(control.exchange(spec.data is not self._data)):
-            self._allowed = may_have_own_order(spec.data, spec.source, config, control.exchange)
-            self._data = spec.data
-        return replace(config, rank_seeds=self._allowed)
+Watched = Callable[[BatchReader], Iterator[Batch]]  # It reads a reader's batches, and reports a stall.
 
 
-@dataclass
-class Sameness:
-    """Compares the ranks' data. Every method is a collective. The object holds no batch, so it may outlive its pass."""
+@dataclass(frozen=True)
+class RanksHaveRead:
+    """Presharded ranks have read data whose order the user's code makes. Each has a number for its first records."""
 
-    spec: LoaderSpec
-    config: PassConfig
-    control: ControlGroup
-    once: Once
+    marks: Sequence[Sequence[int]]
 
-    def before_loading(self) -> None:
-        """Compare what a map-style dataset holds. Only if that differs are a few records loaded."""
-        is_new = self.once.first(f"holdings of {id(self.spec.data)} {self.spec.source.length}")
-        everyone = self._from_all(self.spec.source.holdings() if is_new else None)
-        if not everyone or (len({each.state for each in everyone}) == 1 and everyone[0].state is not None):
-            return
-        surveys, verdict = self._probe()
-        lists = {each.records for each in everyone}
-        if verdict is Verdict.DIFFERENT or (verdict is Verdict.UNKNOWN and len(lists) > 1 and not self.config.key):
-            raise self._error(surveys)
-        if verdict is Verdict.UNKNOWN and lists == {None}:
-            self._doubt()
 
-    def at_first_step(self, own: Survey | None) -> bool:
-        """Raise if the ranks' first items are different data.
+def generator_marks(spec: LoaderSpec) -> list[int]:
+    """For each field of `Seeds`, a number that is equal on ranks whose stock loaders would draw alike from it."""
+    in_workers = uses_processes(spec.data) and not spec.source.separable
+    holders = [spec.data] if in_workers else samplers_of(spec.data)
+    own = (each for holder in holders if isinstance(each := getattr(holder, "generator", None), torch.Generator))
+    seed = derive(next(own, torch.default_generator).initial_seed())
+    if in_workers:  # A loader seeds all generators of its workers from torch's.
+        return [seed] * len(Seeds._fields)
+    return [derive(Fingerprinter().text(state)) for state in (random.getstate(), np.random.get_state())] + [seed]
 
-        Return whether they differ in what may be augmentation.
-        """
-        surveys = self._from_all(own)
-        if not surveys:
-            return False
-        verdict, odd = judge(surveys, strict=self._strict), differing(surveys)
-        excused = self.spec.source.probe(self.config) is not None and verdict is not Verdict.UNKNOWN
-        if verdict is Verdict.DIFFERENT or (odd and self._strict and not excused):
-            raise self._error(surveys)
-        return bool(odd)
 
-    def at_end(self, own: Survey | None, *, closed: bool) -> bool:
-        """Like `at_first_step`, for the whole pass. If the pass is `closed`, its first items may be loaded again."""
-        surveys = self._from_all(own)
-        if not surveys:
-            return False
-        verdict, odd = judge(surveys, strict=self._strict), differing(surveys)
-        if verdict is Verdict.DIFFERENT:
-            raise self._error(surveys)
-        if verdict is not Verdict.SAME and odd and closed and self.once.first(f"probed {self._name}"):
-            verdict = Verdict.DIFFERENT if self._probe()[1] is Verdict.DIFFERENT else verdict
-        if verdict is Verdict.DIFFERENT or (verdict is Verdict.UNKNOWN and odd and self._strict):
-            raise self._error(surveys)
-        if verdict is Verdict.UNKNOWN:
-            self._doubt()
-        return bool(odd)
+def seeded_alike(everyone: Sequence[Sequence[int]]) -> tuple[str, ...]:
+    """The names of the generators that the script has seeded alike, given each rank's `generator_marks`."""
+    return tuple(name for name, marks in zip(Seeds._fields, zip(*everyone)) if len(set(marks)) == 1)
 
-    @property
-    def _strict(self) -> bool:
-        # Its records are compared before any transform, so augmentation cannot explain a difference.
-        return self.spec.source.separable
 
-    @property
-    def _name(self) -> str:
-        dataset = self.spec.source.dataset
-        return type(self.spec.data if dataset is None else dataset).__name__
+def with_rank_seeds(spec: LoaderSpec, config: PassConfig, shared: Sequence[str]) -> PassConfig:
+    """The pass of a presharded rank.
 
-    def _probe(self) -> tuple[list[Survey], Verdict]:
-        """Load a few items twice. A worker does it if the loader has any, as the dataset may not be safe to fork."""
-        reader = self.spec.source.probe(self.config)
-        pool = WorkerPool()
-        own = None
-        spec = replace(self.spec, workers=min(self.spec.workers, 1))
-        try:
-            if reader is not None:
-                (result,) = pool.acquire(spec, self.config).run(iter([Task(reader=reader)]))
-                own = result.surveys
-        finally:
-            pool.close()
-        everyone = self._from_all(own or None)
-        # A record that fails to load is reported when the epoch reaches it.
-        if not everyone or not all(each[0].count for each in everyone):
-            return [], Verdict.UNKNOWN
-        surveys, repeats = ([each[turn] for each in everyone] for turn in range(2))
-        return surveys, judge(surveys, repeats, strict=self._strict and not self.spec.source.hides_records)
+    The user's code may shuffle all records and then take its rank's part, or it may draw from them at random. The first
+    needs one seed on all ranks and the second a seed for each, so it gets what the script has chosen for that
+    generator. epochwise's own shuffles split nothing, so each rank has a seed of its own for them.
+    """
+    if _has_distributed_sampler(spec):
+        return config
+    return config.with_own_seeds(but=shared if spec.source.users_order or "shuffle" in shared else ())
 
-    def _from_all(self, own: T | None) -> list[T]:
-        """Every rank's value, or nothing if any rank has none."""
-        values = [each for each in self.control.exchange(own) if each is not None]
-        return values if len(values) == self.control.ranks else []
 
-    def _error(self, surveys: list[Survey]) -> EpochwiseError:
-        odd_ones = [rank for rank, each in enumerate(surveys) if differing([surveys[0], each])]
-        return order_differs(self.control, odd_ones or [1], f"(in the items of {self._name})")
+def compare_items(spec: LoaderSpec, config: PassConfig, control: ControlGroup, watched: Watched) -> None:
+    """Load a few records twice on each rank, under the same seeds, and raise unless they all come out the same.
 
-    def _doubt(self) -> None:
-        warn(
-            f"It cannot be seen whether {self._name} gives every rank the same items. If it splits itself by rank or "
-            "shuffles without a seed, each epoch loses records: pass presharded=True, or seed it. If not, let its "
-            "items hold an id, or pass key= to say what identifies one."
-        )
+    It is for a map-style dataset that does not show its records, as it may have been split by rank or ignore the index.
+    This is a collective.
+    """
+    sample = spec.source.sample()
+    everyone = control.exchange([] if sample is None else _load(spec, sample, config.key, watched, times=2))
+    name = type(spec.data if spec.source.dataset is None else spec.source.dataset).__name__
+    for by_rank in zip(*(zip(*turns) for turns in everyone)):
+        if any(None in turns for turns in by_rank):  # A record that fails is reported when the epoch reaches it.
+            continue
+        if any(first != second for first, second in by_rank):
+            raise EpochwiseError(
+                f"Ranks must be able to compare their records, but one index of {name} gives two different items under "
+                "the same seeds. If it hands out the items of a queue, give each rank its own part and pass "
+                "presharded=True. If it augments without a seed, pass key=, a function that returns what identifies an "
+                "item, such as its id or label."
+            )
+        if odd_ones := [rank for rank, turns in enumerate(by_rank) if turns != by_rank[0]]:
+            raise order_differs(control, odd_ones, f"(in the items of {name})")
+
+
+def mark_of_items(spec: LoaderSpec, config: PassConfig, watched: Watched) -> int | None:
+    """What sets this presharded rank's marks apart, as equal indices say nothing. None if it is not to be compared."""
+    if not spec.source.users_order or config.split.uneven == "free" or _has_distributed_sampler(spec):
+        return None
+    sample = spec.source.sample()
+    return 0 if sample is None else derive(repr(_load(spec, sample, config.key, watched, times=1)))
+
+
+def require_different(marks: Sequence[Sequence[int]], control: ControlGroup) -> None:
+    """Raise if two presharded ranks have begun their pass with the same records, in the same order."""
+    count = min((len(each) for each in marks if len(each) >= _FEWEST_MARKS), default=0)
+    firsts: dict[tuple[int, ...], int] = {}
+    for rank, own in enumerate(marks):
+        start = tuple(own[:count])
+        if len(start) == count and len(set(start)) > 1 and (other := firsts.setdefault(start, rank)) != rank:
+            raise EpochwiseError(
+                f"With presharded=True each rank must have records of its own, but {control.name([other, rank])} have "
+                f"had the same first {count}. If your data draws them at random, seed each rank differently, as with "
+                "monai.utils.set_determinism(seed + rank). If it is not split by rank, drop presharded=True."
+            )
+    emit(RanksHaveRead(marks))
+
+
+def _has_distributed_sampler(spec: LoaderSpec) -> bool:
+    return any(isinstance(each, DistributedSampler) for each in samplers_of(spec.data))
+
+
+def _load(spec: LoaderSpec, sample: Source, key: Identify | None, watched: Watched, times: int) -> list[list[object]]:
+    """A checksum of each item of the sample, under seeds that are the same each time and on every rank.
+
+    A worker loads them if the loader has any, as the dataset may not be safe to fork once it has loaded.
+    """
+    options = spec.options and spec.options | {"persistent_workers": True, "pin_memory": False}
+    workers = min(spec.workers, 1)
+    spec = LoaderSpec(
+        spec.data, sample, True, functools.partial(_checksum, key), workers, spec.threads, options=options
+    )
+    config = PassConfig(PassPosition(1), Split(seeded=True), key, skips=True).with_seeds(0)
+    turns: list[list[object]] = []
+    with contextlib.closing(WorkerPool()) as pool:
+        for _ in range(times):
+            turns.append([batch.data for batch in watched(BatchReader(spec, config, pool))])
+            pool.release()
+    return turns
+
+
+def _checksum(key: Identify | None, items: Sequence[object]) -> int:
+    """A `collate_fn` for a batch of one item."""
+    item = items[0] if key is None else key(items[0])
+    return derive(Fingerprinter(reads_devices=True).text(map_leaves(item, _rounded)))
+
+
+def _rounded(value: object) -> object:
+    """An image as its shape and its mean magnitude, because machines may differ in the last digits of its voxels."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided:
+        value = value if value.is_meta else plain(value).float().numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
+        return f"{value.shape} {np.abs(np.nan_to_num(value)).mean(dtype=np.float64):.5g}"
+    return value

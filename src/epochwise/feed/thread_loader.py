@@ -1,6 +1,7 @@
 """`ThreadLoader`: a `DataLoader` whose workers are threads."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class ThreadLoader(ThreadedLoader):
         *,
         sampler: Any = None,
         batch_sampler: Any = None,
-        collate_fn: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[..., object] | None = None,
         drop_last: bool = False,
         pin_memory: bool = False,
         generator: torch.Generator | None = None,
@@ -96,6 +97,7 @@ class ThreadLoader(ThreadedLoader):
         warn_if_undealt(self.dataset)
         told = epoch_set_on(self.dataset)
         seed = torch.initial_seed() if self.generator is None else self.generator.initial_seed()
-        config = PassConfig(seed, PassPosition(self._passes if told is None else told), set_epochs=False)
+        config = PassConfig(PassPosition(self._passes if told is None else told)).with_seeds(seed)
+        config = replace(config, order=replace(config.order, sets_epoch=False))
         spec = self._opener.spec(self, config)
         yield from (batch.data for batch in self._opener.read(spec, config) if batch.loaded)

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from epochwise.order.position import OwnProgress, PassPosition, Position
+from epochwise.order.position import OwnProgress, PassPosition, Position, Seeding
+from epochwise.order.seeds import Seeds
 from epochwise.order.shards import ShardProgress
 
-FORMAT = 3
+FORMAT = 4
 
 
 def write_position(position: Position) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def write_position(position: Position) -> dict[str, Any]:
     own = None
     if position.own is not None and not position.epoch_done:
         own = vars(position.own) | {"common": write_position(position.own.common)}
-    return {"format": FORMAT, **vars(position), **copies, "own": own}
+    return {"format": FORMAT, **vars(position), **copies, "own": own, "seeding": dict(vars(position.seeding))}
 
 
 def read_position(stored: Mapping[str, Any]) -> Position:
@@ -30,6 +31,7 @@ def read_position(stored: Mapping[str, Any]) -> Position:
         shards = ShardProgress.from_plain(fields["current"]["shards"])
         fields["current"] = PassPosition(**{**fields["current"], "shards": shards})
         fields["skipped"] = list(fields["skipped"])
+        fields["seeding"] = Seeding(**fields["seeding"])
         if own := fields["own"]:
             fields["own"] = OwnProgress(own["rank"], own["ranks"], read_position(own["common"]))
         return Position(**fields)
@@ -43,8 +45,24 @@ def upgrade_position(stored: Mapping[str, Any]) -> dict[str, Any]:
                 f"This checkpoint's position has format {version}, but this epochwise reads up to format "
                 f"{FORMAT}. Upgrade epochwise."
             )
-        gained = {"skipped": [], "own": None, "rank_seeds": version > 1, "seeds_by_names": version < 3}
-        return {**gained, **stored, "format": FORMAT}
+        if version == FORMAT:
+            return dict(stored)
+        fields = {"skipped": [], "own": None, **stored, "format": FORMAT}
+        rank_seeds, by_names = fields.pop("rank_seeds", version > 1), fields.pop("seeds_by_names", version < 3)
+        shared = _shared_seeds(fields["current"], rank_seeds=rank_seeds, by_names=by_names)
+        # These formats numbered the passes without regard to the user's `set_epoch`.
+        return fields | {"seeding": {"shared": shared, "offset": 0, "shift": None}}
+
+
+def _shared_seeds(current: Mapping[str, Any], *, rank_seeds: bool, by_names: bool) -> tuple[str, ...] | None:
+    """What presharded ranks shared a seed for, or None if the position does not say.
+
+    In format 1 they shared all seeds. In format 2 names in the data's code decided, and in format 3 trial reads, which
+    were not made for shards. Neither stored the outcome.
+    """
+    if not rank_seeds:
+        return (*Seeds._fields, "shuffle")
+    return () if not by_names and current["source"].get("kind of source") in ("sharded", "sharded in lanes") else None
 
 
 @contextlib.contextmanager

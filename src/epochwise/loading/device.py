@@ -14,7 +14,7 @@ from monai.data import CacheDataset, Dataset, PersistentDataset
 from epochwise.cache.dataset import own_copy
 from epochwise.cache.keys.code import describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
-from epochwise.cache.keys.drift import Watch
+from epochwise.cache.keys.drift import Drift
 from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.sources.indexed import is_plain, load_of
@@ -170,7 +170,7 @@ def _deterministic_start(flat: list[Leaf]) -> tuple[int, str]:
         try:
             if not is_deterministic(leaf):
                 break
-            texts.append(describe_transform((leaf.transform, leaf.lazy, leaf.context), Watch())[0])
+            texts.append(describe_transform((leaf.transform, leaf.lazy, leaf.context), Drift())[0])
         except Undescribable:
             break
     end = safe_cut(flat, len(texts))

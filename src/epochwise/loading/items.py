@@ -69,11 +69,6 @@ class ItemLoader:
             fetch = self.load.for_stacking
         return [self._item(key, index, seeds[index], fetch) for index, key in enumerate(keys)]
 
-    def one_by_one(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> list[Any]:
-        fetch = self.load.__getitem__
-        with self.seeder.active():
-            return [self._item(key, index, derive(seed, *places[index]), fetch) for index, key in enumerate(keys)]
-
     def guarded(self, index: int, fetch: Callable[[object], T], key: object) -> T | Skipped:
         """The item, or a `Skipped` if it fails to load and may be skipped."""
         try:

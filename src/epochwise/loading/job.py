@@ -3,19 +3,18 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from monai.data import set_track_meta
 
 from epochwise.cache.store.handle import counts
-from epochwise.loading.assembly import Assembler
+from epochwise.loading.collation import Collator
 from epochwise.loading.device import DeviceStage
-from epochwise.loading.heap import WorkerHeap
 from epochwise.loading.items import ItemLoader
 from epochwise.order.steps import Place
-from epochwise.sources.epochs import datasets_with_epochs
+from epochwise.sources.epochs import datasets_with_epochs, set_epoch
 from epochwise.sources.load import Loadable
+from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import Collated, Fetched, Items, Result, Task, Whereabouts
 from epochwise.utils.messages import collecting
@@ -25,18 +24,17 @@ from epochwise.utils.walk import replaced
 class Job:
     """Runs tasks. It holds all that a worker needs, and is copied to it once. Readers see it as a `ReaderJob`."""
 
-    def __init__(
-        self, spec: LoaderSpec, load: Loadable, context: object, stage: DeviceStage | None, *, skips: bool
-    ) -> None:
+    def __init__(self, spec: LoaderSpec, config: PassConfig, load: Loadable, stage: DeviceStage | None) -> None:
         collates_late = stage is not None or spec.source.collates_late
-        self.loader = ItemLoader(spec, load, skips=skips, collates_late=collates_late)
-        self.assembler = Assembler(spec, skips=skips, collates_late=collates_late)
+        self.loader = ItemLoader(spec, load, skips=config.skips, collates_late=collates_late)
+        self.collator = Collator(spec.collate, batched=spec.batched, is_late=collates_late)
         self.dataset = spec.source.dataset
-        self.context = context
+        self.context = spec.source.for_workers(config)
+        # Threads always need seeds, because their copies of a transform would all draw the same numbers.
+        self.seeds_records = (config.split.seeded or spec.threads) and not spec.source.ready_made
         self.stage = stage  # If there is a stage, the training process finishes the records and collates them.
         self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
-        self.heap: WorkerHeap | None = None  # Only a worker process has one.
         self._epoch = spec.epoch
 
     @property
@@ -52,7 +50,7 @@ class Job:
         return self.loader.whereabouts
 
     def for_thread(self) -> "Job":
-        return replaced(self, loader=self.loader.for_thread(), assembler=copy.copy(self.assembler))
+        return replaced(self, loader=self.loader.for_thread(), collator=copy.copy(self.collator))
 
     def run(self, task: Task) -> Result:
         if not self.in_thread:
@@ -68,35 +66,30 @@ class Job:
         except Exception as error:
             result = Result(error=error)
         hits, misses = counts.hits - hits, counts.misses - misses
-        if self.heap is not None:
-            self.heap.after_task(hits, misses)
         if hits or misses:
             result.fetched = replace(result.fetched, hits=hits, misses=misses)
         result.notes = notes
         return result
 
-    def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Items | Collated:
+    def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> Items | Collated:
         if self.stage is not None:
-            self.stage.seeder = None if seed is None else self.loader.seeder
+            self.stage.seeder = self.loader.seeder if self.seeds_records else None
         if not keys:
             return Collated()
-        if seed is None:
+        if not self.seeds_records:
             return self.assemble(self.loader.for_batch(keys, places, None))
         with self.loader.seeder.active():
             return self.assemble(self.loader.for_batch(keys, places, seed))
 
-    def items(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> list[Any]:
-        return self.loader.one_by_one(keys, places, seed)
-
-    def assemble(self, items: list[Any]) -> Items | Collated:
-        return self.assembler.assemble(items)
+    def assemble(self, items: Sequence[object]) -> Items | Collated:
+        return self.collator.assemble(items)
 
     def _result(self, task: Task) -> Result:
         # A persistent worker's copy of the dataset has not been told the new epoch.
         if task.epoch not in (None, self._epoch):
             self._epoch = task.epoch
             for dataset in datasets_with_epochs(self.load):
-                dataset.set_epoch(task.epoch)
+                set_epoch(dataset, task.epoch)
         if task.keys is not None:
             return Result(Fetched(self.fetch(task.keys, task.places, task.seed)))
         if task.reader is not None:

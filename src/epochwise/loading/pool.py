@@ -21,7 +21,6 @@ from epochwise.loading.pinning import PinnedBuffers
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.loading.threads import ThreadWorkers
 from epochwise.loading.workers import Workers
-from epochwise.sources.epochs import datasets_with_epochs
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
@@ -69,7 +68,7 @@ class WorkerPool:
             self._close()
 
     def _new_workers(self, spec: LoaderSpec, config: PassConfig) -> Workers:
-        source, count = spec.source, min(spec.workers, spec.source.most_workers(config))
+        source, count = spec.source, min(spec.workers, spec.source.most_workers(config.split))
         load, stage = source.load, None
         opaque = not source.separable
         if (count or self.memory) and targets_accelerator(source.dataset if opaque else load):
@@ -87,17 +86,17 @@ class WorkerPool:
                 stage = None
         if spec.threads and any(differs(each.track_meta) for each in reachable(load) if type(each) is CachedTransform):
             count = 0  # The cached part changes MONAI's flag while it runs, and all threads share that flag.
-        job = Job(spec, load, source.for_workers(config), stage, skips=config.skips)
+        job = Job(spec, config, load, stage)
         if count == 0 or spec.threads or (job.pins and source.collates_late):  # The training process collates.
-            job.assembler.buffers = PinnedBuffers() if job.pins else self._buffers
+            job.collator.buffers = PinnedBuffers() if job.pins else self._buffers
         if count == 0:
             return Workers(job)
         if spec.threads:
             # Threads cannot each have a `get_worker_info()`, by which an opaque dataset would split itself.
             return ThreadWorkers(job, 1 if opaque else count, spec.options["prefetch_factor"] or 1)
         options = dict(spec.options)
-        if config.seeded:  # The workers' base seed must not be drawn from the training process's generator.
-            options["generator"] = torch.Generator().manual_seed(config.order_seed)
+        if config.split.seeded:  # The workers' base seed must not be drawn from the training process's generator.
+            options["generator"] = torch.Generator().manual_seed(config.order.seed)
         return ProcessWorkers(job, count, options)
 
 
@@ -119,9 +118,8 @@ def _version(spec: LoaderSpec) -> list[object]:
     """A value that changes when the records or transforms differ from those that the workers were started with."""
     source = spec.source
     version: list[object] = [source.version()]
-    if spec.epoch is None and datasets_with_epochs(source.load):
-        # The user calls `set_epoch`, which misses the workers' copies. A new object forces a restart.
-        version.append(object())
+    if spec.has_changed:
+        version.append(object())  # A new object forces a restart.
     for thing in reachable(source.load):
         if isinstance(thing, SmartCacheDataset):
             version.append(object())  # Its cache rotates in the training process only, so the workers must restart.

@@ -18,7 +18,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from epochwise.formats.codec import Unstorable, decode, encode
-from epochwise.loading.heap import WorkerHeap
 from epochwise.loading.job import Job
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.parcels import Parcel
@@ -172,14 +171,13 @@ def _start_worker(worker: int) -> None:
     remote = info.dataset
     remote.lifeline.hold()
     if remote.buffer_channel is not None:
-        remote.job.assembler.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
+        remote.job.collator.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
     if _STACK_SIGNAL is not None:
         faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
     slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
     slots[0] = os.getpid()
     remote.job.loader.whereabouts = Whereabouts(slots[1:])
-    remote.job.assembler.transforms_are_copies = remote.copied
-    remote.job.heap = WorkerHeap()
+    remote.job.collator.transforms_are_copies = remote.copied
     _show_dataset(remote.job.dataset)
     if remote.users_init is not None:
         remote.users_init(worker)

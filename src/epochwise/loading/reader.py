@@ -3,43 +3,46 @@
 import contextlib
 import functools
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
-from epochwise.loading.ahead import map_ahead
+from epochwise.cache.pipeline import targets_accelerator
 from epochwise.loading.pinning import pinned
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place, shallow_copy
-from epochwise.sources.protocol import PassConfig
+from epochwise.sources.load import Loadable
+from epochwise.sources.protocol import PassConfig, Source
 from epochwise.sources.spec import LoaderSpec
-from epochwise.sources.tasks import Collated, Delivery, Fetched, Items, RecordFailed, Result, Task
-from epochwise.utils.messages import warn
+from epochwise.sources.tasks import Arrival, Collated, Fetched, Items, RecordFailed, Result, Task, load_error
+from epochwise.utils.messages import brief, warn
 
 
 class BatchReader:
     def __init__(self, spec: LoaderSpec, config: PassConfig, pool: WorkerPool) -> None:
         self.spec = spec
-        self.config = spec.configure(config)
+        self.config = config
         if spec.workers and not spec.threads:
-            self.config = replace(self.config, map_ahead=functools.partial(map_ahead, spec, config))
+            order = replace(config.order, map_ahead=functools.partial(_map_ahead, spec, config))
+            self.config = replace(config, order=order)
         self.workers = pool.acquire(spec, self.config)
         self.last_result_at = 0.0
         self._memory = pool.memory
         self._keys_known = [0] * self.workers.count  # how many keys of entries on the device each worker has been told
         self._received = 0
-        if spec.options and not config.seeded and not isinstance(self.workers, ProcessWorkers):
+        if spec.options and not config.split.seeded and not isinstance(self.workers, ProcessWorkers):
             # Draw a base seed as a `DataLoader` would, so that the sampler gives the same order as in a stock loader.
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=spec.options["generator"])
         self.cursor = spec.source.open(self.config, self.workers.count)
 
     def batches(self) -> Generator[Batch, None, None]:
         done = self.config.start.repeats
-        for delivery in self.cursor.deliveries(self.results):
-            batch = self._batch_of(delivery)
+        for arrival in self.cursor.arrivals(self.results):
+            batch = self._batch_of(arrival)
             for left in range(self.spec.repeats - done - 1, 0, -1):
                 yield replace(batch, data=shallow_copy(batch.data), repeats_left=left, hits=0, misses=0, failures={})
             yield batch
@@ -60,17 +63,17 @@ class BatchReader:
         who, stack = self.workers.describe(worker, stack_of)
         return f"{who} is {doing}.\n{stack}"
 
-    def _batch_of(self, delivery: Delivery) -> Batch:
-        fetched = delivery.fetched
+    def _batch_of(self, arrival: Arrival) -> Batch:
+        fetched = arrival.fetched
         try:
             collated = self._collated(fetched.content, fetched.places)
         except RecordFailed as failed:
-            raise failed.named(delivery.name) from failed.__cause__
-        if delivery.when_collated is not None:
-            delivery.when_collated()
+            raise failed.named(arrival.name) from failed.__cause__
+        if arrival.when_collated is not None:
+            arrival.when_collated()
         # A worker knows why a record failed, and the cursor knows which it is.
         failures = {
-            index: f"{delivery.name(index).rstrip(',')}: {why}"
+            index: f"{arrival.name(index).rstrip(',')}: {why}"
             for index, why in collated.failures.items()
             if fetched.own_items is None or index < fetched.own_items
         }
@@ -78,7 +81,7 @@ class BatchReader:
         rows, places = collated.rows, fetched.places
         if (slots := fetched.slots) is not None:  # Holes count as slots, so that ranks can be put in one order.
             by_slot = dict(zip(slots, places))
-            places = [by_slot.get(slot, ()) for slot in range(self.config.batch_size)]
+            places = [by_slot.get(slot, ()) for slot in range(self.spec.source.batch_size)]
             rows = [slots[row] for row in rows]
             failures = {slots[index]: text for index, text in failures.items()}
         return Batch(
@@ -104,13 +107,13 @@ class BatchReader:
             return Collated()
         job, items = self.workers.job, list(content.values)
         loader = job.loader
-        with loader.seeder.active() if self.config.seeds_records else contextlib.nullcontext():
+        with loader.seeder.active() if job.seeds_records else contextlib.nullcontext():
             if job.stage is not None:
                 finish = functools.partial(job.stage.finish, seeder=loader.seeder, memory=self._memory)
                 items = [loader.guarded(index, finish, item) for index, item in enumerate(items)]
-            elif self.config.seeds_records:  # Seed the generators, because `collate_fn` may draw from them.
+            elif job.seeds_records:  # Seed the generators, because `collate_fn` may draw from them.
                 loader.seeder.seed(derive(self.config.record_seed, "collate", *places[0]))
-            collated = job.assembler.collate(items)
+            collated = job.collator.collate(items)
         return pinned(collated) if job.pins else collated
 
     def _with_news(self, tasks: Iterable[Task]) -> Iterator[Task]:
@@ -128,3 +131,38 @@ def _own_records(fetched: Fetched, rows: Sequence[int], failures: int) -> int:
         return fetched.records
     present = len(set(rows))
     return present if fetched.own_items is None else min(present, fetched.own_items - failures)
+
+
+def _map_ahead(
+    spec: LoaderSpec, config: PassConfig, load: Loadable, keys: Iterable[object]
+) -> Iterator[tuple[object, object]]:
+    """Yield each key with `load[key]`, loaded by temporary workers that have the loader's number and options.
+
+    It serves a scan that must load to know its keys, as that of a patch dataset must.
+    """
+    if targets_accelerator(load):
+        yield from ((key, load[key]) for key in keys)
+        return
+    options = spec.options | {"persistent_workers": False, "prefetch_factor": 1, "pin_memory": False}
+    source = Source(load=load, dataset=spec.source.dataset)
+    own = replace(spec, source=source, batched=False, collate=None, options=options)
+    pool, sent = WorkerPool(), deque[object]()
+
+    def tasks() -> Iterator[Task]:
+        for key in keys:
+            sent.append(key)
+            yield Task([key], [(0,)])
+
+    try:
+        # The load seeds itself, by the seed in each key.
+        for result in pool.acquire(own, replace(config, skips=False)).run(tasks()):
+            for note in result.notes:
+                warn(note)
+            if isinstance(result.error, RecordFailed):
+                raise load_error(f"the image {brief(sent[0])}", result.error.__cause__ or result.error)
+            if result.error is not None:
+                raise result.error
+            assert isinstance(result.fetched.content, Collated)  # Nothing is left to do on a device.
+            yield sent.popleft(), result.fetched.content.data
+    finally:
+        pool.close()

@@ -11,9 +11,7 @@ from monai.data import MetaTensor, list_data_collate
 
 from epochwise.cache.crops.deferred import Deferred, computed, holder_of
 from epochwise.loading.buffers import Buffers
-from epochwise.loading.headers import Header, put_back, take_arrays
 from epochwise.utils.batches import outside_worker
-from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import leaves_of
 
@@ -25,7 +23,7 @@ Path = tuple[Any, ...]
 def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: list[Any]) -> tuple[Any, Sequence[int]]:
     """The batch, and the item that each of its samples comes from. Without `buffers`, the function stacks."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
-    stacker = _Stacker(buffers, takes_headers=collate is list_data_collate)
+    stacker = _Stacker(buffers)
     samples = [each for item in items for each in item] if splices else items
     if _has_large(samples[:1], len(samples)) or any(type(each) is list or _has_deferred(each) for each in samples):
         samples = stacker.with_stand_ins(samples, ())
@@ -37,17 +35,13 @@ def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: 
         for key in path:
             holder, last = holder[last], key
         holder[last] = with_meta(stack, holder[last])
-        if stacker.headers.get(path):
-            put_back(stacker.headers[path], holder[last])
         batch = batch if path else holder[0]
     return batch, [row for row, item in enumerate(items) for _ in item] if splices else range(len(items))
 
 
 class _Stacker:
-    def __init__(self, buffers: Buffers | None, *, takes_headers: bool) -> None:
+    def __init__(self, buffers: Buffers | None) -> None:
         self._buffers = buffers
-        self._takes_headers = takes_headers
-        self.headers: dict[Path, Header] = {}
         self.stacks: dict[Path, torch.Tensor] = {}
 
     def with_stand_ins(self, column: list[Any], path: Path) -> list[Any]:
@@ -72,11 +66,7 @@ class _Stacker:
             return list(map(_computed, column))
         self.stacks[path] = stack
         voxel = stack.new_zeros([1] * (stack.ndim - 1))
-        stand_ins: list[Any] = [with_meta(voxel, each) for each in holders]
-        have_headers = all(type(each) is MetaTensor and type(each.meta) is dict for each in stand_ins)
-        if self._takes_headers and have_headers and is_on("header_stacks"):
-            self.headers[path] = take_arrays(stand_ins)
-        return stand_ins
+        return [with_meta(voxel, each) for each in holders]
 
     def _stack(self, volumes: list[Any]) -> torch.Tensor | None:
         tensors = [plain(holder_of(each)) for each in volumes]

@@ -3,10 +3,10 @@
 import copy
 import logging
 import queue
-import re
 import threading
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from types import FunctionType
 
@@ -14,18 +14,23 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
-from epochwise.loading.items import TRACK_META_RACE
 from epochwise.loading.job import Job
 from epochwise.loading.workers import StackOf, Workers, run_here
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.tasks import Result, Task, Whereabouts
-from epochwise.utils.code import mentions
+from epochwise.utils.events import emit
 from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import reachable
 
 _SHARED_MODULES = ("threading", "_thread", "queue", "_queue", "multiprocessing", "_io")
-_FLAG = re.compile("^set_track_meta$")
+
+
+@dataclass(frozen=True)
+class ThreadsStarting:
+    """Threads are about to run this load beside the training step."""
+
+    load: Loadable
 
 
 class ThreadWorkers(Workers):
@@ -94,9 +99,7 @@ def _work(
 
 def _private_jobs(job: Job, count: int) -> list[Job]:
     jobs = [job.for_thread()]
-    if any(mentions(thing, _FLAG) for thing in reachable(job.load)):
-        warn(TRACK_META_RACE)
-        count = 1
+    emit(ThreadsStarting(job.load))
     # With a device stage, the training process runs transforms too, so even one thread needs a copy.
     if count > 1 or job.stage is not None:
         try:
@@ -113,7 +116,7 @@ def _private_jobs(job: Job, count: int) -> list[Job]:
 def _private_job(job: Job) -> Job:
     twin = job.for_thread()
     twin.loader.load, twin.stage = copy.deepcopy((job.load, job.stage), _shared_parts(job.load))
-    twin.assembler.transforms_are_copies = True
+    twin.collator.transforms_are_copies = True
     return twin
 
 

@@ -316,7 +316,7 @@ def _step_count(feed: DataFeed, uneven: str) -> int | None:
     with collecting([]):  # Drop any warnings, because the first pass gives them again.
         steps, exact = spec_of(feed.fetcher.data, config, lambda load: load).steps(config)
     steps = steps if exact else None
-    if config.shared or uneven == "free":
+    if config.split.shared or uneven == "free":
         return steps
     everyone = feed.meet().exchange(steps)
     known = [each for each in everyone if each is not None]

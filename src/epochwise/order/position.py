@@ -24,10 +24,22 @@ class PassPosition:
     layout: Facts = field(default_factory=dict)
     sampler_state: str | None = None  # the state of the sampler's generator, if epochwise did not seed it
     shards: ShardProgress = field(default_factory=ShardProgress)
+    users_epoch: int | None = None  # what the user has given to `set_epoch` of the sampler or the iterable
+    order_number: int | None = None  # what the order is seeded with, if the user's `set_epoch` has chosen that
 
     @property
     def begun(self) -> bool:
         return self.steps > 0 or self.repeats > 0
+
+
+@dataclass(frozen=True)
+class Seeding:
+    """What a job has seen of how its script seeds the data. Each field is set once, and is None until then."""
+
+    # What presharded ranks share a seed for: fields of `Seeds`, and "shuffle" for the shuffles of epochwise itself.
+    shared: tuple[str, ...] | None = None
+    offset: int | None = None  # from a pass's number to its epoch, as the user's `set_epoch` began to count
+    shift: int | None = None  # from the number that the user gives a `DistributedSampler` to that of the order
 
 
 @dataclass(frozen=True)
@@ -53,10 +65,7 @@ class Position:
     records: int = 0
     fillers: int = 0
     skipped: list[str] = field(default_factory=list)  # this epoch's records that failed to load
-    # Whether presharded ranks may each shuffle with a seed of their own. In format 1, they all shared one seed.
-    rank_seeds: bool = True
-    # Up to format 2, all presharded ranks shared one seed if the dataset's code named the rank or the world size.
-    seeds_by_names: bool = False
+    seeding: Seeding = Seeding()
     own: OwnProgress | None = None
     shard_sizes: dict[int, int] = field(default_factory=dict)  # learned from the last whole pass
     current: PassPosition = field(default_factory=PassPosition)

@@ -35,7 +35,7 @@ class Batch:
     records: int = 0  # this rank's real records, without padding
     rows: Sequence[int] = ()  # For each sample in `data`, the slot of its record.
     places: Sequence[Place] = ()  # For each slot, the place of its record, or `()` if it has none.
-    unclear: bool = False  # whether the arrays in `data` disagree on the number of samples
+    unclear: bool = False  # whether `data` contradicts the count of `rows`, so that no weight may rest on it
     taken: int = 0  # `taken`, `fingerprint` and `origins` say how the step moves the position
     fingerprint: int = 0  # of the pass up to and including this step
     origins: Sequence[Origin] = ()

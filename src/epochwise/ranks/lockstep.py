@@ -60,8 +60,8 @@ def order_differs(control: ControlGroup, odd_ones: list[int], where: str) -> Epo
         f"Every rank must see the same records in the same order, but the order differs between {control.name([0])} "
         f"and {control.name(odd_ones)} {where}. If you split the data between ranks yourself (partition_dataset, a "
         "slice by rank), drop that split: epochwise deals the records. To keep it, pass presharded=True. Otherwise "
-        "sort directory listings and seed shuffles, or, where only paths differ by machine, pass key= to say what "
-        "identifies a record."
+        "sort directory listings and seed shuffles, or, where only paths or unseeded augmentations differ, pass key= "
+        "to say what identifies a record."
     )
 
 
@@ -75,7 +75,6 @@ class Lockstep:
     origin_slots: int
     fingerprint: int  # the latest one, which a rank that has run out of data keeps sending
     syncs_each_step: bool
-    compares: bool = True  # False if the records hold random augmentation. Then only the length of the pass must match.
 
     def __post_init__(self) -> None:
         self._ahead: deque[_Slot] = deque()
@@ -210,7 +209,7 @@ class Lockstep:
             raise order_differs(self.control, odd_ones, f"in step {self._number + 1} of the pass")
 
     def _odd_ones(self, statuses: list[_Status]) -> list[int]:
-        views = [(each.state == _State.ENDED, self.compares and each.fingerprint) for each in statuses]
+        views = [(each.state == _State.ENDED, each.fingerprint) for each in statuses]
         return [rank for rank, view in enumerate(views) if view != views[0]] if self.dealt else []
 
     def _is_wrong(self, statuses: list[_Status]) -> bool:

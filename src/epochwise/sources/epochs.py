@@ -1,77 +1,146 @@
-"""`set_epoch` on map-style datasets."""
+"""`set_epoch` on datasets and samplers: epochwise calls it, unless it has heard the user do so.
 
-import dis
-from types import CodeType
-from typing import Any
+To hear the calls, the method is wrapped in its class, where it does what it did. A wrapper on the object itself would
+go along into copies and pickles of it.
+"""
 
-from torch.utils.data import IterableDataset
+import functools
+import operator
+import weakref
+from dataclasses import dataclass, replace
+from types import FunctionType
 
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from epochwise.order.position import Position
+from epochwise.utils.messages import Once, is_collecting
 from epochwise.utils.walk import defines, reachable
 
 
-def datasets_with_epochs(root: object) -> list[Any]:
+@dataclass
+class _Calls:
+    """The calls of `set_epoch` on one object."""
+
+    by_user: int = 0  # how many the user has made
+    number: int | None = None  # of the user's latest call, if that had a whole number
+    stands: bool = False  # whether epochwise has made none since
+
+
+_calls: dict[int, _Calls] = {}  # by the id of each object that epochwise listens to
+
+
+def set_epoch(thing: object, number: int) -> None:
+    """Call the method if there is one, unless the user has just done so."""
+    calls, method = _calls.get(id(thing), _Calls()), getattr(thing, "set_epoch", None)
+    if callable(method) and not (calls.stands and calls.number in (number, None)):
+        with Once().filtering():
+            method(number)
+
+
+def datasets_with_epochs(root: object) -> list[object]:
     """The map-style datasets that have `set_epoch`. Only the outermost count, as a wrapper passes the call on."""
-    found: list[Any] = []
-    inner: set[int] = set()
-    for thing in reachable(root):
-        map_style = defines(thing, "__getitem__") and not isinstance(thing, IterableDataset)
-        if map_style and callable(getattr(type(thing), "set_epoch", None)) and id(thing) not in inner:
-            found.append(thing)
-            inner.update(map(id, reachable(thing)))
+    return [each[0] for each in _families(root)]
+
+
+class EpochNumbers:
+    """Numbers the passes of one engine or loader, as its user does."""
+
+    def __init__(self) -> None:
+        # For each object's id: the object, and how many calls the user had made when it was first seen here.
+        self._known: dict[int, tuple[object, int]] = {}
+        self._datasets: list[list[object]] = []  # each map-style one, followed by those inside it
+        self._orderers: list[object] = []  # the samplers and iterables, whose epoch decides the order
+
+    def listen_to(self, data: object, samplers: list[object]) -> None:
+        dataset = getattr(data, "dataset", data if isinstance(data, IterableDataset) else None)
+        self._datasets = _families(dataset)
+        inner = reachable(dataset, lambda each: not isinstance(each, IterableDataset))
+        iterables = [each for each in inner if isinstance(each, IterableDataset)]
+        self._orderers = [each for each in (*samplers, data, *iterables) if defines(each, "set_epoch")]
+        things = [*self._orderers, *(each for family in self._datasets for each in family)]
+        self._known = {id(each): self._known.get(id(each)) or (each, _listen(each).by_user) for each in things}
+
+    def number(self, position: Position, *, is_an_epoch: bool) -> Position:
+        """The position with the user's numbers for the pass that begins. One that is resumed keeps those that it had.
+
+        The first number says where the count of passes starts. After that, a `DistributedSampler`'s number chooses the
+        order, as it does without epochwise. Other seeds go on counting, as a generator would go on drawing.
+        """
+        start, seeding = position.current, position.seeding
+        if start.begun:
+            return position
+        if seeding.offset is None:
+            heard = (_calls.get(key, _Calls()) for key in self._known)
+            first = next((each.number for each in heard if each.stands and each.number is not None), start.number)
+            seeding = replace(seeding, offset=first - start.number)
+        told = next(filter(self._is_told, self._orderers), None) if is_an_epoch else None
+        number, order_number = None if told is None else _calls[id(told)].number, None
+        if number is not None and isinstance(told, DistributedSampler):
+            shift = start.number + (seeding.offset or 0) - number if seeding.shift is None else seeding.shift
+            seeding, order_number = replace(seeding, shift=shift), number + shift
+        return replace(position, seeding=seeding, current=replace(start, users_epoch=number, order_number=order_number))
+
+    def tell_datasets(self, position: Position) -> int | None:
+        """Call `set_epoch` on the map-style datasets that the user leaves alone, and return the number, if any."""
+        number = position.current.number + (position.seeding.offset or 0)
+        untold = [family[0] for family in self._datasets if not any(map(self._is_told, family))]
+        for dataset in untold:
+            set_epoch(dataset, number)
+        return number if untold else None
+
+    @property
+    def user_tells_datasets(self) -> bool:
+        return any(self._is_told(each) for family in self._datasets for each in family)
+
+    def _is_told(self, thing: object) -> bool:
+        return _calls.get(id(thing), _Calls()).by_user > self._known[id(thing)][1]
+
+
+def _families(root: object) -> list[list[object]]:
+    found: list[list[object]] = []
+    for thing in filter(_has_epochs, reachable(root)):
+        if not any(thing is each for family in found for each in family):
+            found.append(list(filter(_has_epochs, reachable(thing))))
     return found
 
 
-class SetEpoch:
-    """Calls `set_epoch`, unless the user's own code is seen to do so.
-
-    The user's call shows as a change in one of the integer attributes that `set_epoch` sets. Each call by epochwise
-    shows which attributes those are. Before the first call, they are taken to be those that the method's code assigns.
-    """
-
-    def __init__(self) -> None:
-        # For each dataset's id, the attributes that its `set_epoch` sets, with the values that they were left at.
-        self._left_at: dict[int, dict[tuple[int, str], int]] = {}
-        self._users_own = False
-
-    def notice_users_calls(self, data: object) -> list[Any]:
-        """Check whether the user has called `set_epoch`, and return the datasets that have that method."""
-        datasets = datasets_with_epochs(getattr(data, "dataset", data if isinstance(data, IterableDataset) else None))
-        left_at = {}
-        for each in datasets:
-            now = _numbers(each)
-            assigned = {place: now[place] for place in _assigned(each) if place in now}
-            left_at[id(each)] = self._left_at.get(id(each), assigned)
-            self._users_own |= any(now.get(place, number) != number for place, number in left_at[id(each)].items())
-        self._left_at = left_at
-        return datasets
-
-    def call(self, data: object, number: int) -> int | None:
-        """Call `set_epoch(number)` and return `number`. Returns None if the user calls it, or if no dataset has it."""
-        datasets = self.notice_users_calls(data)
-        if self._users_own or not datasets:
-            return None
-        for each in datasets:
-            before = _numbers(each)
-            each.set_epoch(number)
-            self._left_at[id(each)] = {
-                place: now
-                for place, now in _numbers(each).items()
-                if place in self._left_at[id(each)] or (now == number and now != before.get(place))
-            }
-        return number
+def _has_epochs(thing: object) -> bool:
+    return defines(thing, "set_epoch") and defines(thing, "__getitem__") and not isinstance(thing, IterableDataset)
 
 
-def _numbers(dataset: object) -> dict[tuple[int, str], int]:
-    """Each whole number that the dataset or something inside it holds, by its holder's id and its name."""
-    numbers = {}
-    for thing in reachable(dataset):
-        attributes = getattr(thing, "__dict__", None)
-        if isinstance(attributes, dict):
-            numbers.update({(id(thing), name): value for name, value in attributes.items() if type(value) is int})
-    return numbers
+def _listen(thing: object) -> _Calls:
+    owner = next(base for base in type(thing).__mro__ if "set_epoch" in vars(base))
+    method = vars(owner)["set_epoch"]
+    if not isinstance(method, FunctionType) or not type(thing).__weakrefoffset__:
+        return _Calls()
+    if not hasattr(method, "epochwise_wraps"):
+        setattr(owner, "set_epoch", _heard(method))  # noqa: B010
+    if id(thing) not in _calls:
+        weakref.finalize(thing, _calls.pop, id(thing))
+        # This sampler shows a call that came before anybody listened.
+        earlier = thing.epoch if isinstance(thing, DistributedSampler) and "epoch" in vars(thing) else 0
+        _calls[id(thing)] = _Calls(0, _whole_number(earlier), stands=bool(earlier))
+    return _calls[id(thing)]
 
 
-def _assigned(dataset: Any) -> list[tuple[int, str]]:
-    code = getattr(dataset.set_epoch, "__code__", None)
-    instructions = dis.get_instructions(code) if isinstance(code, CodeType) else ()
-    return [(id(dataset), each.argval) for each in instructions if each.opname == "STORE_ATTR"]
+def _heard(method: FunctionType) -> object:
+    @functools.wraps(method)
+    def set_epoch(self: object, *args: object, **kwargs: object) -> object:
+        result = method(self, *args, **kwargs)
+        if (calls := _calls.get(id(self))) is not None:
+            # While epochwise loads, it collects warnings. A call from there is its own, or the data's as it iterates.
+            calls.stands = not is_collecting()
+            if calls.stands:
+                calls.by_user += 1
+                calls.number = _whole_number(next(iter((*args, *kwargs.values())), None))
+        return result
+
+    vars(set_epoch)["epochwise_wraps"] = method
+    return set_epoch
+
+
+def _whole_number(value: object) -> int | None:
+    try:
+        return operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        return None

@@ -4,7 +4,7 @@ import bisect
 import numbers
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +14,23 @@ from torch.utils.data import Dataset as TorchDataset
 
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.sources.load import Load
+from epochwise.utils.walk import inherits, length_of
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 _DEEPEST = 100
 _rewritten: dict[int, dict[tuple[str, str], str]] = {}
 
+Finder = Callable[[int], object]  # from an index to something cheap and stable that stands for the record
 
-def inherits(thing: object, base: type, *methods: str) -> bool:
-    """Whether `thing` is a `base` that has not overridden these methods."""
-    return isinstance(thing, base) and all(
-        getattr(type(thing), name, None) is getattr(base, name, None) and name not in vars(thing) for name in methods
-    )
+
+class Records(NamedTuple):
+    """What a map-style dataset shows of its records without loading one."""
+
+    find: Callable[[object], object] | None
+    hidden: int  # Its length, if for some or all records `find` can show nothing but an index. Otherwise 0.
+    # If the dataset's own code may write into records: from (key, text after loading) to the record's text before.
+    # The notes last as long as the dataset does.
+    rewritten: dict[tuple[str, str], str] | None
 
 
 def is_plain(dataset: object) -> bool:
@@ -45,13 +51,24 @@ def load_of(data: Any) -> Load:
     return load_of(data.data).then(data.transform) if is_plain(data) else Load(data)
 
 
-def record_finder(dataset: object) -> Callable[[Any], object] | None:
-    """A function from an index to something cheap and stable that stands for the record, if there is one."""
-    find = _finder(dataset)
-    return find and (lambda index: find(index) if type(index) is int or isinstance(index, numbers.Integral) else index)
+def records_in(dataset: object) -> Records:
+    finder = _finder(dataset)
+    parts = [(_finder(part), _is_users_own(part)) for part in _parts_of(dataset)]
+    is_shown = finder is not None and all(shows for shows, _ in parts)
+    rewritten = None
+    if any(shows and is_own for shows, is_own in parts):
+        if id(dataset) not in _rewritten:
+            weakref.finalize(dataset, _rewritten.pop, id(dataset))
+        rewritten = _rewritten.setdefault(id(dataset), {})
+
+    def find(index: object) -> object:
+        assert finder is not None
+        return finder(int(index)) if type(index) is int or isinstance(index, numbers.Integral) else index
+
+    return Records(find if finder else None, 0 if is_shown else length_of(dataset) or 0, rewritten)
 
 
-def _finder(dataset: Any) -> Callable[[Any], object] | None:
+def _finder(dataset: Any) -> Finder | None:
     if isinstance(dataset, _IN_MEMORY):
         return dataset.__getitem__
     if isinstance(dataset, Subset):
@@ -82,7 +99,7 @@ def _leads_back(dataset: object) -> bool:
     return True
 
 
-def _concatenated(dataset: ConcatDataset) -> Callable[[Any], object]:
+def _concatenated(dataset: ConcatDataset) -> Finder:
     finders = [_finder(part) or int for part in dataset.datasets]
     starts = [0, *dataset.cumulative_sizes]
 
@@ -93,33 +110,15 @@ def _concatenated(dataset: ConcatDataset) -> Callable[[Any], object]:
     return find
 
 
-def parts_of(dataset: Any) -> list[Any]:
+def _parts_of(dataset: Any) -> list[object]:
     """The datasets at the bottom of the wrappers that are known here."""
     if isinstance(dataset, Subset | ArrayDataset):
-        return parts_of(dataset.dataset)
+        return _parts_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset | StackDataset | ZipDataset):
         parts = dataset.data if isinstance(dataset, ZipDataset) else dataset.datasets
         inner = parts.values() if isinstance(parts, dict) else parts
-        return [each for part in inner for each in parts_of(part)]
-    return parts_of(dataset.data) if is_plain(dataset) else [dataset]
-
-
-def hides_records(dataset: object) -> bool:
-    """Whether two datasets like this may give different items although `record_finder` shows the same records."""
-    finders = (_finder(dataset), *map(_finder, parts_of(dataset)))
-    return None in finders or any(_is_users_own(part) for part in parts_of(dataset))
-
-
-def rewritten_records(dataset: object) -> dict[tuple[str, str], str] | None:
-    """The notes of what records were before the dataset's own code wrote into them, or None if it has no such code.
-
-    The notes last as long as the dataset does.
-    """
-    if not any(_is_users_own(part) and _finder(part) for part in parts_of(dataset)):
-        return None
-    if id(dataset) not in _rewritten:
-        weakref.finalize(dataset, _rewritten.pop, id(dataset))
-    return _rewritten.setdefault(id(dataset), {})
+        return [each for part in inner for each in _parts_of(part)]
+    return _parts_of(dataset.data) if is_plain(dataset) else [dataset]
 
 
 def _is_users_own(dataset: object) -> bool:

@@ -1,6 +1,7 @@
 """Adapters for iterable datasets. One whose loading methods are overridden stays opaque."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,28 +11,26 @@ from monai.transforms import Compose, RandomizableTrait
 
 from epochwise.cache.pipeline import chain
 from epochwise.order.seeds import derive
-from epochwise.sources.indexed import inherits
 from epochwise.sources.load import Load, Loadable, as_load
 from epochwise.sources.opaque import Opaque
-from epochwise.sources.protocol import PassConfig, Source
-from epochwise.sources.scanned import Scanned
-from epochwise.sources.scans import length_of, scan_of, shuffled
+from epochwise.sources.protocol import Order, Serve, Source
+from epochwise.sources.scanned import Scanned, scan_of, shuffled
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.stream import Stream, source_of_stream
-from epochwise.utils.walk import replaced
+from epochwise.utils.walk import inherits, length_of, replaced
 
 
-def source_of_iterable(dataset: object, serve: Callable[[Any], Loadable]) -> Source:
+def source_of_iterable(dataset: Loadable, serve: Serve) -> Source:
     """The source for an iterable dataset. `serve` adds the cache to any load that the scan has to run itself."""
     source = _adapt(dataset, serve)
     if source is None:
-        return Opaque(Load(), dataset, length=length_of(dataset))
+        return Opaque(load=Load(), dataset=dataset, length=length_of(dataset), users_order=True)
     # Workers get their keys from the training process, so the source need not survive pickling.
     bare = {name: None for name in ("source", "data", "iters", "src") if name in vars(dataset)}
     return replace(source, dataset=replaced(dataset, **bare))
 
 
-def _adapt(dataset: Any, serve: Callable[[Any], Loadable]) -> Source | None:
+def _adapt(dataset: Any, serve: Serve) -> Source | None:
     def inner(data: object) -> Scanned:
         source = _adapt(data, serve)
         return source if isinstance(source, Scanned) else scan_of(data)
@@ -52,7 +51,7 @@ def _adapt(dataset: Any, serve: Callable[[Any], Loadable]) -> Source | None:
     return None
 
 
-def _transformed(source: Scanned, transform: Callable[[Any], object] | None) -> Scanned:
+def _transformed(source: Scanned, transform: Callable[[object], object] | None) -> Scanned:
     if transform is not None and not isinstance(transform, Compose):
         # MONAI's iterables map a transform over the items of a list, so the same is done here.
         transform = chain(transform, map_items=True)
@@ -63,10 +62,10 @@ def _repeated(source: Scanned, times: int) -> Scanned:
     if times == 1:
         return source
 
-    def scan(config: PassConfig, seed: int) -> Iterator[object]:
+    def scan(order: Order) -> Iterator[object]:
         for turn in range(times) if times >= 0 else itertools.count():
             empty = True
-            for key in source.scan(config, derive(seed, turn)):
+            for key in source.scan(replace(order, seeds=order.seeds.derived(turn))):
                 empty = False
                 yield key
             if empty:
@@ -82,7 +81,7 @@ def _csv(dataset: CSVIterableDataset) -> Scanned:
     reopenable = all(isinstance(each, str) for each in given)
     files = paths if reopenable and all(isinstance(path, str) for path in paths) else given
 
-    def scan(config: PassConfig, seed: int) -> Iterator[object]:
+    def scan(order: Order) -> Iterator[object]:
         reader = replaced(dataset)
         reader.reset(files)
         try:
@@ -91,7 +90,7 @@ def _csv(dataset: CSVIterableDataset) -> Scanned:
             if reopenable:
                 reader.close()
 
-    return Scanned(Load(), scan=scan, iterator=next((each for each in given if isinstance(each, Iterator)), None))
+    return Scanned(load=Load(), scan=scan, iterator=next((each for each in given if isinstance(each, Iterator)), None))
 
 
 @dataclass
@@ -107,7 +106,7 @@ class Patch:
 class _FinishPatch(RandomizableTrait):
     """Applies the patch transform. It is marked as random, so that the cache holds the images and not each patch."""
 
-    transform: Callable[[Any], object] | None
+    transform: Callable[[object], object] | None
 
     def __call__(self, patch: Patch) -> object:
         result = patch.patch if self.transform is None else self.transform(patch.patch)
@@ -119,7 +118,7 @@ class _Cutter:
     """`cutter[key, seed]` is that image's patches."""
 
     load: Loadable
-    cut: Callable[[Any], Iterable[object]]
+    cut: Callable[[object], Iterable[object]]
 
     def __getitem__(self, task: tuple[object, int]) -> list[object]:
         seeder = RecordSeeder((self.load, self.cut))
@@ -128,15 +127,16 @@ class _Cutter:
             return list(self.cut(self.load[task[0]]))
 
 
-def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Loadable]) -> Scanned:
+def _patches(dataset: Any, images: Scanned, serve: Serve) -> Scanned:
     """A scan over patches. It must load every image, because only that shows how many patches the image has."""
     grid = isinstance(dataset, GridPatchDataset)
     cutter = _Cutter(serve(images.load), dataset.patch_iter if grid else dataset.patch_func)
 
-    def scan(config: PassConfig, seed: int) -> Iterator[Patch]:
-        numbered = enumerate(images.scan(config, seed))
-        tasks = ((key, derive(seed, "image", position)) for position, key in numbered)
-        for (key, _), pieces in config.map_ahead(cutter, tasks):
+    def scan(order: Order) -> Iterator[Patch]:
+        numbered = enumerate(images.scan(order))
+        tasks = ((key, derive(order.seed, "image", position)) for position, key in numbered)
+        cut: Iterable[Any] = order.map_ahead(cutter, tasks) if order.map_ahead else ((x, cutter[x]) for x in tasks)
+        for (key, _), pieces in cut:
             if not grid and len(pieces) != dataset.samples_per_image:
                 raise ValueError(
                     f"patch_func must return samples_per_image={dataset.samples_per_image} patches, got {len(pieces)}."
@@ -147,11 +147,10 @@ def _patches(dataset: Any, images: Scanned, serve: Callable[[Any], Loadable]) ->
                 yield Patch((image, index), patch, tuple(rest[:1]) if grid and dataset.with_coordinates else ())
 
     return Scanned(
-        Load(None, _FinishPatch(dataset.patch_transform)),
+        load=Load(None, _FinishPatch(dataset.patch_transform)),
         length=None if grid else length_of(dataset),
         scan=scan,
-        record=lambda patch: patch.origin,
+        record=operator.attrgetter("origin"),
         iterator=images.iterator,
         users_order=images.users_order,
-        loads_to_scan=True,
     )

@@ -16,14 +16,14 @@ from itertools import count, islice, repeat
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress
 from epochwise.order.shuffle import buffered
-from epochwise.sources.protocol import Cursor, PassConfig
+from epochwise.sources.protocol import Cursor, PassConfig, Split
 from epochwise.sources.shard_reading import Expected
 from epochwise.sources.sharded import ShardCursor, Sharded, fetch_records, read_shard, shares
 from epochwise.sources.tasks import Fetched, Items, Reader, ReaderJob, Result
 from epochwise.utils.messages import EpochwiseError
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Laned(Sharded):
     lanes: int = 1
 
@@ -32,15 +32,15 @@ class Laned(Sharded):
     dealt_first = True
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
-        if config.drop_last or config.uneven == "drop":
+        if self.drop_last or config.split.uneven == "drop":
             raise EpochwiseError(
                 "With lanes, many steps near the end of a pass may be short, so none can be dropped. Leave out "
                 "drop_last and uneven='drop'."
             )
         return _LaneCursor(self, config, workers)
 
-    def most_workers(self, config: PassConfig) -> int:
-        ranks = config.ranks if config.deal else 1
+    def most_workers(self, split: Split) -> int:
+        ranks = split.ranks if split.deal else 1
         if self.lanes % ranks:
             fitting = ", ".join(str(each) for each in range(1, self.lanes + 1) if self.lanes % each == 0)
             raise EpochwiseError(
@@ -51,8 +51,8 @@ class Laned(Sharded):
     def facts(self, config: PassConfig) -> dict[str, object]:
         return super().facts(config) | self.settings() | {"number of lanes": self.lanes}
 
-    def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
-        return super().steps(config, workers)[0], False
+    def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
+        return super().steps(split, workers)[0], False
 
 
 class _LaneCursor(ShardCursor):
@@ -60,32 +60,30 @@ class _LaneCursor(ShardCursor):
 
     def __init__(self, source: Laned, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
-        self._rank, self._ranks = (config.rank, config.ranks) if config.deal else (0, 1)
+        self._rank, self._ranks = (config.split.rank, config.split.ranks) if config.split.deal else (0, 1)
 
     def layout_facts(self) -> dict[str, object]:
         return Cursor.layout_facts(self)
 
     def shared_facts(self) -> dict[str, object]:
-        return {"global batch size": self._ranks * self.config.batch_size}
+        return {"global batch size": self._ranks * self.source.batch_size}
 
     def readers(self) -> Sequence[Reader]:
-        config, lanes = self.config, self.source.lanes
-        shards = [
-            each for (each,) in shares(self.source, config.shard_sizes, ShardProgress(), config.order_seed, lanes, 1)
-        ]
+        config, lanes, seed = self.config, self.source.lanes, self.config.order.seed
+        shards = [each for (each,) in shares(self.source, config.shard_sizes, ShardProgress(), seed, lanes, 1)]
         hosted = range(self._rank, lanes, self._ranks)
-        start = config.start.taken if config.shared else config.start.steps * config.batch_size
+        start = config.start.taken if config.split.shared else config.start.steps * self.source.batch_size
         # Copy the progress, because the original changes as steps run.
         progress = ShardProgress.from_plain(config.start.shards.to_plain())
-        bare = config.portable()
         return [
-            _Reader(
+            _LaneReader(
                 {
                     lane: self.source.expected(shards[lane], config.shard_sizes)
                     for lane in hosted[worker :: self.workers]
                 },
                 progress,
-                bare,
+                seed,
+                config.record_seed,
                 start,
                 self._rank,
                 self._ranks,
@@ -112,27 +110,27 @@ class _LaneCursor(ShardCursor):
             places=[(origins[slot].shard, origins[slot].offset) for slot in slots],
             slots=slots,
             origins=[origins[slot] for slot in slots],
-            taken=self._ranks * self.config.batch_size,
+            taken=self._ranks * self.source.batch_size,
             hits=sum(part.hits for part in parts),
             misses=sum(part.misses for part in parts),
         )
 
 
 @dataclass
-class _Reader:
+class _LaneReader:
     """Loads, for each step, the records of this rank that come from this worker's lanes."""
 
     lanes: dict[int, dict[int, Expected]]  # the shards of each lane
     progress: ShardProgress
-    config: PassConfig
+    seed: int
+    record_seed: int
     start: int  # the position at which the pass starts or resumes
     rank: int
     ranks: int
 
     def __call__(self, job: ReaderJob[Laned]) -> Iterator[Result]:
-        total, size, start = job.context.lanes, self.config.batch_size, self.start
+        total, size, start = job.context.lanes, job.context.batch_size, self.start
         records = {lane: islice(self._lane(job, lane), len(range(lane, start, total)), None) for lane in self.lanes}
-        seed = self.config.record_seed if self.config.seeds_records else None
         own = (position for position in count(start) if position % self.ranks == self.rank)
         while records:
             taken: dict[int, tuple[Origin, object]] = {}  # By slot.
@@ -143,7 +141,7 @@ class _Reader:
                     else:
                         taken[slot] = pair
             if taken or records:
-                yield Result(replace(fetch_records(job, list(taken.values()), seed), slots=list(taken)))
+                yield Result(replace(fetch_records(job, list(taken.values()), self.record_seed), slots=list(taken)))
 
     def _lane(self, job: ReaderJob[Laned], lane: int) -> Iterator[tuple[Origin, object] | None]:
         def records() -> Iterator[tuple[Origin, object] | None]:
@@ -154,4 +152,4 @@ class _Reader:
                 else:
                     yield from read_shard(job.context, shard, expected, job.whereabouts.note_reading)
 
-        return buffered(records(), job.context.shuffle, derive(self.config.order_seed, "lane", lane))
+        return buffered(records(), job.context.shuffle, derive(self.seed, "lane", lane))

@@ -110,7 +110,7 @@ class LMDBRecords(Dataset):
     def __init__(
         self,
         path: str | os.PathLike[str],
-        decode: Callable[[bytes], Any] | None = None,
+        decode: Callable[[bytes], object] | None = None,
         *,
         keys: Iterable[bytes | str] | Callable[[int], bytes | str] | None = None,
         exclude: Iterable[bytes | str] | bytes | str = (),
@@ -196,13 +196,13 @@ class LMDBRecords(Dataset):
         values = cursor.iternext(keys=False)
         return values if self.decode is None else self._decoded(cursor, values)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_database": None}
 
     def __repr__(self) -> str:
         return f"LMDBRecords({self.path!r})"
 
-    def _decoded(self, cursor: Any, values: Iterator[bytes]) -> Iterator[Any]:
+    def _decoded(self, cursor: Any, values: Iterator[bytes]) -> Iterator[object]:
         decode = self.decode or bytes
         for value in values:
             try:

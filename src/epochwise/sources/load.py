@@ -12,7 +12,7 @@ from epochwise.cache.transform import CachedTransform
 class Loadable(Protocol):
     """A `Load` or a map-style dataset: `load[key]` is that record's item."""
 
-    def __getitem__(self, key: Any, /) -> Any: ...
+    def __getitem__(self, key: Any, /) -> object: ...
 
 
 @dataclass
@@ -20,16 +20,16 @@ class Load:
     """`load[key]` is `transform(data[key])`. Without data, the key is the record."""
 
     data: Any = None
-    transform: Callable[[Any], Any] | None = None
+    transform: Callable[[Any], object] | None = None
     cached: CachedTransform | None = None  # replaces `transform` if it is set
     cache_num: int | None = None  # if it is set, only keys below this are cached
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: object) -> object:
         if self.transform is None:
             return self.record(key)
         return (self.cached_for(key) or self.transform)(own_copy(self.record(key)))
 
-    def for_stacking(self, key: object) -> Any:
+    def for_stacking(self, key: object) -> object:
         """`self[key]` for `collate_into`, which computes deferred volumes as it copies them into the batch."""
         if (cached := self.cached_for(key)) is None:
             return self[key]
@@ -44,10 +44,10 @@ class Load:
             return None
         return self.cached
 
-    def record(self, key: object) -> Any:
+    def record(self, key: object) -> object:
         return key if self.data is None else self.data[key]
 
-    def then(self, transform: Callable[[Any], Any] | None) -> "Load":
+    def then(self, transform: Callable[[object], object] | None) -> "Load":
         if transform is None:
             return self
         return Load(self.data, transform if self.transform is None else chain(self.transform, transform))

@@ -6,7 +6,7 @@ from itertools import islice
 
 from epochwise.order.steps import Place
 from epochwise.sources.protocol import Cursor
-from epochwise.sources.tasks import Delivery, Fetched, Reader, Result, RunTasks, Task
+from epochwise.sources.tasks import Arrival, Fetched, Reader, Result, RunTasks, Task
 
 
 class PullCursor(Cursor):
@@ -29,14 +29,14 @@ class PullCursor(Cursor):
     def name(self, place: Place) -> str:
         return f"item {place[-1]}"
 
-    def deliveries(self, run: RunTasks) -> Iterator[Delivery]:
-        return map(self._delivery, self.steps_from(self._results(run)))
+    def arrivals(self, run: RunTasks) -> Iterator[Arrival]:
+        return map(self._arrival, self.steps_from(self._results(run)))
 
-    def _delivery(self, fetched: Fetched) -> Delivery:
+    def _arrival(self, fetched: Fetched) -> Arrival:
         places = fetched.places
-        if not self.config.shared:
+        if not self.config.split.shared:
             fetched = replace(fetched, origins=(), taken=0)
-        return Delivery(fetched, lambda index: self.name(places[index]))
+        return Arrival(fetched, lambda index: self.name(places[index]))
 
     def _results(self, run: RunTasks) -> Iterator[Result]:
         """Yield one result from each worker in turn, until all of them have ended."""

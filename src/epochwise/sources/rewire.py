@@ -12,19 +12,19 @@ from epochwise.cache.pipeline import leaves, targets_accelerator
 from epochwise.cache.shared import SharedCache, default_cache
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.cache.wrapper import CachedPipeline
-from epochwise.sources.indexed import inherits, is_plain, is_runtime_cached, load_of
-from epochwise.sources.load import Load
+from epochwise.sources.indexed import is_plain, is_runtime_cached, load_of
+from epochwise.sources.load import Load, Loadable
 from epochwise.utils.messages import warn
-from epochwise.utils.walk import reachable, replaced
+from epochwise.utils.walk import inherits, reachable, replaced
 
 
-def rewire(dataset: Any, change: Callable[[Any], Any], *, last_only: bool = False) -> Any:
+def rewire(dataset: Any, change: Callable[[Any], object], *, last_only: bool = False) -> Any:
     """Apply `change` to each dataset at the bottom. With `last_only`, only where no transform follows it."""
 
-    def visit(inner: object) -> Any:
+    def visit(inner: object) -> object:
         return rewire(inner, change, last_only=last_only)
 
-    def copy_with(name: str, old: Any, new: Any) -> Any:
+    def copy_with(name: str, old: Any, new: object) -> object:
         same = all(a is b for a, b in zip(old, new)) if isinstance(new, list) else old is new
         return dataset if same else replaced(dataset, **{name: new})
 
@@ -47,10 +47,10 @@ class Caching:
         self._everything = everything  # if False, only datasets that ask for a runtime cache are served
         self.spares_devices = False  # whether to leave alone a runtime cache that holds its results on a device
 
-    def __call__(self, dataset: object) -> Any:
+    def __call__(self, dataset: Loadable) -> Loadable:
         return rewire(dataset, self._serve)
 
-    def _serve(self, dataset: Any) -> Any:
+    def _serve(self, dataset: Any) -> object:
         if is_runtime_cached(dataset):
             start = itertools.takewhile(is_deterministic, leaves(dataset.transform))
             on_device = any(targets_accelerator(leaf.transform) for leaf in start)

@@ -8,17 +8,59 @@ from monai.data import DistributedWeightedRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from epochwise.order.shuffle import permutation
-from epochwise.sources.indexed import inherits
-from epochwise.sources.scans import length_of, set_epoch
+from epochwise.sources.epochs import set_epoch
+from epochwise.sources.protocol import Order, Split
 from epochwise.utils.generators import isolated
-from epochwise.utils.walk import replaced
+from epochwise.utils.walk import inherits, length_of, replaced
 
 
-def undistributed(sampler: Any) -> Any:
+class Sampling:
+    """A sampler as the ranks use it. Calling it gives the indices of one pass."""
+
+    def __init__(self, sampler: Iterable[object], split: Split) -> None:
+        self._sampler = _undistributed(sampler) if split.deal else sampler
+        self._is_seeded = split.seeded
+        self.length = length_of(self._sampler)
+        chain = _chain_of(self._sampler)
+        kinds = [kind for kind in map(type, chain) if kind not in (list, tuple, range)]
+        self.is_users = not all(kind.__module__.startswith("torch.") for kind in kinds)
+        # The generator that one of torch's random samplers draws from, unless epochwise gives it a seeded one.
+        generators = (getattr(each, "generator", False) for each in chain if not split.seeded)
+        usable = (each or torch.default_generator for each in generators if isinstance(each, torch.Generator | None))
+        self.generator = next(usable, None)
+        self.kept: int | None = None  # how many records a `DistributedSampler` with `drop_last` keeps
+        drops = isinstance(sampler, DistributedSampler) and sampler.drop_last and sampler.dataset is not _inner(sampler)
+        if split.deal and drops and isinstance(sampler, DistributedSampler) and self.length is not None:
+            self.kept = self.length // sampler.num_replicas * sampler.num_replicas
+
+    def __call__(self, order: Order) -> Iterable[object]:
+        if self._is_seeded:
+            return _seeded_order(self._sampler, order)
+        for each in _chain_of(self._sampler) if order.sets_epoch else ():
+            set_epoch(each, order.epoch)
+        return self._sampler
+
+
+def samplers_of(loader: object) -> list[object]:
+    """A loader's batch sampler and sampler, and those that they wrap."""
+    found = (each for name in ("batch_sampler", "sampler") for each in _chain_of(getattr(loader, name, None)))
+    return list({id(each): each for each in found}.values())
+
+
+def padding_of(samplers: Iterable[DistributedSampler]) -> int:
+    """How many records a `DistributedSampler` repeats in each pass, so that all ranks get the same number."""
+    for sampler in samplers:
+        size = length_of(getattr(sampler, "dataset", None))
+        if size is not None and not isinstance(sampler, DistributedWeightedRandomSampler):
+            return max(getattr(sampler, "total_size", size) - size, 0)
+    return 0
+
+
+def _undistributed(sampler: Any) -> Any:
     """The sampler that one process would have used. The records are dealt later, and must not be split twice."""
     # This sampler only splits another sampler, as Ignite's `DistributedProxySampler` does.
     if isinstance(sampler, DistributedSampler) and _inner(sampler) is sampler.dataset:
-        return undistributed(sampler.dataset)
+        return _undistributed(sampler.dataset)
     if isinstance(sampler, DistributedWeightedRandomSampler):
         whole = sampler.num_samples_per_rank == sampler.num_samples
         draws = len(sampler.weights) if whole else sampler.num_samples_per_rank * sampler.num_replicas
@@ -29,26 +71,27 @@ def undistributed(sampler: Any) -> Any:
             return replaced(sampler, num_replicas=1, rank=0, num_samples=len(dataset), total_size=len(dataset))
         return RandomSampler(dataset) if sampler.shuffle and len(dataset) else SequentialSampler(dataset)
     if _inner(sampler) is not None:
-        return replaced(sampler, sampler=undistributed(sampler.sampler))
+        return replaced(sampler, sampler=_undistributed(sampler.sampler))
     return sampler
 
 
-def seeded_order(sampler: Any, number: int, seed: int) -> Iterable[object]:
+def _seeded_order(sampler: Any, order: Order) -> Iterable[object]:
     if inherits(sampler, SequentialSampler, "__iter__"):
         return range(len(sampler))
     whole = inherits(sampler, RandomSampler, "__iter__") and len(sampler) == len(sampler.data_source)
     if whole and not sampler.replacement:
-        return permutation(len(sampler), seed)
+        return permutation(len(sampler), order.seed)
     if type(sampler) in (list, tuple, range):  # It draws nothing, and isolating it would cost time for each index.
         return iter(sampler)
-    sampler = _with_generator(sampler, seed)
-    announce_epoch(sampler, number)
+    sampler = _with_generator(sampler, order.seed)
+    for each in _chain_of(sampler):
+        set_epoch(each, order.epoch)
     if type(sampler).__module__.startswith("torch.") and _inner(sampler) is None:
         return sampler  # One of torch's samplers draws only from its generator, so it needs no isolation.
-    return isolated(sampler, seed)
+    return isolated(sampler, order.seeds)
 
 
-def chain_of(sampler: object) -> list[object]:
+def _chain_of(sampler: object) -> list[object]:
     """A sampler, the one that it wraps, and so on."""
     chain: list[object] = []
     while sampler is not None and not any(sampler is each for each in chain):
@@ -57,28 +100,9 @@ def chain_of(sampler: object) -> list[object]:
     return chain
 
 
-def is_torchs_own(sampler: object) -> bool:
-    """Whether nothing but torch's code, or a plain list, makes the order."""
-    kinds = map(type, chain_of(sampler))
-    return all(kind in (list, tuple, range) or kind.__module__.startswith("torch.") for kind in kinds)
-
-
-def announce_epoch(sampler: object, number: int) -> None:
-    for each in chain_of(sampler):
-        set_epoch(each, number)
-
-
-def generator_of(sampler: object) -> torch.Generator | None:
-    """The generator that one of torch's random samplers draws from."""
-    generators = (getattr(each, "generator", False) for each in chain_of(sampler))
-    return next(
-        (each or torch.default_generator for each in generators if isinstance(each, torch.Generator | None)), None
-    )
-
-
 def _inner(sampler: object) -> object:
     """The sampler that this one wraps. One that leads back to this one does not count, so that recursion ends."""
-    chain = chain_of(sampler)
+    chain = _chain_of(sampler)
     is_ring = bool(chain) and _held_sampler(chain[-1]) is sampler
     return None if is_ring else _held_sampler(sampler)
 
@@ -87,33 +111,9 @@ def _held_sampler(sampler: object) -> object:
     return getattr(sampler, "__dict__", {}).get("sampler")
 
 
-def _with_generator(sampler: Any, seed: int) -> Any:
+def _with_generator(sampler: Any, seed: int) -> object:
     if _inner(sampler) is not None:
         sampler = replaced(sampler, sampler=_with_generator(sampler.sampler, seed))
     if isinstance(getattr(sampler, "generator", False), torch.Generator | None):
         return replaced(sampler, generator=torch.Generator().manual_seed(seed))
     return sampler
-
-
-def kept_by(sampler: Any) -> int | None:
-    """How many records a `DistributedSampler` with `drop_last` keeps."""
-    drops = isinstance(sampler, DistributedSampler) and sampler.drop_last and sampler.dataset is not _inner(sampler)
-    return len(undistributed(sampler)) // sampler.num_replicas * sampler.num_replicas if drops else None
-
-
-def is_distributed(loader: object) -> bool:
-    return bool(_distributed_samplers(loader))
-
-
-def padding_of(loader: object) -> int:
-    """How many records its `DistributedSampler` repeats in each pass, so that all ranks get the same number."""
-    for sampler in _distributed_samplers(loader):
-        size = length_of(getattr(sampler, "dataset", None))
-        if size is not None and not isinstance(sampler, DistributedWeightedRandomSampler):
-            return max(getattr(sampler, "total_size", size) - size, 0)
-    return 0
-
-
-def _distributed_samplers(loader: object) -> list[DistributedSampler]:
-    samplers = (each for name in ("batch_sampler", "sampler") for each in chain_of(getattr(loader, name, None)))
-    return [each for each in samplers if isinstance(each, DistributedSampler)]

@@ -3,104 +3,113 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.deal import Share, deal
-from epochwise.order.seeds import fold
+from epochwise.order.position import Facts
+from epochwise.order.seeds import derive, fold
+from epochwise.order.shuffle import buffered
 from epochwise.order.steps import Batch, Place
-from epochwise.sources.holdings import Holdings, holdings_of
-from epochwise.sources.indexed import parts_of
+from epochwise.sources.epochs import set_epoch
+from epochwise.sources.indexed import load_of, records_in
 from epochwise.sources.load import Load, as_load
-from epochwise.sources.protocol import Cursor, PassConfig, Source
-from epochwise.sources.queues import require_index_matters
-from epochwise.sources.survey import FIRST, Survey
-from epochwise.sources.tasks import Delivery, Reader, ReaderJob, RecordFailed, Result, RunTasks, Task, Whereabouts
+from epochwise.sources.protocol import MOST_MARKS, Cursor, Identify, Order, PassConfig, Source, Split
+from epochwise.sources.tasks import Arrival, RecordFailed, RunTasks, Task, Whereabouts
+from epochwise.utils.generators import isolated
 from epochwise.utils.messages import brief
+from epochwise.utils.walk import length_of
+
+_SAMPLED = 4
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Scanned(Source):
-    scan: Callable[[PassConfig, int], Iterable[object]] = lambda config, seed: ()
-    record: Callable[[Any], object] | None = lambda key: key  # a key's record, if that is cheap and stable
+    scan: Callable[[Order], Iterable[object]]
+    record: Callable[[object], object] | None = lambda key: key  # a key's record, if that is cheap and stable
     indexed: bool = False
     iterator: Iterator[object] | None = None
     generator: torch.Generator | None = None  # the one that the user's own sampler draws from
     grouped: bool = False  # whether each key is a list of indices, from a batch sampler
-    size: Callable[[Any], int] | None = None  # counts a key's records, if one key stands for a whole batch
-    ready_made: bool = False  # whether each key is a finished batch, so that there is nothing to load
+    size: Callable[[object], int] | None = None  # counts a key's records, if one key stands for a whole batch
     kept: int | None = None  # how many keys a `DistributedSampler` with `drop_last` keeps
-    unknown: Any = None  # the map-style dataset, if `record` does not show all that it holds
-    # If loading may write into records, this maps (key, text after loading) to the record's text before.
+    hidden: int = 0  # This field and the next are as in `Records`.
     rewritten: dict[tuple[str, str], str] | None = None
-    users_order: bool = False  # whether `scan` runs the user's code
-    loads_to_scan: bool = False
 
     kind = "scanned"
     dealt_first = True
 
-    @property
-    def order_is_users(self) -> bool:
-        return self.users_order
-
-    @property
-    def has_cheap_keys(self) -> bool:
-        return not self.ready_made and not self.loads_to_scan
-
-    @property
-    def hides_records(self) -> bool:
-        return self.unknown is not None
-
-    def keys(self, config: PassConfig) -> Iterable[object]:
-        return self.scan(config, config.order_seed)
-
     def open(self, config: PassConfig, workers: int) -> Cursor:
         return _ScanCursor(self, config, workers)
 
-    def facts(self, config: PassConfig) -> dict[str, object]:
+    def facts(self, config: PassConfig) -> Facts:
         return super().facts(config) | {"source's length": self.length if self.indexed else None}
 
-    def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
-        return super().steps(config, workers) if self.kept is None else (self.layout(config).steps(self.kept), True)
+    def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
+        return super().steps(split, workers) if self.kept is None else (self.layout(split).steps(self.kept), True)
 
-    def holdings(self) -> Holdings | None:
-        if self.unknown is None:
+    def sample(self) -> Source | None:
+        if not self.hidden:
             return None
-        for part in parts_of(self.unknown):
-            require_index_matters(part)
-        return holdings_of(self.unknown)
-
-    def for_workers(self, config: PassConfig) -> Callable[[Any], object] | None:
-        return config.key if self.unknown is not None and config.ranks > 1 else None
-
-    def probe(self, config: PassConfig) -> Reader | None:
-        if self.unknown is not None:
-            return _probe_records
-        if not self.ready_made or self.iterator is not None:
-            return None
-        return lambda job: iter([Result(surveys=[Survey.of(self.scan(config, config.order_seed)) for _ in range(2)])])
+        indices = sorted({step * (self.hidden - 1) // (_SAMPLED - 1) for step in range(_SAMPLED)})
+        return replace(self._of(indices), batch_size=1, drop_last=False, size=None, generator=None)
 
     def every_record(self) -> Source:
         if not self.indexed or self.size is not None or not isinstance(self.load, Sized):
             return self
-        count = len(self.load)
-        return replace(self, scan=lambda config, seed: range(count), length=count, grouped=False, kept=None)
+        return self._of(range(len(self.load)))
 
-    def unloaded(self, config: PassConfig) -> tuple[Source, Callable[[Any], object] | None]:
+    def unloaded(self, config: PassConfig) -> tuple[Source, Identify | None]:
         # `key` needs the record, and not just its index.
         return replace(self, load=Load()), self.record or (config.key and as_load(self.load).record)
 
+    def _of(self, indices: Sequence[int]) -> "Scanned":
+        return replace(self, scan=lambda order: indices, length=len(indices), grouped=False, kept=None)
 
-def _probe_records(job: ReaderJob[Callable[[Any], object] | None]) -> Iterator[Result]:
-    assert isinstance(job.load, Sized)
-    indices = sorted({step * (len(job.load) - 1) // 5 for step in range(6)})
-    places, identity = [(index,) for index in indices], job.context or (lambda item: item)
-    yield Result(surveys=[Survey.of(map(identity, job.items(indices, places, 0))) for _ in range(2)])
+
+def scan_of(data: Any) -> Scanned:
+    """The scan for any data. Indexable data is scanned by index, so that a rank fetches only its own records."""
+    if _is_indexable(data):
+        length, records = len(data), records_in(data)
+        return Scanned(
+            load=load_of(data),
+            length=length,
+            scan=lambda order: range(length),
+            record=records.find,
+            indexed=True,
+            hidden=records.hidden,
+            rewritten=records.rewritten,
+        )
+
+    def scan(order: Order) -> Iterable[object]:
+        set_epoch(data, order.epoch)
+        return isolated(data, order.seeds) if isinstance(data, IterableDataset) or order.isolates else data
+
+    iterator = data if isinstance(data, Iterator) else None
+    return Scanned(load=Load(), length=length_of(data), scan=scan, iterator=iterator, users_order=True)
+
+
+def shuffled(source: Scanned, size: int) -> Scanned:
+    if size < 2:
+        return source
+    depth = source.shuffle  # This goes into the seed, because two buffers in a row must not draw the same numbers.
+
+    def scan(order: Order) -> Iterable[object]:
+        return buffered(source.scan(order), size, derive(order.seed, "shuffle", depth))
+
+    return replace(source, scan=scan, shuffle=depth + size)
+
+
+def _is_indexable(data: object) -> bool:
+    if isinstance(data, IterableDataset | Iterator | Mapping) or hasattr(data, "iloc"):  # pandas indexes by label
+        return False
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
 
 
 class _ScanCursor(Cursor):
@@ -116,7 +125,7 @@ class _ScanCursor(Cursor):
         self._scanning = False
         self._shares = self._resumed() if config.start.begun else None
 
-    def deliveries(self, run: RunTasks) -> Iterator[Delivery]:
+    def arrivals(self, run: RunTasks) -> Iterator[Arrival]:
         for result in run(self._tasks()):
             share, task, fingerprint, texts = self._sent.popleft()
             name = self._namer(task)
@@ -129,10 +138,10 @@ class _ScanCursor(Cursor):
                 places=task.places,
                 own_items=len(self._flattened(share.own)[0]) if share.padding else None,
                 records=None if self.source.size is None else self._count(share),
-                taken=len(share.step) if self.config.shared else 0,
+                taken=len(share.step) if self.config.split.shared else 0,
                 fingerprint=fingerprint,
             )
-            yield Delivery(fetched, name, functools.partial(self._note_rewritten, share, texts))
+            yield Arrival(fetched, name, functools.partial(self._note_rewritten, share, texts))
         if self._scan_error is not None:
             raise self._scan_error
 
@@ -146,7 +155,7 @@ class _ScanCursor(Cursor):
     def _resumed(self) -> Iterator[Share[object]]:
         start, keys = self.config.start, self._scan()
         count, ranks = start.taken, self.layout.ranks
-        if not self.config.shared:
+        if not self.config.split.shared:
             shares = deal(keys, self.layout)
             for share in islice(shares, start.steps):
                 self._add_to_fingerprint(() if share.dropped else share.step, share.start)
@@ -170,12 +179,11 @@ class _ScanCursor(Cursor):
             if (saved := self.config.start.sampler_state) is not None:
                 generator.set_state(torch.frombuffer(bytearray.fromhex(saved), dtype=torch.uint8))
             self.sampler_state = generator.get_state().numpy().tobytes().hex()
-        keys = self.source.scan(self.config, self.config.order_seed)
+        keys = self.source.scan(self.config.order)
         kept = self.source.kept
         return keys if kept is None else islice(keys, kept)
 
     def _tasks(self) -> Iterator[Task]:
-        seed = self.config.record_seed if self.config.seeds_records and not self.source.ready_made else None
         try:
             self._scanning = True
             self._shares = self._shares or deal(self._scan(), self.layout)
@@ -184,12 +192,12 @@ class _ScanCursor(Cursor):
                 if share.dropped:
                     self.dropped += self._count(share)
                     continue
-                task = Task(*self._flattened(share.own + share.padding), seed)
+                task = Task(*self._flattened(share.own + share.padding), self.config.record_seed)
                 self._sent.append((share, task, self._fingerprint, texts))
                 self._scanning = False
                 yield task
                 self._scanning = True
-            if self.source.kept is not None and self.config.rank == 0:
+            if self.source.kept is not None and self.config.split.rank == 0:
                 self.dropped += (self.source.length or 0) - self.source.kept
         except Exception as error:  # The error is raised later, after the batches that are already being loaded.
             self._scan_error = error
@@ -209,10 +217,13 @@ class _ScanCursor(Cursor):
         if self.source.rewritten:
             texts = [self.source.rewritten.get((repr(key), text), text) for key, text in zip(keys, texts)]
         self._fingerprint = fold(self._fingerprint, start, texts)
-        if (self._fingerprinter.blind or self.source.ready_made) and self.config.deal and self.config.ranks > 1:
-            self.survey = self.survey or Survey()
-            for key in keys[: max(FIRST - self.survey.count, 0)]:
-                self.survey.add(self._identity(key))
+        split = self.config.split
+        if split.presharded and self.source.users_order:
+            own = texts or [self._text(key) for key in keys]
+            self.marks += map(derive, own[: MOST_MARKS - len(self.marks)])
+        elif self._fingerprinter.blind and split.deal and split.ranks > 1:
+            reader = Fingerprinter(reads_devices=True)
+            self.marks += (derive(reader.text(self._identity(key))) for key in keys[: _SAMPLED - len(self.marks)])
         return texts
 
     def _note_rewritten(self, share: Share[object], texts: list[str]) -> None:

@@ -32,7 +32,8 @@ class RecordSeeder:
     """
 
     def __init__(self, pipeline: object, *, use_globals: bool = True) -> None:
-        things = list(reachable(pipeline))
+        # What a class holds is shared by all threads, so it can no more be seeded for a record than a global generator.
+        things = list(reachable(pipeline, through_classes=use_globals))
         self._use_globals = use_globals  # False in threads, which share the global generators with the training step.
         self._randomizables = [thing for thing in things if _draws(thing)]
         theirs = {id(vars(thing).get("R")) for thing in things if isinstance(thing, Randomizable)}
@@ -69,7 +70,7 @@ class RecordSeeder:
             if self._custom[index]:
                 thing.set_random_state(seed=own)
 
-    def capture(self) -> list[Any]:
+    def capture(self) -> list[object]:
         """The state of all generators, so that another process can finish a record."""
         own = (*(thing.R for thing in self._randomizables), *self._generators)
         return [GlobalState.capture() if self._use_globals else None, *map(get_state, own)]
@@ -92,12 +93,13 @@ class RecordSeeder:
 
 def seed_transforms(dataset: object, seed: int) -> None:
     """Seed the transforms of an opaque dataset. Its own generator is left alone, as its workers may rely on it."""
-    transforms = (thing for thing in reachable(dataset) if isinstance(thing, Transform) and _draws(thing))
+    things = reachable(dataset, through_classes=True)
+    transforms = (thing for thing in things if isinstance(thing, Transform) and _draws(thing))
     for index, transform in enumerate(transforms):
         vars(transform)["R"] = np.random.RandomState(derive(seed, index) % 2**32)
 
 
-def _numbers(things: list[Any], randomizables: list[Any]) -> list[int]:
+def _numbers(things: list[object], randomizables: list[object]) -> list[int]:
     """The number from which each randomizable's seed is derived.
 
     Matching transforms of zipped pipelines get the same number, and so the same draws, as under MONAI's loader.

@@ -1,33 +1,21 @@
 """Reads one shard to its real end. It reopens the shard after a failure, and notices if the shard ends early."""
 
+import functools
+import tarfile
+import threading
 import time
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 from epochwise.cache.keys.describe import Fingerprinter
-from epochwise.sources.tar_ends import TarEnd
 from epochwise.utils.messages import EpochwiseError, brief, summary, warn
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
-# Errors of exactly these classes are mistakes in the reader's code. Remote storage has classes of its own.
-_MISTAKES = (
-    AssertionError,
-    AttributeError,
-    ImportError,
-    IndexError,
-    KeyError,
-    ModuleNotFoundError,
-    NameError,
-    NotImplementedError,
-    TypeError,
-    UnboundLocalError,
-    ValueError,
-    ZeroDivisionError,
-)
+_opening = threading.local()  # It has the `TarEnd` of the shard that this thread is opening.
 
 
 @dataclass(frozen=True)
@@ -37,6 +25,49 @@ class Expected:
     counted: int = 0  # An earlier pass of this very stream has given that many records.
     stated: int = 0  # From `sizes=`, which may be a rough figure.
     saved: int = 0  # From the position, which may be that of other shards.
+
+
+class TarEnd:
+    """How the first tar file that one reader opens has ended.
+
+    Python's `tarfile` treats a stream that stops at or inside a header as the end of the archive, without any error.
+    """
+
+    def __init__(self) -> None:
+        self.is_whole: bool | None = None  # None if there is no tar file, or if it was not read to its end.
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        """Notice a tar file that this thread reads from inside the block."""
+        _hear_tar_headers()
+        _opening.end = self
+        try:
+            yield
+        finally:
+            _opening.end = None
+
+
+@functools.cache
+def _hear_tar_headers() -> None:
+    """Wrap the function that reads a tar header, which does what it did. Nothing else shows why an archive ends."""
+    read = vars(tarfile.TarInfo)["fromtarfile"].__func__
+
+    @functools.wraps(read)
+    def fromtarfile(kind: type, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        end = vars(archive).get("epochwise_end")
+        try:
+            member = read(kind, archive)
+        except tarfile.HeaderError as error:
+            if end is not None:  # With `ignore_zeros`, an archive reads on past the block of zeros that ends it.
+                end.is_whole = end.is_whole or isinstance(error, vars(tarfile)["EOFHeaderError"])
+            raise
+        if end is not None:
+            end.is_whole = None
+        elif getattr(_opening, "end", None) is not None:
+            vars(archive)["epochwise_end"], _opening.end = _opening.end, None
+        return member
+
+    tarfile.TarInfo.fromtarfile = classmethod(fromtarfile)  # type: ignore[assignment, method-assign]
 
 
 class _Reordered(EpochwiseError):
@@ -87,7 +118,7 @@ class _Given:
 
 
 def records_of(
-    read: Callable[[Any], Iterable[object]], shard: object, retries: int, expected: Expected
+    read: Callable[[object], Iterable[object]], shard: object, retries: int, expected: Expected
 ) -> Iterator[object]:
     """Yield a shard's records. After a failure, it reopens the shard and skips the records that it has yielded."""
     given = failures = 0
@@ -108,10 +139,10 @@ def records_of(
                     yield record
                     given, failures = count, 0
             _require_all(count, given, expected, end)
-        except _Reordered as error:
-            raise EpochwiseError(str(error)) from None
+        except _Reordered:
+            raise
         except Exception as error:
-            if failures == retries or all(type(each) in _MISTAKES for each in _origins(error)):
+            if failures == retries:
                 tries = f" {failures + 1} times in a row" if failures else ""
                 raise EpochwiseError(f"Reading shard {brief(shard)} failed{tries}. {summary(error)}") from error
             time.sleep(min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE))
@@ -157,11 +188,3 @@ def _doubt(count: int, expected: Expected, end: TarEnd) -> str | None:
             "to have that checked."
         )
     return None
-
-
-def _origins(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those behind it, because a reader may raise its own error while it handles a connection's."""
-    for _ in range(20):
-        if error is not None:
-            yield error
-            error = error.__cause__ or error.__context__

@@ -12,7 +12,7 @@ from epochwise.order.shards import Origin, ShardProgress, assign
 from epochwise.order.shuffle import buffered, permutation
 from epochwise.order.steps import Place
 from epochwise.sources.load import Load
-from epochwise.sources.protocol import Cursor, PassConfig, Source
+from epochwise.sources.protocol import Cursor, PassConfig, Source, Split
 from epochwise.sources.pulled import PullCursor
 from epochwise.sources.shard_reading import Expected, records_of
 from epochwise.sources.tasks import Fetched, Reader, ReaderJob, RecordFailed, Result, Whereabouts
@@ -21,14 +21,14 @@ from epochwise.utils.messages import brief
 _END = object()
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Sharded(Source):
     shards: Sequence[object] = ()
     read: Callable[[Any], Iterable[object]] = iter
     sizes: dict[int, int] = field(default_factory=dict)
     retries: int = 0
     # For each shard's index, the shard that an earlier pass of this stream read there, and how many records it gave.
-    counted: dict[int, tuple[object, int]] = field(default_factory=dict, kw_only=True)
+    counted: dict[int, tuple[object, int]] = field(default_factory=dict)
 
     kind = "sharded"
 
@@ -46,12 +46,12 @@ class Sharded(Source):
         sizes = f"given, with the checksum {digest(repr(self.sizes)).hex()[:12]}" if self.sizes else "not given"
         return {"list of sizes": sizes}
 
-    def layout(self, config: PassConfig) -> Layout:
-        return Layout(0, 1, config.batch_size, config.drop_last)
+    def layout(self, split: Split) -> Layout:
+        return Layout(0, 1, self.batch_size, self.drop_last)
 
-    def steps(self, config: PassConfig, workers: int) -> tuple[int | None, bool]:
-        ranks = config.ranks if config.deal else 1
-        return self.length and self.layout(config).steps(-(-self.length // ranks)), ranks == 1 and workers <= 1
+    def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
+        ranks = split.ranks if split.deal else 1
+        return self.length and self.layout(split).steps(-(-self.length // ranks)), ranks == 1 and workers <= 1
 
     def for_workers(self, config: PassConfig) -> "Sharded":
         return replace(self, load=Load(), counted={})
@@ -75,7 +75,7 @@ class ShardCursor(PullCursor):
 
     def __init__(self, source: Sharded, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
-        self.seeks = self.has_origins = config.shared
+        self.seeks = self.has_origins = config.split.shared
         self.dealt = False
         self._shards = list(source.shards)  # The user may change the list for the next pass.
 
@@ -104,26 +104,25 @@ class ShardCursor(PullCursor):
         self.source.counted.update({index: (self._shards[index], size) for index, size in sizes.items()})
 
     def readers(self) -> Sequence[Reader]:
-        config = self.config
+        config, split = self.config, self.config.split
         # Copy the progress, because the original changes as steps run.
         progress = ShardProgress.from_plain(config.start.shards.to_plain())
-        rank, ranks = (config.rank, config.ranks) if config.deal else (0, 1)
+        rank, ranks = (split.rank, split.ranks) if split.deal else (0, 1)
         # Ranks that are not in lockstep know only their own progress, and must still all split the shards alike.
-        common = ShardProgress() if config.uneven == "free" and ranks > 1 else progress
-        own = shares(self.source, config.shard_sizes, common, config.order_seed, ranks, self.workers)[rank]
+        common = ShardProgress() if split.uneven == "free" and ranks > 1 else progress
+        own = shares(self.source, config.shard_sizes, common, config.order.seed, ranks, self.workers)[rank]
         own = [[shard for shard in share if not progress.finished(shard)] for share in own]
-        record_seed = config.record_seed if config.seeds_records else None
         expected = [self.source.expected(share, config.shard_sizes) for share in own]
-        return [_Reader(share, progress, self.layout, config.order_seed, record_seed) for share in expected]
+        return [_ShardReader(share, progress, self.layout, config.order.seed, config.record_seed) for share in expected]
 
 
 @dataclass
-class _Reader:
+class _ShardReader:
     shards: dict[int, Expected]
     progress: ShardProgress
     layout: Layout
     seed: int
-    record_seed: int | None
+    record_seed: int
 
     def __call__(self, job: ReaderJob[Sharded]) -> Iterator[Result]:
         records = read_shards(job.context, self.shards, self.progress, self.seed, job.whereabouts.note_reading)
@@ -134,7 +133,7 @@ class _Reader:
                 yield Result(fetch_records(job, share.step, self.record_seed))
 
 
-def fetch_records(job: ReaderJob[Sharded], records: Sequence[tuple[Origin, object]], seed: int | None) -> Fetched:
+def fetch_records(job: ReaderJob[Sharded], records: Sequence[tuple[Origin, object]], seed: int) -> Fetched:
     """Load records that were read from shards. Only the worker has them, so it is the one to name a bad one."""
 
     def name(index: int) -> str:

@@ -8,17 +8,17 @@ from typing import Any
 from monai.data import ThreadDataLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from epochwise.sources.indexed import inherits, record_finder
+from epochwise.sources.epochs import set_epoch
+from epochwise.sources.indexed import records_in
 from epochwise.sources.iterables import source_of_iterable
-from epochwise.sources.load import Load, Loadable
-from epochwise.sources.own_order import names_the_world
-from epochwise.sources.protocol import PassConfig, Source
-from epochwise.sources.samplers import announce_epoch, generator_of, is_torchs_own, kept_by, seeded_order, undistributed
+from epochwise.sources.load import Load
+from epochwise.sources.protocol import Order, PassConfig, Serve, Source, Split
+from epochwise.sources.samplers import Sampling, samplers_of
 from epochwise.sources.scanned import Scanned
-from epochwise.sources.scans import length_of, set_epoch, with_dataset_checks
-from epochwise.utils.batches import leading_size
+from epochwise.utils.batches import samples_of_ready_made
 from epochwise.utils.generators import isolated
 from epochwise.utils.messages import warn
+from epochwise.utils.walk import inherits, length_of
 
 _WORKER_OPTIONS = (
     *("pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
@@ -32,90 +32,92 @@ class ThreadedLoader(DataLoader):
 
 @dataclass
 class LoaderSpec:
-    """A source, and how its records become batches."""
+    """A source, and the workers that make batches of its records."""
 
     data: object  # the loader or iterable that was taken apart
     source: Source
-    batch_size: int | None = None  # None: each key is a whole batch
-    batched: bool = False  # whether `collate` takes a list of items
-    drop_last: bool = False
-    collate: Callable[[Any], object] | None = None
+    batched: bool = False  # whether `collate` takes a list of items. If not, each key is a whole batch.
+    collate: Callable[..., object] | None = None
     workers: int = 0
     threads: bool = False
     repeats: int = 1
     options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader that runs the workers
-    epoch: int | None = None  # the number that the datasets' `set_epoch` has been given
-
-    def configure(self, config: PassConfig) -> PassConfig:
-        if config.has_own_order and config.seeds_by_names:
-            config = replace(config, rank_seeds=not names_the_world(self.data))
-        return replace(config, batch_size=self.batch_size or 1, drop_last=self.drop_last, threads=self.threads)
+    epoch: int | None = None  # the number that epochwise has given to the datasets' `set_epoch`
+    has_changed: bool = False  # whether the user has called it, which the copies of persistent workers have missed
 
     def steps(self, config: PassConfig) -> tuple[int | None, bool]:
         """The number of steps in a pass, and whether that number is exact."""
-        steps, exact = self.source.steps(self.configure(config), self.workers)
+        steps, exact = self.source.steps(config.split, self.workers)
         return steps and steps * self.repeats, exact
 
 
-def spec_of(data: Any, config: PassConfig, serve: Callable[[Any], Loadable]) -> LoaderSpec:
-    """Take `data` apart. `serve` adds the cache to a load."""
+def spec_of(data: Any, config: PassConfig, serve: Serve) -> LoaderSpec:
+    """Take `data` apart."""
     stock = any(inherits(data, kind, "__iter__", "_get_iterator") for kind in (DataLoader, ThreadDataLoader))
     if not stock and not isinstance(data, ThreadedLoader):
         bare = source_of_iterable(data, serve).with_cache(serve) if isinstance(data, IterableDataset) else None
-        return LoaderSpec(data, bare or _ready_made(data, serve))
-    spec = LoaderSpec(data, Source(Load()), data.batch_size, data.batch_sampler is not None, data.drop_last)
-    spec.collate = data.collate_fn
-    spec.workers = data.num_workers
+        return LoaderSpec(data, bare or _ready_made(data, config.split, serve))
+    if isinstance(data.dataset, IterableDataset):
+        source = source_of_iterable(data.dataset, serve)
+        source = replace(source, batch_size=data.batch_size or 1, drop_last=data.drop_last)
+    else:
+        source = _sampled(data, config.split)
+    spec = LoaderSpec(data, source.with_cache(serve), data.batch_sampler is not None, data.collate_fn, data.num_workers)
     spec.options = {name: getattr(data, name) for name in _WORKER_OPTIONS}
     _read_thread_options(data, spec)
-    if isinstance(data.dataset, IterableDataset):
-        spec.source = source_of_iterable(data.dataset, serve).with_cache(serve)
-        return spec
-    sampler, grouped = data.sampler, False
-    if inherits(data.batch_sampler, BatchSampler, "__iter__"):
-        batches = data.batch_sampler
-        sampler = batches.sampler
-        spec.batch_size = batches.batch_size
-        spec.drop_last = batches.drop_last
-    elif data.batch_sampler is not None:
-        sampler, grouped = data.batch_sampler, True
-    source = _sampled(data.dataset, undistributed(sampler) if config.deal else sampler, config)
-    kept = kept_by(sampler) if config.deal and not grouped else None
-    size = None if spec.batched else _indices_in
-    spec.source = replace(source, grouped=grouped, kept=kept, size=size).with_cache(serve)
     return spec
 
 
-def _sampled(dataset: Any, sampler: Iterable[object], config: PassConfig) -> Scanned:
-    def scan(config: PassConfig, seed: int) -> Iterable[object]:
-        if config.seeded:
-            return seeded_order(sampler, config.start.number, seed)
-        if config.set_epochs:
-            announce_epoch(sampler, config.start.number)
-        return sampler
+def _sampled(loader: Any, split: Split) -> Scanned:
+    # A stock batch sampler only cuts its sampler's indices into batches, which epochwise does for all ranks.
+    cutter = loader.batch_sampler if inherits(loader.batch_sampler, BatchSampler, "__iter__") else loader
+    grouped = cutter is loader and loader.batch_sampler is not None
+    sampling, records = Sampling(loader.batch_sampler if grouped else cutter.sampler, split), records_in(loader.dataset)
+    return Scanned(
+        load=loader.dataset,
+        dataset=loader.dataset,
+        length=sampling.length,
+        batch_size=cutter.batch_size or 1,
+        drop_last=cutter.drop_last,
+        users_order=sampling.is_users,
+        scan=sampling,
+        record=records.find or (lambda index: index),
+        indexed=True,
+        generator=sampling.generator,
+        grouped=grouped,
+        size=_indices_in if loader.batch_sampler is None else None,
+        kept=None if grouped else sampling.kept,
+        hidden=records.hidden,
+        rewritten=records.rewritten,
+    )
 
-    find = record_finder(dataset) or (lambda index: index)
-    generator = None if config.seeded else generator_of(sampler)
-    source = Scanned(dataset, dataset, 0, length_of(sampler), scan, find, indexed=True, generator=generator)
-    source.users_order = not is_torchs_own(sampler)
-    return with_dataset_checks(source, dataset)
 
+def _ready_made(data: Any, split: Split, serve: Serve) -> Scanned:
+    is_plain = isinstance(data, list | tuple | range | None)
 
-def _ready_made(data: Any, serve: Callable[[Any], Loadable]) -> Scanned:
-    def scan(config: PassConfig, seed: int) -> Iterable[object]:
+    def scan(order: Order) -> Iterable[object]:
         if data is None:  # an engine may run without data
             return itertools.repeat(None)
-        set_epoch(data, config.start.number)
-        if isinstance(data, DataLoader):  # a subclass that iterates in its own way
-            announce_epoch(data.sampler if data.batch_sampler is None else data.batch_sampler, config.start.number)
-        return isolated(data, seed) if config.seeded and not isinstance(data, list | tuple | range) else data
+        # A subclass of `DataLoader` that iterates in its own way may still have samplers.
+        for each in (data, *(samplers_of(data) if isinstance(data, DataLoader) else ())):
+            set_epoch(each, order.epoch)
+        return isolated(data, order.seeds) if split.seeded and not is_plain else data
 
     if data is not None:
         serve(data)  # This only warns that the data cannot be cached.
-    iterator = data if isinstance(data, Iterator) else None
-    source = Scanned(Load(), length=length_of(data), scan=scan, iterator=iterator, size=leading_size, ready_made=True)
-    source.users_order = not isinstance(data, list | tuple | range | None)
-    return source
+    return Scanned(
+        load=Load(),
+        length=length_of(data),
+        users_order=not is_plain,
+        scan=scan,
+        iterator=data if isinstance(data, Iterator) else None,
+        size=_size_of,
+        ready_made=True,
+    )
+
+
+def _size_of(batch: object) -> int:
+    return len(samples_of_ready_made(batch).rows)
 
 
 def _indices_in(key: Any) -> int:

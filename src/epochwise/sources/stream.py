@@ -15,15 +15,12 @@ import torch.distributed as dist
 from monai.transforms import Compose
 from torch.utils.data import IterableDataset, get_worker_info
 
-from epochwise.order.position import PassPosition
-from epochwise.order.seeds import derive
+from epochwise.order.seeds import Seeds, derive
 from epochwise.order.shards import ShardProgress
 from epochwise.sources.lanes import Laned
 from epochwise.sources.load import Load, as_load
-from epochwise.sources.own_order import names_the_world
-from epochwise.sources.protocol import PassConfig
-from epochwise.sources.scanned import Scanned
-from epochwise.sources.scans import scan_of, shuffled
+from epochwise.sources.protocol import Order
+from epochwise.sources.scanned import Scanned, scan_of, shuffled
 from epochwise.sources.sharded import Sharded, read_shards, shares
 from epochwise.utils.batches import outside_worker
 from epochwise.utils.distributed import has_group
@@ -51,7 +48,7 @@ class Stream(IterableDataset):
     def __init__(
         self,
         source: Iterable[Any] | Callable[..., Iterable[Any]],
-        transform: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+        transform: Callable[..., object] | Sequence[Callable[..., object]] | None = None,
         *,
         shuffle: int = 0,
     ) -> None:
@@ -70,7 +67,7 @@ class Stream(IterableDataset):
         self.source = source
         self.transform = transform
         self.shuffle = int(shuffle or 0)
-        self._read: Callable[[Any], Iterable[Any]] | None = None
+        self._read: Callable[..., Iterable[object]] | None = None
         self._sizes: dict[int, int] = {}
         self._counted: dict[int, tuple[object, int]] = {}
         self._lanes: int | None = None
@@ -84,8 +81,8 @@ class Stream(IterableDataset):
     def from_shards(
         cls,
         shards: Iterable[Any],
-        read: Callable[[Any], Iterable[Any]],
-        transform: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+        read: Callable[..., Iterable[object]],
+        transform: Callable[..., object] | Sequence[Callable[..., object]] | None = None,
         *,
         shuffle: int = 0,
         sizes: Sequence[int] | Mapping[Any, int] | None = None,
@@ -161,7 +158,7 @@ class Stream(IterableDataset):
             share = source.expected(shares(source, {}, ShardProgress(), seed, 1, workers)[0][index], {})
             keys: Iterable[object] = (record for _, record in read_shards(source, share, ShardProgress(), seed))
         else:
-            keys = islice(_unsplit(source.scan(PassConfig(start=PassPosition(number)), seed)), index, None, workers)
+            keys = islice(_unsplit(source.scan(Order(number, Seeds.equal(seed)))), index, None, workers)
         empty = True
         for key in keys:
             empty = False
@@ -179,11 +176,11 @@ def epoch_set_on(dataset: object) -> int | None:
 
 def warn_if_undealt(dataset: object) -> None:
     ranks = dist.get_world_size() if has_group() else 1
-    if isinstance(dataset, Stream) and ranks > 1 and not dataset._told[1] and not names_the_world(dataset.source):
+    if isinstance(dataset, Stream) and ranks > 1 and not dataset._told[1]:
         dataset._told[1] = 1
         warn(
-            f"This Stream is read without a handler or prepare, so each of the {ranks} ranks gets all of its records. "
-            "To deal them, attach a PipelineHandler, or wrap the loader in epochwise.prepare."
+            f"This Stream is read without a handler or prepare, so each of the {ranks} ranks gets all of its records, "
+            "unless its source splits them. To deal them, attach a PipelineHandler, or use epochwise.prepare."
         )
 
 
@@ -199,35 +196,39 @@ def _unsplit(keys: Iterable[object]) -> Iterator[object]:
         yield key
 
 
-def source_of_stream(stream: Stream, adapt: Callable[[Any], Scanned]) -> Scanned | Sharded:
+def source_of_stream(stream: Stream, adapt: Callable[[object], Scanned]) -> Scanned | Sharded:
     """`adapt` turns the stream's own source, which may be a dataset again, into a scan."""
     data: Any = stream.source
     if stream._read is not None:
-        length = sum(stream._sizes.values()) or None
-        fields = Load(None, stream.transform), None, stream.shuffle, length, data, stream._read, stream._sizes
-        counted = stream._counted
-        if stream._lanes:
-            return Laned(*fields, stream._retries, stream._lanes, counted=counted)
-        return Sharded(*fields, stream._retries, counted=counted)
+        return (functools.partial(Laned, lanes=stream._lanes) if stream._lanes else Sharded)(
+            load=Load(None, stream.transform),
+            shuffle=stream.shuffle,
+            length=sum(stream._sizes.values()) or None,
+            shards=data,
+            read=stream._read,
+            sizes=stream._sizes,
+            retries=stream._retries,
+            counted=stream._counted,
+        )
     if isinstance(data, Iterable) or not callable(data):
         source = adapt(data)
     else:
-        source = Scanned(Load(), scan=functools.partial(_call, data), users_order=True)
+        source = Scanned(load=Load(), scan=functools.partial(_call, data), users_order=True)
     source.load = as_load(source.load).then(stream.transform)
     return shuffled(source, stream.shuffle)
 
 
-def _call(function: Callable[..., Iterable[object]], config: PassConfig, seed: int) -> Iterable[object]:
-    if config.has_own_order:  # The function may draw from the global generators, which are the same on all ranks.
-        return isolated(_lazily(function, config), seed)
-    records = function(config.start.number) if _takes_epoch(function) else function()
+def _call(function: Callable[..., Iterable[object]], order: Order) -> Iterable[object]:
+    if order.isolates:
+        return isolated(_lazily(function, order), order.seeds)
+    records = function(order.epoch) if _takes_epoch(function) else function()
     if not isinstance(records, Iterable) and not hasattr(records, "__getitem__"):
         raise TypeError(f"A Stream's source function must return an iterable of records, got {brief(records)}.")
     return records
 
 
-def _lazily(function: Callable[..., Iterable[object]], config: PassConfig) -> Iterator[object]:
-    yield from _call(function, replace(config, rank_seeds=False), 0)
+def _lazily(function: Callable[..., Iterable[object]], order: Order) -> Iterator[object]:
+    yield from _call(function, replace(order, isolates=False))
 
 
 def _takes_epoch(function: Callable[..., Iterable[object]]) -> bool:

@@ -1,6 +1,6 @@
 """What passes between a cursor, which knows the records, and the workers, which load them.
 
-cursor --Task--> worker --Result--> cursor --Delivery--> BatchReader --Batch--> the ranks
+cursor --Task--> worker --Result--> cursor --Arrival--> BatchReader --Batch--> the ranks
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
@@ -11,8 +11,6 @@ from monai.data import get_track_meta
 
 from epochwise.order.shards import Origin
 from epochwise.order.steps import Place
-from epochwise.sources.load import Loadable
-from epochwise.sources.survey import Survey
 from epochwise.utils.messages import EpochwiseError, summary
 
 Context_co = TypeVar("Context_co", covariant=True)
@@ -22,16 +20,16 @@ Context_co = TypeVar("Context_co", covariant=True)
 class Items:
     """Loaded items that the training process has yet to collate."""
 
-    values: Sequence[Any]
+    values: Sequence[object]
 
 
 @dataclass(frozen=True)
 class Collated:
     """What `collate_fn` has made of some items. Without rows, there is nothing to run."""
 
-    data: Any = None
+    data: object = None
     rows: Sequence[int] = ()  # For each sample in `data`, the index of its item.
-    unclear: bool = False  # Its arrays disagree on the number of samples.
+    unclear: bool = False  # as in `Batch`
     failures: Mapping[int, str] = field(default_factory=dict)  # By index: why that item was skipped.
 
 
@@ -52,7 +50,7 @@ class Fetched:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class Arrival:
     """What a cursor hands on for one step."""
 
     fetched: Fetched
@@ -91,10 +89,10 @@ class ReaderJob(Protocol[Context_co]):
         """What `Source.for_workers` has returned."""
 
     @property
-    def load(self) -> Loadable: ...
+    def dataset(self) -> Any: ...
 
     @property
-    def dataset(self) -> Any: ...
+    def seeds_records(self) -> bool: ...
 
     @property
     def in_thread(self) -> bool: ...
@@ -102,13 +100,10 @@ class ReaderJob(Protocol[Context_co]):
     @property
     def whereabouts(self) -> Whereabouts: ...
 
-    def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Items | Collated:
+    def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> Items | Collated:
         """Load the keys, and assemble their items."""
 
-    def items(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> list[Any]:
-        """Load the keys one by one."""
-
-    def assemble(self, items: list[Any]) -> Items | Collated:
+    def assemble(self, items: Sequence[object]) -> Items | Collated:
         """Collate the items, unless that is left to the training process."""
 
 
@@ -122,7 +117,7 @@ class Task:
 
     keys: Sequence[object] | None = None
     places: Sequence[Place] = ()
-    seed: int | None = None  # together with a key's place, this gives that record's seed
+    seed: int = 0  # together with a key's place, this gives that record's seed
     reader: Reader | None = None  # starts a new pass
     # The keys of the entries cached on the GPU that this worker has not been told of yet.
     keys_on_device: list[bytes] = field(default_factory=list)
@@ -135,7 +130,7 @@ class Result:
     fetched: Fetched = field(default_factory=Fetched)
     ended: bool = False  # whether this worker's reader has run out
     dropped: int | None = None  # set in place of a batch that is dropped, to this rank's number of records in it
-    surveys: list[Survey] = field(default_factory=list)
+    marks: Sequence[int] = ()  # as in `Cursor`
     notes: list[str] = field(default_factory=list)
     error: BaseException | None = None
 

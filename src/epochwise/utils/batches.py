@@ -1,15 +1,17 @@
-"""How many samples a batch holds, whatever `collate_fn` has made of the items."""
+"""How many samples a batch holds, whatever `collate_fn` has made of the items. docs/loaders.md states the rule."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from monai.data import list_data_collate
 from torch.utils.data import default_collate
 
 STACKING_COLLATES = (default_collate, list_data_collate)
+
+Shape = tuple[int, ...]
 
 
 @contextlib.contextmanager
@@ -24,86 +26,104 @@ def outside_worker() -> Iterator[None]:
             worker._worker_info = info
 
 
-def leading_size(batch: Any) -> int:
-    """The number of samples in a batch that came ready made, taken to be the length of its first array."""
-    if getattr(batch, "ndim", 0):
-        return len(batch) or 1
-    items: Sequence[Any] = ()
-    if isinstance(batch, Mapping):
-        items = list(batch.values())
-    elif isinstance(batch, list | tuple):
-        items = batch
-    arrays = [item for item in items if getattr(item, "ndim", 0)]
-    if arrays:
-        return len(arrays[0]) or 1
-    return len(batch) if isinstance(batch, list) and batch else 1
+class Samples(NamedTuple):
+    rows: Sequence[int]  # For each sample of the batch, the index of the item that it comes from.
+    unclear: bool = False  # whether the batch contradicts that count, so that no weight may rest on it
 
 
-def sample_rows(items: list[Any], batch: object) -> Sequence[int]:
-    """For each sample of `batch`, the item that it comes from.
+def samples_of(items: Sequence[object], batch: object) -> Samples:
+    """The samples of a batch from a `collate_fn` of the user's.
 
-    A collate function may leave items out, and may splice or concatenate the crops that an item holds.
+    Each item that is not None is one sample, or one for each of its crops if it is a list of them. The batch must bear
+    that count out. If it does not, `collate_fn` has left items out or has joined them, and its arrays must agree.
     """
     if batch is None or (isinstance(batch, list | tuple | dict) and not batch):
-        return ()
+        return Samples(())
     kept = [row for row, item in enumerate(items) if item is not None]
-    spliced = [row for row in kept for _ in (items[row] if isinstance(items[row], list) else [0])]
-    shapes = _batch_shapes(items, batch)
-    sizes = _stacked_sizes(items, shapes) or [shape[0] for shape in shapes]
-    if not sizes:
-        return kept
+    crops = [len(item) if isinstance(item, list) else 1 for item in items]
+    spliced = [row for row in kept for _ in range(crops[row])]
+    of_items = [_shapes_in(items[row]) for row in kept]
+    shapes = _batch_shapes(batch, max((len(shape) for each in of_items for shape in each), default=0))
+    # A stack of the items' own arrays shows best that some were left out, as another array may fit a count by chance.
+    stacked = {shape[0] for shape in shapes if all(each.count(shape[1:]) == 1 for each in of_items)}
+    if len(stacked) == 1 and (size := min(stacked)) < len(kept):
+        return Samples(kept[:size])
+    sizes = {shape[0] for shape in shapes}
+    counts = set(_list_lengths(batch, {id(items[row]) for row in kept}))
     for rows in (spliced, kept, range(len(items))):
-        if len(rows) in sizes:
-            return rows
-    firsts = [next(_shapes(items[row], set()), ()) for row in kept]
-    shape, first = shapes[0], firsts[0] if firsts else ()
-    if len(shape) == len(first) + 1 and shape[1:2] == (len(kept),) and shape[1:] != first:
-        return kept  # The items are sequences, and the batch is on the second axis.
-    joined = [row for row, each in zip(kept, firsts) for _ in range(each[0] if each else 1)]
-    if len(joined) == sizes[0]:
-        return joined
-    return [row * min(len(items), sizes[0]) // sizes[0] for row in range(sizes[0])]
+        if len(rows) in sizes | counts:
+            return Samples(rows)
+    if shapes and _is_time_first(shapes[0], of_items):
+        return Samples(kept)
+    joined = [row for row, each in zip(kept, of_items) for _ in range(each[0][0] if each else 1)]
+    if shapes and len(joined) == shapes[0][0] == max(shapes, key=len)[0]:
+        return Samples(joined)
+    fewer = {count for count in counts if 0 < count < len(kept)}
+    size = min(fewer, default=shapes[0][0] if shapes else len(kept))
+    is_agreed = sizes <= {size} or fewer == {size}
+    return Samples([kept[row * min(len(kept), size) // size] for row in range(size)], unclear=not is_agreed)
 
 
-def is_count_unclear(batch: object, samples: int, items: int) -> bool:
-    """Whether the count of samples is in doubt: it differs from that of the items, and the arrays disagree on it."""
-    return samples != items and len({shape[0] for shape in shapes_in(batch)}) > 1
+def samples_of_ready_made(batch: object) -> Samples:
+    """The samples of a batch that came as a whole: the rows of its first array, or else the entries of its first list.
 
-
-def shapes_in(batch: object) -> list[tuple[int, ...]]:
-    return list(_shapes(batch, set()))
-
-
-def _batch_shapes(items: list[Any], batch: object) -> list[tuple[int, ...]]:
-    item_ids = {id(part) for item in items if item is not None for part in (item, *_parts(item))}
-    return list(_shapes(batch, item_ids))
-
-
-def _stacked_sizes(items: list[Any], shapes: list[tuple[int, ...]]) -> list[int]:
-    """The sizes of the arrays that are stacks of the items' arrays, but only if they show that items were left out.
-
-    They must then decide alone, because another array of the batch may be as long as `items` by chance.
+    The array with the most axes, such as the images beside their boxes, must have as many.
     """
-    of_items = [shapes_in(item) for item in items if item is not None]
-    stacked = [shape[0] for shape in shapes if all(each.count(shape[1:]) == 1 for each in of_items)]
-    return stacked if len(set(stacked)) == 1 and stacked[0] < len(items) else []
+    arrays = [shape for part in (batch, *_parts(batch)) if (shape := _shape_of(part))]
+    if arrays:
+        return Samples([0] * (arrays[0][0] or 1), unclear=arrays[0][0] != max(arrays, key=len)[0])
+    if isinstance(batch, list):
+        return Samples([0] * (len(batch) or 1))
+    inner = next((part for part in _parts(batch) if _parts(part)), None)
+    if isinstance(inner, list | tuple):
+        return Samples([0] * len(inner))
+    return Samples([0]) if inner is None else samples_of_ready_made(inner)
 
 
-def _parts(value: object) -> Sequence[Any]:
+def _is_time_first(shape: Shape, of_items: list[list[Shape]]) -> bool:
+    """Whether the array holds the items' first arrays side by side on its second axis, as `pad_sequence` puts them."""
+    firsts = [each[0] for each in of_items if each]
+    return bool(firsts) and shape[1:] == (len(of_items), *firsts[0][1:]) and shape[0] >= max(firsts)[0]
+
+
+def _list_lengths(batch: object, item_ids: set[int]) -> Iterator[int]:
+    """The lengths of the lists in a batch. The batch itself counts only as a list of samples, and not of fields."""
+    if (
+        isinstance(batch, list | tuple)
+        and batch
+        and all(id(x) in item_ids or isinstance(x, Mapping | str) for x in batch)
+    ):
+        yield len(batch)
+    for part in _parts(batch):
+        if isinstance(part, list | tuple):
+            yield len(part)
+        else:
+            yield from _list_lengths(part, item_ids)
+
+
+def _batch_shapes(batch: object, item_axes: int) -> list[Shape]:
+    """The shapes of a batch's arrays. One in an inner list that has no more axes than an item's is a single sample."""
+    shapes = [shape] if (shape := _shape_of(batch)) else []
+    for part in _parts(batch):
+        if isinstance(part, list | tuple):
+            shapes += [shape for shape in _shapes_in(part) if len(shape) > item_axes]
+        else:
+            shapes += _batch_shapes(part, item_axes)
+    return shapes
+
+
+def _shapes_in(value: object) -> list[Shape]:
+    shape = _shape_of(value)
+    return [shape] if shape else [each for part in _parts(value) for each in _shapes_in(part)]
+
+
+def _shape_of(value: object) -> Shape:
+    return tuple(getattr(value, "shape", ())) if hasattr(value, "ndim") else ()
+
+
+def _parts(value: object) -> Sequence[object]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, list | tuple):
         return value
     return list(vars(value).values()) if is_dataclass(value) else ()
-
-
-def _shapes(value: object, item_ids: set[int]) -> Iterator[tuple[int, ...]]:
-    """The shapes of the arrays in `value`, and of its lists that have an entry for each sample."""
-    if hasattr(value, "ndim") and hasattr(value, "shape"):
-        if value.ndim:
-            yield tuple(value.shape)
-    elif isinstance(value, list | tuple) and value and all(type(each) is str or id(each) in item_ids for each in value):
-        yield (len(value),)
-    else:
-        for part in _parts(value):
-            yield from _shapes(part, item_ids)

@@ -2,14 +2,11 @@
 
 import dis
 import functools
-import itertools
 import os
-import re
 import site
 import sys
 import sysconfig
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -59,51 +56,6 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}))
 
 
-@functools.lru_cache(maxsize=1024)
-def _imports(code: CodeType) -> tuple[str, ...]:
-    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
-    return tuple(sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}))
-
-
-def inner_imports(function: FunctionType) -> list[str]:
-    """The modules that a user's function imports as it runs."""
-    module = function.__globals__.get("__name__")
-    package = function.__globals__.get("__package__")
-    if is_library(module):
-        return []
-    # An import is taken to be relative if the function's package holds such a module.
-    folder = Path(function.__code__.co_filename).parent
-    near = {each.stem for each in folder.iterdir()} if package and folder.is_dir() else set()
-    return [
-        package if package and name.partition(".")[0] in {"", *near} else name for name in _imports(function.__code__)
-    ]
-
-
-def global_names(function: FunctionType) -> list[str]:
-    """The module-level names that a user's function reads."""
-    if is_library(function.__globals__.get("__name__")):
-        return []
-    return [name for name in _global_names(function.__code__) if name in function.__globals__]
-
-
-def attributes_taken(function: FunctionType, name: str) -> frozenset[str] | None:
-    """The attributes that a function takes from one of its globals. None if it also uses the global as a whole."""
-    return _attributes_taken(function.__code__, name)
-
-
-@functools.lru_cache(maxsize=1024)
-def _attributes_taken(code: CodeType, name: str) -> frozenset[str] | None:
-    taken = set()
-    for part in nested_code(code):
-        instructions = (each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG")
-        for load, following in itertools.pairwise(instructions):
-            if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") and load.argval == name:
-                if following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-                    return None
-                taken.add(following.argval)
-    return frozenset(taken)
-
-
 def closure_values(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -116,7 +68,10 @@ def closure_values(function: FunctionType) -> dict[str, Any]:
 
 def global_values(function: FunctionType) -> dict[str, Any]:
     """The module-level values that a user's function reads."""
-    values = {name: function.__globals__[name] for name in global_names(function)}
+    if is_library(function.__globals__.get("__name__")):
+        return {}
+    names = (name for name in _global_names(function.__code__) if name in function.__globals__)
+    values = {name: function.__globals__[name] for name in names}
     if "__local_refs" in values:
         # MONAI turns `@id` in a bundle expression into a look-up in a table of everything built so far.
         table = values.pop("__local_refs")
@@ -130,19 +85,3 @@ def qualified(thing: Any) -> str:
     name = getattr(thing, "__qualname__", None) or thing.__name__
     # A spawned process renames the script's module, which must not change the name.
     return f"{'__main__' if module == '__mp_main__' else module}.{name}"
-
-
-def functions_of(thing: object) -> list[FunctionType]:
-    """A function of the user's, or the methods that the user has written for an object."""
-    own = (base for base in type(thing).__mro__ if not is_library(base.__module__))
-    members = [thing, *(member for base in own for member in vars(base).values())]
-    return [each for each in members if isinstance(each, FunctionType) and not is_library(each.__module__)]
-
-
-def mentions(thing: object, pattern: "re.Pattern[str]") -> bool:
-    """Whether an attribute of `thing`, or a name or string in the user's code for it, matches."""
-    codes = [code for function in functions_of(thing) for code in nested_code(function.__code__)]
-    names = [name for code in codes for name in (*code.co_names, *code.co_freevars, *code.co_consts)]
-    if not isinstance(thing, type | ModuleType):
-        names += getattr(thing, "__dict__", ())
-    return any(isinstance(name, str) and name.isidentifier() and pattern.search(name) for name in names)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from epochwise.order.seeds import Seeds
+
 T = TypeVar("T")
 
 _SEED_BYTES = 8  # torch's state begins with the number that it was seeded with.
@@ -49,11 +51,12 @@ def device_states() -> list[bytes]:
     return [each.get_state().numpy().tobytes() for each in generators]
 
 
-def seed_globals(seed: int) -> None:
-    # Each gets different bits of the seed, because from one 32-bit seed Python and torch would draw what numpy draws.
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed >> 31)
+def seed_globals(seed: int | Seeds) -> None:
+    seeds = seed if isinstance(seed, Seeds) else Seeds.equal(seed)
+    # Each gets different bits of its seed, because from one 32-bit seed Python and torch would draw what numpy draws.
+    random.seed(seeds.python)
+    np.random.seed(seeds.numpy % 2**32)
+    torch.default_generator.manual_seed(seeds.torch >> 31)
 
 
 def seed_generator(generator: RandomGenerator, seed: int) -> None:
@@ -126,12 +129,12 @@ def globals_borrowed() -> Iterator[None]:
         yield
 
 
-def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
+def isolated(items: Iterable[T], seeds: Seeds) -> Iterator[T]:
     """Iterate with a private state of the global generators, so that all ranks draw alike and training is
     unaffected.
     """
     with globals_borrowed():
-        seed_globals(seed)
+        seed_globals(seeds)
         iterator = iter(items)
         own = GlobalState.capture()
     while True:

@@ -3,7 +3,6 @@
 import errno
 import numbers
 import os
-import re
 import reprlib
 import threading
 import warnings
@@ -12,11 +11,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from monai.utils import optional_import
 
 T = TypeVar("T")
 
-_NO_MEMORY = re.compile(r"out ?of ?memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
 _collecting = threading.local()
 
 
@@ -115,11 +114,8 @@ def is_skippable(error: BaseException) -> bool:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return True
-    # torch's allocator for the CPU, C++ libraries and MONAI's readers say it only in the text of a `RuntimeError`.
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    return bool(_NO_MEMORY.search(f"{type(error).__name__}: {text}"))
+    is_of_its_class = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+    return is_of_its_class or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def with_progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

@@ -12,7 +12,6 @@ NAMES = (
     "crop_views",
     "deferred_voxels",
     "flip_traces",
-    "header_stacks",
     "huge_pages",
     "idle_transforms",
     "label_index",
@@ -21,7 +20,6 @@ NAMES = (
     "numpy_masks",
     "plain_rotations",
     "remapping",
-    "worker_heap",
 )
 
 

@@ -3,57 +3,65 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from monai.transforms import Transform
+from monai.transforms import Randomizable, Transform
 from torch.utils.data import DataLoader, Dataset
 
-from epochwise.utils.code import closure_values, global_values
-from epochwise.utils.messages import warn
+from epochwise.utils.code import closure_values, global_values, is_library
 
 T = TypeVar("T")
 
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, PurePath)
 _NOT_LOADING = (type, ModuleType, DataLoader, torch.optim.Optimizer, torch.nn.Module, logging.Logger)
+_DRAWING = (Randomizable, random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _SHORT = 64
-_LONGEST_SEARCHED = 10_000
-_MOST_THINGS = 1_000_000
 
 
-def reachable(root: object, stop: Callable[[object], bool] | None = None) -> Iterator[Any]:
-    """Every object that `root` holds, `root` first, in an order that is the same in every process."""
+def reachable(
+    root: object, stop: Callable[[object], bool] | None = None, *, through_classes: bool = False
+) -> Iterator[Any]:
+    """Every object that `root` holds, `root` first, in an order that is the same in every process.
+
+    Of a long list it yields only what is callable, draws or is a dataset, at any depth. With `through_classes`, it also
+    follows the attributes and methods of the user's classes.
+
+    The order decides each transform's seed, so it is part of the stored formats. New places to look in must come last.
+    """
     seen: dict[int, object] = {}  # holds each object, so that its id is not used again
     stack = [root]
-    long_lists: list[Any] = []
-    while stack or long_lists:
-        # Long lists are searched last, so that they cannot shift the order of the walk, which decides each transform's
-        # seed.
+    long_lists = deque[Iterable[object]]()
+    last: list[object] = []
+    while stack or long_lists or last:
         if not stack:
-            stack.extend(reversed(_actors_in(long_lists.pop(0))))
+            if long_lists:
+                stack = _actors_in(list(long_lists.popleft()))[::-1]
+            else:
+                stack, last = last[::-1], []
             continue
         thing = stack.pop()
-        if isinstance(thing, _DATA) or id(thing) in seen:
+        if issubclass(type(thing), _DATA) or id(thing) in seen or _attribute(thing, "__class__") is None:
             continue
-        if len(seen) == _MOST_THINGS:
-            warn(
-                f"A {type(root).__name__} leads to more than {_MOST_THINGS:,} objects, and the rest were not looked "
-                "at. A random transform among them is not seeded for each record. Keep it closer to the dataset."
-            )
-            return
         seen[id(thing)] = thing
         # The parts are taken before the yield, because a mock gains a part whenever the caller asks it for one.
-        parts = parts_in(thing)
+        parts, others = _parts_in(thing, through_classes=through_classes)
         yield thing
-        if stop is None or not stop(thing):
+        if stop is not None and stop(thing):
+            continue
+        if isinstance(thing, dict | list | tuple) and len(parts) > _SHORT and not _is_step(parts[0]):
+            long_lists.append(parts)
+        else:
             stack.extend(reversed(parts))
-            if not parts and isinstance(thing, dict | list | tuple):
-                long_lists.append(thing)
+        last += others
 
 
 def defines(thing: object, name: str) -> bool:
@@ -61,35 +69,98 @@ def defines(thing: object, name: str) -> bool:
     return any(name in vars(base) for base in type(thing).__mro__)
 
 
-def _actors_in(records: Any) -> list[object]:
-    """The callables and datasets in a long list that begins with something else."""
-    if len(records) > _LONGEST_SEARCHED:
-        return []
-    values = records.values() if isinstance(records, dict) else records
-    kinds = {kind for kind in set(map(type, values)) if issubclass(kind, Dataset | Callable)}
-    return [value for value in values if type(value) in kinds] if kinds else []
+def inherits(thing: object, base: type, *methods: str) -> bool:
+    """Whether `thing` is a `base` that has not overridden these methods."""
+    return isinstance(thing, base) and all(
+        getattr(type(thing), name, None) is getattr(base, name, None) and name not in vars(thing) for name in methods
+    )
 
 
-def parts_in(thing: Any) -> list[Any]:
-    """What `thing` holds directly."""
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _is_step(thing: object) -> bool:
+    return callable(thing) or isinstance(thing, Dataset)
+
+
+def _parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[object]]:
+    """What `thing` holds directly: what is walked at once, and what is walked last."""
     if isinstance(thing, dict | list | tuple):
-        values = thing.values() if isinstance(thing, dict) else thing
-        # A long list of anything but transforms or datasets is a list of records. Walking it would cost seconds.
-        records = len(thing) > _SHORT and not (callable(first := next(iter(values))) or isinstance(first, Dataset))
-        return [] if records else list(values)
+        return list(thing.values() if isinstance(thing, dict) else thing), []
+    if isinstance(thing, deque):
+        return [], [list(thing)]
     if isinstance(thing, FunctionType):
-        return [*closure_values(thing).values(), *global_values(thing).values(), *(thing.__defaults__ or ())]
+        return [*closure_values(thing).values(), *global_values(thing).values(), *(thing.__defaults__ or ())], []
     if isinstance(thing, MethodType):
-        return [thing.__self__]
+        return [thing.__self__], []
     if isinstance(thing, functools.partial):
-        return [thing.func, *thing.args, *thing.keywords.values()]
+        return [thing.func, *thing.args, *thing.keywords.values()], []
     if isinstance(thing, _NOT_LOADING) and not isinstance(thing, Transform):
-        return []
+        return [], []
     if defines(thing, "fire_event"):  # This is an engine, which would lead to everything.
-        return []
+        return [], []
     if defines(thing, "walked_parts"):  # epochwise's own wrappers list their parts, to leave out their bookkeeping.
-        return thing.walked_parts()
-    return list(getattr(thing, "__dict__", {}).values())
+        return thing.walked_parts(), []
+    classes = [base for base in type(thing).__mro__ if through_classes and _is_users(base.__module__)]
+    members = [member for base in classes for name, member in vars(base).items() if name != "__init__"]
+    return list(_variables(thing)), [*(_attribute(thing, name) for name in _slot_names(type(thing))), *members]
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    return not module.startswith("epochwise.") and not is_library(module)
+
+
+def _actors_in(level: list[Any]) -> list[object]:
+    """What in a long list needs the walk's attention. It takes a level at a time, so a million records cost little."""
+    found: list[object] = []
+    seen: dict[int, object] = {}
+    while kinds := [kind for kind in dict.fromkeys(map(type, level)) if not issubclass(kind, _DATA)]:
+        if acting := set(filter(_acts, kinds)):
+            found += [each for each in level if type(each) in acting]
+        below: list[object] = []
+        for kind in (kind for kind in kinds if kind not in acting):
+            holders, parts = [each for each in level if type(each) is kind], _reader_of(kind)
+            if all(issubclass(each, _DATA) for each in set(map(type, chain.from_iterable(map(parts, holders))))):
+                continue
+            fresh = {id(each): each for each in holders if id(each) not in seen}
+            seen.update(fresh)
+            below.extend(chain.from_iterable(map(parts, fresh.values())))
+        level = below
+    return found
+
+
+def _acts(kind: type) -> bool:
+    return issubclass(kind, Callable) or issubclass(kind, (Dataset, *_DRAWING, *_NOT_LOADING))  # type: ignore[arg-type]
+
+
+def _reader_of(kind: type) -> Callable[[Any], Iterable[object]]:
+    if issubclass(kind, dict | list | tuple | deque):
+        return dict.values if issubclass(kind, dict) else iter
+    slots = _slot_names(kind)
+    return (lambda each: [*_variables(each), *(_attribute(each, name) for name in slots)]) if slots else _variables
+
+
+def _variables(thing: object) -> Iterable[object]:
+    variables = _attribute(thing, "__dict__")
+    return variables.values() if isinstance(variables, dict) else ()
+
+
+def _slot_names(kind: type) -> list[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _attribute(thing: object, name: str) -> object:
+    """None where the look-up fails, as it does in a dead proxy, or in the part of an .npz file that takes any name."""
+    try:
+        return getattr(thing, name)
+    except Exception:
+        return None
 
 
 def leaves_of(value: object, outer: tuple[int, ...] = ()) -> Iterator[Any]:

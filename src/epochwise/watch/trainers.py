@@ -8,11 +8,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from epochwise.engines.adapter import EngineStarted
 from epochwise.engines.internals import handlers_on, step_values
 from epochwise.feed.run import Role
-from epochwise.sources.scans import length_of
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.weights import batch_norms
 from epochwise.utils.events import on
-from epochwise.utils.walk import reachable
+from epochwise.utils.walk import length_of, reachable
 
 _LENGTHS = ("total_steps", "T_max", "total_iters", "t_total", "max_iters", "num_iter", "cycle_size", "T_0")
 

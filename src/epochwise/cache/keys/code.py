@@ -1,8 +1,10 @@
 """Cache keys for transforms and records."""
 
 import ctypes
+import dis
 import functools
 import inspect
+import itertools
 import logging
 import sys
 import threading
@@ -17,15 +19,13 @@ from monai.data import ImageReader
 from monai.transforms import RandomizableTrait
 
 from epochwise.cache.keys.describe import Describer, Undescribable, digest
-from epochwise.cache.keys.drift import Watch
+from epochwise.cache.keys.drift import Drift
 from epochwise.cache.keys.files import file_stamps
-from epochwise.cache.keys.modules import stamp_of, version_of
+from epochwise.cache.keys.modules import inner_imports, stamp_of, version_of
 from epochwise.cache.pipeline import is_sequence
 from epochwise.utils.code import (
-    attributes_taken,
     closure_values,
     global_values,
-    inner_imports,
     is_library,
     nested_code,
     qualified,
@@ -44,9 +44,9 @@ class HoldsRandomness(Undescribable):
 class _CodeDescriber(Describer):
     """Describes transforms: the user's by code and attributes, a library's by version and attributes."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, drift: Drift) -> None:
         super().__init__()
-        self._watch = watch
+        self._drift = drift
         self._recipes = 0  # how many results of `__reduce__` are being described, one inside another
         self.met_other_code = False  # whether it has met code that is not MONAI's own
 
@@ -110,7 +110,7 @@ class _CodeDescriber(Describer):
         return self._versioned(function.__module__, qualified(function))
 
     def _slots(self, holder: object, read: Callable[[], Mapping[str, object]]) -> str:
-        return self._watch.describe(holder, read, self.text)
+        return self._drift.describe(holder, read, self.text)
 
     def _versioned(self, module: str | None, name: str) -> str:
         return f"{name}=={version_of(module)}"
@@ -184,12 +184,26 @@ def _globals(function: FunctionType) -> dict[str, object]:
         if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `settings.SCALE`
             used = {each for code in nested_code(function.__code__) for each in code.co_names}
             parts = {f"{name}.{each}": vars(module)[each] for each in used if each in vars(module)}
-            taken = attributes_taken(function, name)
+            taken = _attributes_taken(function.__code__, name)
             is_followed = taken is not None and taken <= vars(module).keys()
             if parts and is_followed and used.isdisjoint({"getattr", "vars", "__dict__"}):
                 values[name] = _followed(module.__name__)
             values.update(parts)
     return values
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_taken(code: CodeType, name: str) -> frozenset[str] | None:
+    """The attributes that code takes from one of its globals. None if it also uses the global as a whole."""
+    taken = set()
+    for part in nested_code(code):
+        instructions = (each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG")
+        for load, following in itertools.pairwise(instructions):
+            if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") and load.argval == name:
+                if following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    return None
+                taken.add(following.argval)
+    return frozenset(taken)
 
 
 class _Followed(str):
@@ -206,7 +220,8 @@ def _settings(module: ModuleType) -> dict[str, object]:
 
 def _members(kind: type) -> dict[str, object]:
     return {
-        name: member
+        # Listening to `set_epoch` must not change a key.
+        name: getattr(member, "epochwise_wraps", member) if name == "set_epoch" else member
         for name, member in vars(kind).items()
         if name not in _CLASS_BOOKKEEPING
         and not inspect.ismemberdescriptor(member)
@@ -248,9 +263,9 @@ def _passing_attributes(value: object) -> set[str]:
     return ignored
 
 
-def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:
+def describe_transform(transform: Any, drift: Drift) -> tuple[str, bool]:
     """A transform's description, and whether it runs any code that is not MONAI's."""
-    describer = _CodeDescriber(watch)
+    describer = _CodeDescriber(drift)
     try:
         return digest(describer.text(transform)).hex(), describer.met_other_code
     except RecursionError as error:
@@ -259,4 +274,4 @@ def describe_transform(transform: Any, watch: Watch) -> tuple[str, bool]:
 
 def describe_record(record: object, *, files: bool) -> str:
     """With `files`, the size and time of each file that the record names count too."""
-    return _CodeDescriber(Watch()).text(record) + (repr(file_stamps(record)) if files else "")
+    return _CodeDescriber(Drift()).text(record) + (repr(file_stamps(record)) if files else "")

@@ -105,7 +105,10 @@ class Describer:
 class Fingerprinter(Describer):
     """Describes cheaply and never fails. It is for telling whether two ranks see the same record."""
 
-    blind = False  # whether it has met a tensor that it did not look into
+    def __init__(self, *, reads_devices: bool = False) -> None:
+        super().__init__()
+        self.blind = False  # whether it has met a tensor that it did not look into
+        self._reads_devices = reads_devices  # Reading a GPU's memory makes the host wait for it.
 
     def texts(self, values: list[Any]) -> list[str]:
         return list(map(repr if _LITERALS.issuperset(map(type, values)) else self.text, values))
@@ -128,12 +131,12 @@ class Fingerprinter(Describer):
         return super().tensor(value.as_tensor() if isinstance(value, MetaTensor) else value)
 
     def elements(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_quantized or tensor.device.type != "cpu":
+        if tensor.is_quantized or tensor.is_meta or not (tensor.is_cpu or self._reads_devices):
             self.blind = True
-            return torch.empty(0)  # reading a GPU's memory would make the host wait for it
+            return torch.empty(0)
         if tensor.numel() <= _SAMPLE:
             return tensor
-        return tensor.take(torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLE))
+        return tensor.take(torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLE, device=tensor.device))
 
     def other(self, value: object) -> str:
         try:

@@ -5,15 +5,19 @@ the key, or no other process would find the entries. So a variable that changes 
 by the value that it had before.
 """
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
+import numpy as np
 import torch
 
-from epochwise.utils.tensors import times_written
+from epochwise.formats.codec import raw_bytes
+from epochwise.utils.tensors import plain, times_written
 
-_LONG, _LONGEST, _DEEPEST = 64, 4096, 4  # These bound the time of a check, which comes before each record.
 _VALUES = frozenset({str, int, bool, type(None)})
+_FIXED = _VALUES | {float, bytes}
 _CONTAINERS = (list, tuple, dict, set)
 
 # For each holder's id: the holder itself, so that its id is not reused, and the first description of each variable that
@@ -44,8 +48,8 @@ class _Holder:
         ]
 
 
-class Watch:
-    """Remembers the variables that went into a description, and notices cheaply when one is set again."""
+class Drift:
+    """Remembers the variables that went into a description, and notices when one is set again or written into."""
 
     def __init__(self) -> None:
         self._holders: list[_Holder] = []
@@ -73,16 +77,29 @@ def _snapshots(variables: Mapping[str, object], kept: list[object]) -> dict[str,
     return {name: value if type(value) in _VALUES else _snapshot(value, kept) for name, value in variables.items()}
 
 
-def _snapshot(value: object, kept: list[object], depth: int = 0) -> object:
-    if type(value) in _VALUES:
-        return value
-    kept.append(value)
-    if isinstance(value, _CONTAINERS):
-        items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST else []
-        if len(items) <= _LONG and depth < _DEEPEST:
-            return id(value), len(value), [x if type(x) in _VALUES else _snapshot(x, kept, depth + 1) for x in items]
-        kept.append(items)  # Of a long one, only the exchange of an item is noticed.
-        return id(value), len(value), list(map(id, items))
-    if isinstance(value, torch.nn.Parameter):
-        return id(value), times_written(value)
-    return (id(value),)
+def _snapshot(value: object, kept: list[object]) -> list[object]:
+    """The identity of a value and of all that it holds, a level at a time, and a checksum of each array."""
+    snapshot: list[object] = []
+    level, seen = [value], set[int]()
+    while level:
+        kept.append(level)
+        snapshot.append(list(map(id, level)))
+        if _FIXED.issuperset(map(type, level)):
+            break
+        fresh = {id(each): each for each in level if type(each) not in _FIXED and id(each) not in seen}
+        seen.update(fresh)
+        snapshot += [_mark_of(each) for each in fresh.values() if isinstance(each, np.ndarray | torch.Tensor)]
+        holders = [each for each in fresh.values() if isinstance(each, _CONTAINERS)]
+        snapshot.append(list(map(len, holders)))
+        level = [*chain.from_iterable(chain(x, x.values()) if isinstance(x, dict) else x for x in holders)]
+    return snapshot
+
+
+def _mark_of(array: np.ndarray | torch.Tensor) -> int | None:
+    """A number that changes when something writes into the array. One that is read-only needs none."""
+    if isinstance(array, np.ndarray):
+        return zlib.crc32(array.tobytes()) if array.flags.writeable else None
+    is_readable = array.is_cpu and array.layout == torch.strided and not array.is_quantized
+    if isinstance(array, torch.nn.Parameter) or not is_readable:
+        return times_written(array)
+    return zlib.crc32(raw_bytes(plain(array).detach()).data)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from epochwise.utils.messages import warn
+from epochwise.cache.keys.describe import Undescribable
 
 _PAIRED_SUFFIXES = (".mhd", ".hdr", ".img", ".nhdr")
-_MOST_FILES = 10_000
+_MOST_FILES = 10_000  # Each read looks at all of a record's files, so more would take longer than most loading.
 _too_large: set[str] = set()
 
 
@@ -48,15 +48,9 @@ def _stamps(path: str) -> list[tuple[str, int, int]]:
         paths = [path]
         if os.path.isdir(path):  # a DICOM series, or a study with a folder for each
             paths = [] if path in _too_large else sorted(islice(_below(path), _MOST_FILES))
-            # Such a folder is the root of all the data, and not that of one record.
             if len(paths) == _MOST_FILES or path in _too_large:
-                if path not in _too_large:
-                    warn(
-                        f"A record names the folder {path!r}, which holds over {_MOST_FILES:,} files. The cache looks "
-                        "only at its top level. After a change further down, give SharedCache(version=...) a new value."
-                    )
                 _too_large.add(path)
-                paths = sorted(entry.path for entry in os.scandir(path))
+                raise Undescribable(f"the name of {path!r}, a folder of over {_MOST_FILES:,} files")
         elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file
             paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
         statuses = [(os.path.abspath(each), os.stat(each)) for each in paths]

@@ -1,14 +1,16 @@
 """What stands for a whole module in a key: an installed one's version, or the source of the user's package."""
 
 import ast
+import dis
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
+from types import CodeType, FunctionType
 
-from epochwise.utils.code import is_library, is_library_file
+from epochwise.utils.code import is_library, is_library_file, nested_code
 
 
 def version_of(module: str | None) -> str:
@@ -72,3 +74,23 @@ def _installed_version(package: str) -> str:
 
 
 _distributions = functools.cache(importlib.metadata.packages_distributions)
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: CodeType) -> tuple[str, ...]:
+    instructions = (each for part in nested_code(code) for each in dis.get_instructions(part))
+    return tuple(sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}))
+
+
+def inner_imports(function: FunctionType) -> list[str]:
+    """The modules that a user's function imports as it runs."""
+    module = function.__globals__.get("__name__")
+    package = function.__globals__.get("__package__")
+    if is_library(module):
+        return []
+    # An import is taken to be relative if the function's package holds such a module.
+    folder = Path(function.__code__.co_filename).parent
+    near = {each.stem for each in folder.iterdir()} if package and folder.is_dir() else set()
+    return [
+        package if package and name.partition(".")[0] in {"", *near} else name for name in _imports(function.__code__)
+    ]

@@ -1,0 +1,69 @@
+"""A write into an array or a list is seen at the next read, whether a record holds it or a transform."""
+
+import functools
+import operator
+
+import numpy as np
+import pytest
+import torch
+from monai import transforms as T
+from monai.data import Dataset
+
+from epochwise import SharedCache, SharedCacheDataset
+from epochwise.cache.keys import files
+from support.volumes import assert_same
+
+
+def read_around_a_write(image, steps, cache):
+    """Three reads, with one voxel changed before the last."""
+    records = [{"image": image}]
+    dataset = SharedCacheDataset(records, steps, cache)
+    for voxel in (1, 1, 5):
+        np.asarray(image)[0, 301, 7] = voxel
+        assert_same(dataset[0], Dataset(records, steps)[0])
+    return cache.stats()["hits"], cache.stats()["entries"]
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_write_into_a_records_volume(zeros, cache):
+    assert read_around_a_write(zeros((1, 600, 600)), [T.ScaleIntensityd("image")], cache) == (1, 2)
+
+
+class LookUp(T.Transform):
+    def __init__(self, table, path):
+        self.table, self.path = table, path
+
+    def innermost(self):
+        return functools.reduce(operator.getitem, self.path[:-1], self.table)
+
+    def __call__(self, record):
+        return float(self.innermost()[self.path[-1]])
+
+
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        (lambda: np.zeros(9), [3]),
+        (lambda: torch.zeros(9), [3]),
+        (lambda: [0] * 5000, [4999]),
+        (lambda: {number: [0] for number in range(100)}, [99, 0]),
+        (lambda: [[[[[[[0]]]]]]], [0] * 7),
+    ],
+)
+def test_a_write_into_what_a_transform_holds(make, path, cache):
+    transform = LookUp(make(), path)
+    dataset = SharedCacheDataset([0], transform, cache)
+    found = [dataset[0], dataset[0]]
+    transform.innermost()[path[-1]] = 5
+    assert ([*found, dataset[0]], cache.stats()["hits"]) == ([0, 0, 5], 1)
+
+
+def test_a_record_that_names_a_folder_of_very_many_files_is_not_cached_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_FILES", 3)
+    (tmp_path / "all/deep").mkdir(parents=True)
+    for name in "abc":
+        (tmp_path / "all/deep" / name).touch()
+    with SharedCache(directory=tmp_path / "cache") as cache:
+        with pytest.warns(UserWarning, match="not cached.*a folder of over 3 files"):
+            SharedCacheDataset([str(tmp_path / "all")], T.Identity(), cache)[0]
+        assert cache.stats()["entries"] == 0
