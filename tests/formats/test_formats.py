@@ -88,7 +88,7 @@ def test_a_resume_file(tmp_path, name, more):
 # The steps that are left on each rank, where they are not 5.
 STEPS_LEFT = {"inference-2": 1, "evaluation-2": 1, "engine-after-an-epochs-steps": 3, "engine-in-a-validation": 3}
 FOLDERS = [(2, name) for name in ("engine-2", "engine-in-a-validation", "engine-in-a-steps-validation")]
-FOLDERS += [(3, name) for name in JOBS]
+FOLDERS += [(3, name) for name in JOBS] + [(4, name) for name in ("loop-2", "engine-2", "inference-2", "evaluation-2")]
 
 
 def resumed_and_whole(job, folder):

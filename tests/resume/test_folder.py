@@ -1,6 +1,7 @@
 """Whose folder it is, and what is never written into it."""
 
 import os
+import pickle
 import signal
 import threading
 
@@ -13,10 +14,12 @@ from ignite.metrics import EpochMetric
 from monai import handlers as H
 from monai.data import DataLoader, Dataset, MetaTensor
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from epochwise import EpochwiseError, PipelineHandler, ResumeHandler
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
 from support.processes import family_of, survivors
-from support.ranks import start_ranks, wait_for
+from support.ranks import run_ranks, start_ranks, wait_for
 from support.toys import Sample, adam, model, outcome, records, trainer_for, weights
 
 VOXEL, LABEL, NAME = 0.123456789, 0.987654321, "Jane Roe"
@@ -74,6 +77,37 @@ def test_a_search_for_the_learning_rate_is_not_the_jobs_checkpoint(tmp_path):
     assert not (tmp_path / "a").exists()
     trainer.run(), expected.run()
     assert torch.equal(weights(trainer.network), weights(expected.network))
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def save_shards(folder):
+    network = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
+    with prepare(DataLoader(range(4)), network=network) as loader:
+        loader.resume(folder)
+        list(loader)
+
+
+def test_the_metadata_of_shards_can_run_no_code(tmp_path):
+    def restored():
+        network = model().apply(lambda layer: getattr(layer, "reset_parameters", int)())
+        with prepare(DataLoader(range(4)), network=network) as loader:
+            loader.resume(tmp_path)
+        return weights(network)
+
+    run_ranks(2, save_shards, tmp_path)
+    assert torch.equal(restored(), weights(model()))
+    (metadata,) = tmp_path.glob("shards-*/.metadata")
+    metadata.write_bytes(pickle.dumps(MakesAFolder(tmp_path / "made")))
+    with pytest.raises(EpochwiseError, match="No checkpoint in"):
+        restored()
+    assert not (tmp_path / "made").exists()
 
 
 def load_patient(record):

@@ -61,7 +61,8 @@ def test_a_resume_across_a_resize(tmp_path, before, after):
         for each in run_ranks(before, train, tmp_path, 4 + before % 2 * 2, may_fail=True)
     )
     assert all(gap(found, train()[0]) < 1e-9 for found, _ in run_ranks(after, train, tmp_path))
-    assert len(list(tmp_path.glob("shards-*"))) == (2 if after > 1 else 0)
+    kept = {torch.load(path)["shards"] for path in tmp_path.glob("resume*.pt")}
+    assert {path.name for path in tmp_path.glob("shards-*")} == kept - {None}
 
 
 class Shadowing(torch.nn.Module):

@@ -1,9 +1,11 @@
 """Saves and loads sharded tensors, as under FSDP2, in a folder that `torch.distributed.checkpoint` writes."""
 
+import io
+import pickle
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +19,16 @@ from epochwise.utils.tensors import is_sharded
 
 _TAG = "epochwise shard"
 _Path = tuple[object, ...]  # the keys that lead to a value in the states
+# All that describes tensors. `BytesStorageMetadata` is not among them, because torch would unpickle those bytes.
+_IN_METADATA = {
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", *(name for name, each in vars(torch).items() if isinstance(each, torch.dtype))),
+}
 
 
 def save_shards(states: dict[str, object], folder: Path, control: ControlGroup) -> tuple[dict[str, object], str | None]:
@@ -58,9 +70,9 @@ def load_shards(
         return wanted.setdefault(leaf[_TAG], empty)
 
     states = _map(states, (), put_in)
-    if wanted:
+    if wanted and folder is not None:
         try:
-            _checkpointing().load(wanted, checkpoint_id=folder, **_ranks_of(control))
+            _checkpointing().load(wanted, storage_reader=_reader_of(folder), **_ranks_of(control))
         except _checkpointing().CheckpointException as error:
             raise OSError(f"its shards in {folder} cannot be read") from error
     return states
@@ -88,6 +100,22 @@ def remove_shards(folder: Path, keep: list[str | None]) -> None:
     for path in folder.glob("shards-" + "[0-9a-f]" * 12):
         if path.name not in keep:
             shutil.rmtree(path, ignore_errors=True)
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if module.startswith("pathlib"):  # This is the folder's own path, which loading does not use.
+            return PurePath
+        if name not in _IN_METADATA.get(module, ()):
+            raise pickle.UnpicklingError(f"it holds a {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _reader_of(folder: Path) -> object:
+    """torch's own reader would run any code that the pickle in `.metadata` names."""
+    reader = _checkpointing().FileSystemReader(folder)
+    reader.read_metadata = lambda: _MetadataUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
+    return reader
 
 
 def _ranks_of(control: ControlGroup) -> dict[str, Any]:
