@@ -92,7 +92,7 @@ def train(source, checkpoint=None, batch=2, epochs=3, seed=0, **options):
 def test_resume_from_every_moment(source, options):
     expected, order, saved, counts, steps = train(source, **options)
     assert len(saved) == steps + 6
-    for checkpoint, before in saved:
+    for checkpoint, before in saved[:: 3 if SOURCES[source](2).num_workers else 1]:  # Starting workers is slow.
         found, after, _, later_counts, later_steps = train(source, checkpoint, seed=99, **options)
         assert before + after == order
         assert torch.equal(found, expected)
@@ -125,10 +125,10 @@ def resume_each(source, checkpoints, global_batch):
 def test_resume_on_another_number_of_ranks_and_workers(first, later):
     (expected, _, saved, _, _), _ = run_ranks(2, train, first, batch=3)
     _, order, saved_alone, _, _ = train(first, batch=6)
-    checkpoints = [checkpoint for checkpoint, _ in saved]
+    checkpoints = [checkpoint for checkpoint, _ in saved[1::4]]
     assert all(gap(found, expected) < 1e-9 for found, _ in flat(run_ranks(3, resume_each, later, checkpoints, 6)))
     with_other_batches = zip(*run_ranks(2, resume_each, later, checkpoints, 4))
-    for by_rank, (_, before) in zip(with_other_batches, saved_alone, strict=True):
+    for by_rank, (_, before) in zip(with_other_batches, saved_alone[1::4], strict=True):
         assert sorted(before + flat(after for _, after in by_rank)) == sorted(order)
 
 

@@ -56,6 +56,8 @@ def test_no_step_waits_more_often_than_a_stock_step(tmp_path, way, backend, inva
     (stock, *_), _ = run_on_gpus(2, waits_by_step, f"stock {way}", False, tmp_path)
     for steps in run_on_gpus(2, waits_by_step, way, invariant, tmp_path, backend=backend):
         assert len(steps) == 5, "the last of them is short"
+        if way == "engine":
+            del steps[3]  # A checkpoint is saved before the last step.
         assert all(each.total() <= stock.total() for each in steps), (steps, stock)
 
 
