@@ -117,7 +117,7 @@ class Epochs:
             self._reported = self.latest
         self.latest = loop
         self._before = replace(self.feed.progress)
-        loop.lacks_steps = loop.epoch.journal.goes_on
+        loop.outcome.lacks_steps = loop.epoch.journal.goes_on
         loop.epoch.journal.begin(iteration=self.feed.position.iteration)
         if self.resumer is not None:
             self.resumer.before_first_step(loop)
@@ -137,7 +137,11 @@ class Epochs:
     def after_epoch(self, loop: Loop) -> None:
         self.open.remove(loop)
         self.checks.end_epoch()
-        is_look = (loop.was_left or not loop.is_whole) and loop.begun <= 1 and not loop.has_trained
+        is_look = (
+            (loop.outcome.was_left or not loop.outcome.is_whole)
+            and loop.outcome.begun <= 1
+            and not loop.outcome.has_trained
+        )
         if is_look:
             self._take_back_look(loop)
         else:
@@ -185,7 +189,7 @@ class Epochs:
             start = first if run.in_lockstep else replace(start, shard_sizes=first.shard_sizes)
         run.start(control)
         epoch = feed.begin_epoch(start, syncs_each_step=not fetches_ahead, ahead_on=control if fetches_ahead else None)
-        return Loop(epoch, self, self.checks, self._turn())
+        return Loop(epoch, self, self._turn())
 
     def _turn(self) -> Turn:
         """The lock by which an epoch's loading and steps take turns at the global generators.
@@ -193,7 +197,7 @@ class Epochs:
         An epoch that begins inside another loader's step, as a validation may, cannot wait for that step to end.
         """
         if self.open:
-            return self.open[-1].turn
+            return self.open[-1].supply.turn
         return threading.RLock() if open_steps() else own_turn()
 
     def _side_group(self, control: ControlGroup) -> ControlGroup:
@@ -237,8 +241,8 @@ class Epochs:
                 f"A look at {loop.epoch.run.role.name} has taken a batch from an iterator that cannot start again, so "
                 "the next epoch lacks it. Pass restart=, or give epochwise.Stream a function."
             )
-        elif loop.begun == 0 or (is_resumed_pass and is_first_look):
-            self._before_looks = self._before_looks or (before if loop.begun else None)
+        elif loop.outcome.begun == 0 or (is_resumed_pass and is_first_look):
+            self._before_looks = self._before_looks or (before if loop.outcome.begun else None)
             feed.progress.position = before
             feed.progress.is_restored = self._before.is_restored
             return

@@ -233,7 +233,7 @@ class PreparedLoader:
         """
         self._epochs.close("loader.gather()")
         latest, control = self._epochs.latest, self._feed.meet()
-        if any(control.numbers(latest is not None and latest.lacks_steps, "in gather")):
+        if any(control.numbers(latest is not None and latest.outcome.lacks_steps, "in gather")):
             text = (
                 "This epoch was resumed in its middle, so gather cannot cover the records before that. To keep them, "
                 "use loader.resume with uneven='free', and name the list or the metric in parts=."
@@ -241,7 +241,7 @@ class PreparedLoader:
             if self._feed.options.uneven == "free":
                 raise EpochwiseError(text)
             self._feed.opener.once.warn(text)
-        return gather(values, latest.seen if latest else [], control)
+        return gather(values, latest.outcome.seen if latest else [], control)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position in the data, for a saver of your own. A step that is running counts as done."""
@@ -250,10 +250,10 @@ class PreparedLoader:
             if not loop.epoch.fetches_ahead:
                 emit(StateTaken(self._name, self._feed.opener.once, self._epochs.checks.trains_late))
             return {KEY: self._feed.state_dict(loop.epoch.journal.after_next_step())}
-        was_cut = counted is not None and counted is self._epochs.latest and not counted.is_whole
+        was_cut = counted is not None and counted is self._epochs.latest and not counted.outcome.is_whole
         if counted is not None and was_cut and self._feed.opener.once.first("state after a break"):
             self._feed.opener.once.warn(
-                f"The loop was left after {counted.begun} steps, so that epoch counts as ended, and a resume from "
+                f"The loop was left after {counted.outcome.begun} steps, so that epoch counts as ended, and a resume from "
                 "this state starts the next. To go on with the rest of it, call state_dict() before you leave."
             )
         return {KEY: self._feed.state_dict()}

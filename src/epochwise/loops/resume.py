@@ -125,7 +125,7 @@ class LoopSaver:
             checkpointer.undo_changes()
             seen = loaded["place"].get("seen")
             if seen is not None and (self._is_free or checkpointer.control.ranks == 1):
-                loop.take_over(seen)
+                loop.outcome.seen, loop.outcome.lacks_steps = list(seen), False
         else:
             self._policy.begin_epoch(self._place)
         if not self._has_run:
@@ -143,14 +143,14 @@ class LoopSaver:
                 "`for step in prefetch(loader.steps()): with step: ...`. If the whole loop runs in that thread, call "
                 "resume there."
             )
-        if loop.begun > 0:
+        if loop.outcome.begun > 0:
             self._go_on()
         self._policy.before_step(
             functools.partial(self._place, loop),
-            steps=self._feed.position.iteration if loop.begun > 0 else None,
+            steps=self._feed.position.iteration if loop.outcome.begun > 0 else None,
             cases=step.records,
             is_last=is_last,
-            signal=signal_in(loop.signals),
+            signal=signal_in(loop.outcome.signals),
         )
 
     def before_end(self, loop: Loop) -> None:
@@ -162,7 +162,7 @@ class LoopSaver:
             self._policy.save_before_next_step()
         if self._in_epochs:
             self._signals.listen()
-        elif not loop.was_left and (number := signal_in(loop.signals) or self._signals.heard()):
+        elif not loop.outcome.was_left and (number := signal_in(loop.outcome.signals) or self._signals.heard()):
             self._signals.exit(number)  # The checkpoint from before the last step is the one to resume from.
         else:
             self._stop_listening()
@@ -180,7 +180,8 @@ class LoopSaver:
         if loop is not None and not self._is_free:
             emit(LoopSaves(self._checkpointer.state, self._feed.opener.once))
         keeps_seen = self._is_free or (self._checkpointer.control.ranks == 1 and not self._feed.options.networks)
-        return Place(position=self._feed.state_dict(), seen=loop.seen_so_far() if loop and keeps_seen else None)
+        seen = loop.outcome.seen if loop and keeps_seen and not loop.outcome.lacks_steps else None
+        return Place(position=self._feed.state_dict(), seen=seen and [(number, list(rows)) for number, rows in seen])
 
     def _stop_listening(self) -> None:
         """Give signals their usual effect outside the loop, unless one has arrived and is yet to be obeyed."""

@@ -1,22 +1,23 @@
 """One epoch of a prepared loader, as steps that are first fetched and then run."""
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections import deque
 from collections.abc import Generator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import TracebackType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from epochwise.feed.epoch import Epoch
 from epochwise.loops.checks import StepChecks
 from epochwise.loops.gather import Seen
+from epochwise.loops.supply import Supply
 from epochwise.order.position import Position
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import wait_until
 from epochwise.step.running import Running
-from epochwise.utils.generators import Turn, loading_in
+from epochwise.utils.generators import Turn
 from epochwise.utils.messages import EpochwiseError
 
 _SECONDS_FOR_AN_ANSWER = 1.0
@@ -35,7 +36,7 @@ class FetchedStep:
                 loss(network(step.batch["image"]), step.batch["label"]).backward()
     """
 
-    def __init__(self, loop: "Loop", step: Step, number: int, *, is_last: bool) -> None:
+    def __init__(self, loop: "Loop", step: Step, number: int, is_last: bool) -> None:
         self._batch: Any = step.data
         self.filler: bool = step.filler
         self._loop = loop
@@ -64,6 +65,8 @@ class FetchedStep:
 class Owner(Protocol):
     """The calls that a `Loop` makes to the loader that owns it."""
 
+    checks: StepChecks
+
     def before_first_step(self, loop: "Loop") -> None: ...
 
     def request(self) -> int: ...
@@ -77,39 +80,48 @@ class Owner(Protocol):
     def fail(self, error: BaseException) -> None: ...
 
 
+@dataclass
+class Outcome:
+    """What a loop has done so far, for the code that looks at it afterwards."""
+
+    begun: int = 0  # steps
+    has_trained: bool = False
+    seen: Seen = field(default_factory=list)
+    lacks_steps: bool = False  # whether it resumed from a checkpoint that did not hold the earlier `seen`
+    signals: int = 0  # the signals that the ranks have agreed on, as a `StopRequest`
+    is_closed: bool = False
+    was_left: bool = False  # whether the user's loop ended the epoch, as by `break`
+    is_whole: bool = False
+
+
+class _OpenStep(NamedTuple):
+    running: Running
+    closing: contextlib.ExitStack
+    is_last: bool
+
+
 class Loop:
-    """Fetches and runs the steps of one epoch.
+    """Runs the steps of one epoch in their order, and ends the epoch together with the other ranks.
 
     With `epoch.fetches_ahead`, one thread may iterate over `steps` while another runs them.
     """
 
-    def __init__(self, epoch: Epoch, owner: Owner, checks: StepChecks, turn: Turn) -> None:
+    def __init__(self, epoch: Epoch, owner: Owner, turn: Turn) -> None:
         self.epoch = epoch
-        self.turn = turn
-        self.running: Running | None = None
-        self.seen: Seen = []
-        self.lacks_steps = False  # whether it resumed from a checkpoint that did not hold the earlier `seen`
-        self.begun = 0
-        self.has_trained = False
-        self.is_closed = False
-        self.was_left = False  # whether the user's loop ended the epoch, as by `break`
-        self.is_whole = False
+        self.supply = Supply[FetchedStep](epoch, turn)
+        self.outcome = Outcome()
         self._owner = weakref.ref(owner)
-        self._checks = checks
-        self._open_step = contextlib.ExitStack()
-        self._unbegun: deque[weakref.ref[FetchedStep]] = deque()
-        self._fetched = 0
-        self._has_stopped_fetching = False
-        self._fetch_error: BaseException | None = None
+        self._open: _OpenStep | None = None
         self._ended_by: tuple[str, int] | None = None  # the call that ended the epoch from outside, and its thread
-        self._is_in_last_step = False
         self._owes_agreement = epoch.fetches_ahead  # Ranks agree to go on before each step, and after the last.
-        self.signals = 0  # the signals that the ranks have agreed on, as a `StopRequest`
         self._running_thread: int | None = None
-        self._fetching_thread: int | None = None
-        self._fetching = threading.RLock()
         self._change_lock = threading.RLock()
         self._changer: int | None = None  # the thread that is inside `_changing`
+
+    @property
+    def running(self) -> Running | None:
+        step = self._open  # Another thread may end it.
+        return None if step is None else step.running
 
     @property
     def owner(self) -> Owner:
@@ -120,33 +132,25 @@ class Loop:
     @property
     def may_still_run(self) -> bool:
         """Whether all steps are fetched and wait in a prefetcher, which may already go on to the next epoch."""
-        is_fetched = self.epoch.fetches_ahead and self._has_stopped_fetching and self._fetch_error is None
+        is_fetched = self.epoch.fetches_ahead and self.supply.has_stopped and self.supply.error is None
         return is_fetched and not self.is_abandoned
 
     @property
     def was_left_to_another_thread(self) -> bool:
         """Whether the calling thread ran this loop's steps and has left it, while a prefetcher still holds some."""
-        return self.running is None and self._running_thread == threading.get_ident() != self._fetching_thread
+        return self.running is None and self._running_thread == threading.get_ident() != self.supply.thread
 
     @property
     def is_abandoned(self) -> bool:
         """Whether the next step has been thrown away, so that no other can run."""
-        is_idle = self._has_stopped_fetching and self.running is None
-        return is_idle and not self.is_closed and bool(self._unbegun) and self._unbegun[0]() is None
+        is_idle = self.supply.has_stopped and self.running is None
+        return is_idle and not self.outcome.is_closed and self.supply.is_next_dropped
 
     def end_as_fetched(self) -> Position:
         """The position at which the epoch will end if all fetched steps run."""
         ahead = self.epoch.journal.ahead
         is_done = ahead.current.done or not self.epoch.fetching.is_over
         return replace(ahead, epoch_done=True, current=replace(ahead.current, done=is_done))
-
-    def seen_so_far(self) -> Seen | None:
-        """A copy of `seen` for a checkpoint, or None if it is incomplete."""
-        return None if self.lacks_steps else [(number, list(rows)) for number, rows in self.seen]
-
-    def take_over(self, seen: Seen) -> None:
-        self.seen = list(seen)
-        self.lacks_steps = False
 
     def steps(self) -> Generator[FetchedStep, None, None]:
         try:
@@ -161,7 +165,7 @@ class Loop:
 
         Such a script would count no epoch, and repeat one order forever.
         """
-        if self.begun == 0 and self._unbegun and self._unbegun[0]() is None:
+        if self.outcome.begun == 0 and self.supply.is_next_dropped:
             raise EpochwiseError(
                 f"The steps of an epoch must each be run, but step 1 of {self.epoch.run.role.name} has been dropped "
                 "without being begun. Use a batch inside its step: `with step: train(step.batch)`."
@@ -178,26 +182,27 @@ class Loop:
                     "it back. With a prefetcher, break on all ranks at the same step."
                 )
             self.owner.before_step(self, step, is_last=is_last)
-            self._unbegun.popleft()
-            self.begun = number
-            self._is_in_last_step = is_last
+            self.supply.unbegun.popleft()
+            self.outcome.begun = number
             self._owes_agreement = True
             if is_last:
                 # Send the counts now, because the loop may read the report without asking for another batch.
                 self.epoch.send_counts()
-            if self.epoch.fetches_ahead:
-                self._open_step.enter_context(self.turn)
-            self.running = self._open_step.enter_context(self.epoch.running(step))
-            self._open_step.enter_context(self._checks.step(self.running))
+            with contextlib.ExitStack() as opening:
+                if self.epoch.fetches_ahead:
+                    opening.enter_context(self.supply.turn)
+                running = opening.enter_context(self.epoch.running(step))
+                opening.enter_context(self.owner.checks.step(running))
+                self._open = _OpenStep(running, opening.pop_all(), is_last)
             if not step.filler:
-                self.seen.append((self.epoch.position.steps, step.batch.rows))
+                self.outcome.seen.append((self.epoch.position.steps, step.batch.rows))
 
     def end_step(self, error: BaseException | None) -> None:
-        if self.running is None:  # Something in the step has ended the epoch.
+        if (step := self._open) is None:  # Something in the step has ended the epoch.
             return
         with self._changing():
             self._close_step(error)
-            if not self._is_in_last_step:
+            if not step.is_last:
                 self._end_if_drained()
             elif error is not None:
                 self._leave()
@@ -209,85 +214,48 @@ class Loop:
 
         `cause` names the call that ends it, and makes it an error to continue the loop.
         """
-        if self.is_closed:
+        if self.outcome.is_closed:
             return
-        if self.running is not None and self._is_in_last_step:
+        if (step := self._open) is not None and step.is_last:
             self.end_step(None)  # The epoch is complete. The loop has just not asked for one more batch.
             return
         self._ended_by = None if cause is None else (cause, threading.get_ident())
-        self._withdraw()
+        self.supply.withdraw()
         with self._changing():
-            if not self.is_closed:
+            if not self.outcome.is_closed:
                 self._close_step(GeneratorExit())
                 self._leave()
 
     def abort(self, error: BaseException) -> None:
         """End the epoch after an error. The caller tells the other ranks about it."""
-        if self.is_closed:
+        if self.outcome.is_closed:
             return
-        self.is_closed = True
-        self._withdraw()
+        self.outcome.is_closed = True
+        self.supply.withdraw()
         self._close_step(error)
         self.epoch.run.close()
-
-    def _withdraw(self) -> None:
-        """Stop fetching, from any thread. That also frees all threads that wait for the other ranks' next batches."""
-        if self.epoch.fetches_ahead and not self.epoch.fetching.is_over:
-            self.epoch.fetching.control.withdraw()
-        self._stop_fetching()
-
-    def _stop_fetching(self) -> None:
-        with self._fetching:
-            if self.epoch.fetches_ahead:
-                self.epoch.stop_fetching(failed=self._fetch_error is not None)
-            self._has_stopped_fetching = True
 
     def _next_step(self) -> FetchedStep | None:
         if self._ended_by is not None and self._ended_by[1] == threading.get_ident():
             raise EpochwiseError(
-                f"This loop cannot go on, because {self._ended_by[0]} has ended its epoch after {self.begun} steps. "
+                f"This loop cannot go on, because {self._ended_by[0]} has ended its epoch after {self.outcome.begun} steps. "
                 "Call that before or after the loop. To look at a batch in it, use the loader that you gave to prepare."
             )
         if self._can_agree_now():
             with self._changing():
                 if stop := self._agree():
                     self._end(stop)
-        try:
-            return self._fetch()
-        except BaseException as error:
-            self._fetch_error = error
-            raise
+        return None if self.outcome.is_closed else self.supply.fetch(functools.partial(FetchedStep, self))
 
     def _can_agree_now(self) -> bool:
         """If nothing has been fetched ahead, the ranks can still stop before the next step."""
-        is_idle = self.running is None and not self._unbegun and not self.is_closed
+        is_idle = self.running is None and not self.supply.unbegun and not self.outcome.is_closed
         return is_idle and (self._running_thread == threading.get_ident() or not self.epoch.fetches_ahead)
 
-    def _fetch(self) -> FetchedStep | None:
-        with self._fetching:
-            if self.is_closed or self._has_stopped_fetching:
-                return None
-            self._fetching_thread = threading.get_ident()
-            try:
-                with loading_in(self.turn):
-                    step = self.epoch.fetch()
-            except EpochwiseError:
-                if self.epoch.fetches_ahead and self.epoch.fetching.control.has_lost_a_member():
-                    return None
-                raise
-            if step is None:
-                return None
-            self._fetched += 1
-            fetched = FetchedStep(self, step, self._fetched, is_last=self.epoch.fetching.is_over)
-            self._unbegun.append(weakref.ref(fetched))
-            if self.epoch.fetching.is_over:
-                self._stop_fetching()
-            return fetched
-
     def _after_fetching(self) -> None:
-        if self.is_closed:
+        if self.outcome.is_closed:
             return
-        self._stop_fetching()
+        self.supply.stop()
         # The garbage collector may close `steps` in the middle of a change, which must not end the epoch twice.
         if self._changer != threading.get_ident():
             with self._changing():
@@ -295,24 +263,24 @@ class Loop:
 
     def _end_if_drained(self) -> None:
         """End the epoch if fetching has stopped and every fetched step has run."""
-        if self.is_closed or self.running is not None or self._unbegun or not self._has_stopped_fetching:
+        if self.outcome.is_closed or self.running is not None or self.supply.unbegun or not self.supply.has_stopped:
             return
-        if self._fetch_error is not None:
-            raise self._fetch_error
+        if self.supply.error is not None:
+            raise self.supply.error
         if self.epoch.fetching.is_over:
             self._end()
         else:
             self._leave()
 
     def _require_turn(self, number: int) -> None:
-        if number <= self.begun:
+        if number <= self.outcome.begun:
             found = f"step {number} has been begun before"
-        elif self.is_closed:
+        elif self.outcome.is_closed:
             found = f"the epoch of step {number} has ended"
         elif self.running is not None:
-            found = f"step {number} was begun while step {self.begun} is still running"
-        elif number > self.begun + 1:
-            found = f"step {number} was begun before step {self.begun + 1}"
+            found = f"step {number} was begun while step {self.outcome.begun} is still running"
+        elif number > self.outcome.begun + 1:
+            found = f"step {number} was begun before step {self.outcome.begun + 1}"
         else:
             return
         raise EpochwiseError(
@@ -332,25 +300,27 @@ class Loop:
         own = self.owner.request()
         run.request_stop(own)
         stop = self.epoch.agree_after_step() | own
-        self.signals = stop & ~StopRequest.OF_ENGINE
+        self.outcome.signals = stop & ~StopRequest.OF_ENGINE
         return stop & StopRequest.OF_ENGINE
 
     def _close_step(self, error: BaseException | None) -> None:
-        running, self.running = self.running, None
+        step, self._open = self._open, None
+        if step is None:
+            return
         try:
             if error is None:
-                self._open_step.close()
+                step.closing.close()
             else:
-                self._open_step.__exit__(type(error), error, error.__traceback__)
+                step.closing.__exit__(type(error), error, error.__traceback__)
         finally:
-            self.has_trained |= running is not None and running.is_trained
+            self.outcome.has_trained |= step.running.is_trained
 
     def _end(self, stop: int = 0) -> None:
         self._arrive()
         stop = stop or self._agree()
-        self._withdraw()
-        self.is_whole = self.epoch.is_over
-        if self.is_whole:
+        self.supply.withdraw()
+        self.outcome.is_whole = self.epoch.is_over
+        if self.outcome.is_whole:
             self.owner.before_end(self)
         else:
             self.epoch.cut_short()
@@ -363,19 +333,19 @@ class Loop:
         The reason may be an error, with the other ranks stuck inside DDP. So this waits only briefly for their answer.
         """
         self._arrive()
-        self._withdraw()
-        self.was_left = True
-        self.is_whole = self.epoch.is_over
+        self.supply.withdraw()
+        self.outcome.was_left = True
+        self.outcome.is_whole = self.epoch.is_over
         # Whether a prefetcher has opened one more epoch is a matter of timing, so other ranks may not know of it.
-        if self.begun or not self.epoch.fetches_ahead:
+        if self.outcome.begun or not self.epoch.fetches_ahead:
             sent = self.epoch.leave()
             wait_until(sent.arrived, _SECONDS_FOR_AN_ANSWER if self.epoch.run.in_lockstep else 0)
-        elif not self.is_whole:
+        elif not self.outcome.is_whole:
             self.epoch.cut_short()
         self._finish()
 
     def _finish(self) -> None:
-        self.is_closed = True
+        self.outcome.is_closed = True
         self.epoch.stop_fetching()
         self.epoch.run.close()
         self.owner.after_epoch(self)
@@ -389,7 +359,7 @@ class Loop:
             try:
                 yield
             except BaseException as error:
-                if not self.is_closed:
+                if not self.outcome.is_closed:
                     self.owner.fail(error)
                 raise
             finally:
