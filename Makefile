@@ -35,6 +35,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/no_guesses.py
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --strict

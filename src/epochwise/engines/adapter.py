@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from ignite.engine import DeterministicEngine, Engine, Events
+from ignite.engine import DeterministicEngine, Engine, Events, State
 from monai.engines import IterationEvents
 
 from epochwise.engines import internals
@@ -69,7 +70,7 @@ class _Adapted(Engine):
 
     _epochwise: "Adapter"
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> State:
         arguments = inspect.signature(super().run).bind(*args, **kwargs).arguments
         self._epochwise.counters.before_run(arguments.get("epoch_length"), arguments.get("data"))
         try:
@@ -83,22 +84,22 @@ class _Adapted(Engine):
             self._epochwise.end_run()
         return result
 
-    def set_data(self, data: Any) -> None:
+    def set_data(self, data: Iterable[object]) -> None:
         self.state.dataloader = data
         self._dataloader_iter = self._epochwise
         self._epochwise.set_data(data)
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> OrderedDict[str, object]:
         return self._epochwise.checkpoints.save(super().state_dict())
 
-    def _stock_state_dict(self) -> Any:
+    def _stock_state_dict(self) -> OrderedDict[str, object]:
         return super().state_dict()
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         self._epochwise.checkpoints.load(state_dict, super().load_state_dict)
         self._epochwise.forget_fetched()
 
-    def _fire_event(self, event_name: Any, *args: Any, **kwargs: Any) -> None:
+    def _fire_event(self, event_name: object, *args: object, **kwargs: object) -> None:
         fire = super()._fire_event
         self._epochwise.on_event(event_name, lambda: fire(event_name, *args, **kwargs))
 
@@ -106,11 +107,11 @@ class _Adapted(Engine):
         # The engine iterates over the adapter, while `state.dataloader` stays the user's own object.
         self._dataloader_iter = self._epochwise
 
-    def _get_data_length(self, data: Any) -> int | None:
+    def _get_data_length(self, data: Iterable[object]) -> int | None:
         # A length of 0 counts as unknown, because one rank may well have no data.
         return super()._get_data_length(data) or None
 
-    def _is_done(self, state: Any) -> bool:  # type: ignore[override]
+    def _is_done(self, state: State) -> bool:  # type: ignore[override]
         return self._epochwise.is_done()
 
 
@@ -118,7 +119,7 @@ class Adapter:
     """Acts before and after all handlers of an event, and is the iterator that the engine takes its batches from."""
 
     def __init__(self, engine: Engine) -> None:
-        self._real: Any = weakref.ref(engine)
+        self._real = weakref.ref(engine)
         self._engine = cast(Any, weakref.proxy(engine))
         self.feed = DataFeed()
         self.counters = Counters(self._engine, self.feed)
@@ -137,7 +138,7 @@ class Adapter:
         self._resumed_at: int | None = None  # the iteration at which this epoch resumed from a checkpoint
         # Whether DATALOADER_STOP_ITERATION has fired since the last batch. To Ignite, a second one ends the data.
         self._announced = False
-        self._loss: Any = None
+        self._loss: object = None
         self._loss_seen = False
         vars(engine.state).update(filler=False, data_report={}, step_loss=None)
         self.counters.read_users_length(None, getattr(engine, "data_loader", None))
@@ -145,7 +146,7 @@ class Adapter:
     def __iter__(self) -> "Adapter":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         feed, epoch, state = self.feed, self.epoch, self._engine.state
         if self._step is not None:  # A handler has kept the engine from running the previous step.
             epoch.journal.commit()
@@ -179,7 +180,7 @@ class Adapter:
         if self._epoch is not None:
             self._epoch.journal.drop_waiting()
 
-    def set_data(self, data: Any) -> None:
+    def set_data(self, data: object) -> None:
         is_in_epoch = self._epoch is not None and self._stops is None
         if is_in_epoch:
             self.epoch.replace_data(data)
@@ -187,11 +188,11 @@ class Adapter:
             self.feed.replace_data(data)
         self.feed.fetcher.saved_source = {}
 
-    def on_event(self, event: Any, fire: Fire) -> None:
+    def on_event(self, event: object, fire: Fire) -> None:
         route = _ROUTES.get(event) if self.feed.is_running or event is Events.STARTED else None
         return route(self, fire) if route else fire()
 
-    def run_step(self, step_function: Callable[[], Any]) -> Any:
+    def run_step(self, step_function: Callable[[], object]) -> object:
         feed = self.feed
         step, self._step = self._step, None
         if not feed.is_running or step is None:  # The user's own code is calling the step function.
@@ -238,7 +239,7 @@ class Adapter:
         if saver is not None:
             saver.close(failed=failed)
 
-    def exact_state(self) -> dict[str, Any]:
+    def exact_state(self) -> Mapping[str, object]:
         """The engine's `state_dict`, with the position as it is now, also inside a window of accumulation."""
         return self.checkpoints.exact(self._engine._stock_state_dict())
 
@@ -285,12 +286,12 @@ class Adapter:
         feed.fetcher.forecast = feed.opener.spec(state.dataloader, config, run.options).steps(config)[0]
         self.counters.forecast(feed.fetcher.forecast)
         self._show_cache()
-        self._saver = self.make_saver(self._real(), self) if self.make_saver else None
+        self._saver = self.make_saver(cast(Engine, self._real()), self) if self.make_saver else None
         self._saver.started(fire) if self._saver else fire()  # A handler may load a checkpoint during this call.
         facts = {"epoch to start from": state.epoch, "iteration to start from": run.in_lockstep and state.iteration}
         feed.position.seed = run.agree_on_start(facts, feed.position.seed, torch.initial_seed(), control)
         run.start(control)
-        emit(EngineStarted(self._real(), feed))
+        emit(EngineStarted(cast(Engine, self._real()), feed))
         self._agree()
 
     def _epoch_started(self, fire: Fire) -> None:
@@ -415,7 +416,7 @@ class Adapter:
             self._engine.terminate()
 
 
-_ROUTES: dict[Any, Callable[[Adapter, Fire], None]] = {
+_ROUTES: dict[object, Callable[[Adapter, Fire], None]] = {
     Events.STARTED: Adapter._started,
     Events.EPOCH_STARTED: Adapter._epoch_started,
     Events.GET_BATCH_STARTED: Adapter._hold_back_stop,
@@ -432,5 +433,5 @@ _ROUTES: dict[Any, Callable[[Adapter, Fire], None]] = {
 }
 
 
-def _skip_scheduler(handler: Any) -> Callable[..., None] | None:
+def _skip_scheduler(handler: object) -> Callable[..., None] | None:
     return internals.skip if is_scheduler(internals.owner_of(handler)) else None

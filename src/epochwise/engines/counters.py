@@ -4,8 +4,6 @@ Ignite ends an epoch when its count of steps equals `epoch_length`, or when the 
 So the length is a forecast that stays ahead of the count, until the last step is handed out.
 """
 
-from typing import Any
-
 from ignite.engine import Engine
 
 from epochwise.feed.feed import DataFeed
@@ -27,10 +25,10 @@ class EpochLength(int):
         self.began_at = began_at
         return self
 
-    def __rmod__(self, iteration: Any) -> Any:
+    def __rmod__(self, iteration: int) -> int:
         return (iteration - self.began_at) % int(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
 
 
@@ -49,7 +47,7 @@ class Counters:
     def fixed(self) -> int | None:
         return self._feed.epoch_length
 
-    def before_run(self, length: int | None, data: Any) -> None:
+    def before_run(self, length: int | None, data: object) -> None:
         state = self._engine.state
         if self._derived_epochs:
             state.max_epochs = None
@@ -60,7 +58,7 @@ class Counters:
             if guessed or length == state.epoch_length:
                 state.epoch_length = length
 
-    def read_users_length(self, option: int | None, data: Any) -> None:
+    def read_users_length(self, option: int | None, data: object) -> None:
         given = self._engine.state.epoch_length
         if option is not None:
             self._feed.epoch_length = option

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
 
 import ignite.distributed.utils as utils
 import torch
@@ -63,7 +62,7 @@ class Introduction:
 
     def __init__(self, members: Sequence[int]) -> None:
         self._needed = has_group() and len(members) == dist.get_world_size() and isinstance(utils._model, _SerialModel)
-        self._begun: Future[Any] | None = None
+        self._begun: Future[None] | None = None
 
     def while_waiting(self, seconds: float) -> None:
         if self._needed and self._begun is None and seconds >= 2:

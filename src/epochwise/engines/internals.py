@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 from ignite.engine import Engine
 
-from epochwise.utils.code import closure_values, global_values
-
 Fire = Callable[[], None]
+EventHandler = Callable[..., object]
 
 
 def extend(engine: Engine, mixin: type) -> None:
@@ -23,7 +21,7 @@ def _subclass(base: type, mixin: type) -> type:
     return type(base.__name__, (mixin, base), {"__module__": base.__module__, "__qualname__": base.__qualname__})
 
 
-def wrap_step(engine: Engine, around: Callable[[Engine, Callable[[], Any]], Any]) -> None:
+def wrap_step(engine: Engine, around: Callable[[Engine, Callable[[], object]], object]) -> None:
     step: Any = engine._process_function
     # MONAI's engines hold a bound method of their own. Keep only its function, to avoid a reference cycle.
     if getattr(step, "__self__", None) is engine:
@@ -34,22 +32,12 @@ def wrap_step(engine: Engine, around: Callable[[Engine, Callable[[], Any]], Any]
         engine._process_function = wrapper
 
 
-def step_values(engine: Engine) -> list[Any]:
-    """What the engine's step function refers to."""
-    step = getattr(engine._process_function, "__wrapped__", None)
-    if isinstance(step, FunctionType):
-        return [*closure_values(step).values(), *global_values(step).values()]
-    owner = engine if step is None else getattr(step, "__self__", step)
-    held = getattr(owner, "__dict__", {})
-    return [each for name, each in held.items() if owner is not engine or not (name[0] == "_" or name == "state")]
-
-
-def own_step(engine: Engine) -> Any:
+def own_step(engine: Engine) -> object:
     """The step function that the engine was given. None if it is a method of the engine."""
     return getattr(engine._process_function, "__wrapped__", None)
 
 
-def enter_epoch(engine: Engine, batches: Iterator[Any], steps_done: int) -> None:
+def enter_epoch(engine: Engine, batches: Iterator[object], steps_done: int) -> None:
     engine._dataloader_iter = batches
     engine._init_iter = steps_done
 
@@ -64,33 +52,33 @@ def forget_failed_run(engine: Engine) -> None:
     engine._internal_run_generator = None
 
 
-def knows_event(engine: Engine, event: Any) -> bool:
+def knows_event(engine: Engine, event: object) -> bool:
     return event in engine._allowed_events
 
 
-def handlers_on(engine: Engine, event: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+def handlers_on(engine: Engine, event: object) -> list[tuple[EventHandler, tuple[object, ...]]]:
     """Each handler of an event, with the arguments that it was attached with."""
     return [(handler, args) for handler, args, _ in engine._event_handlers.get(event, ())]
 
 
-def all_handlers(engine: Engine) -> list[Any]:
+def all_handlers(engine: Engine) -> list[object]:
     """The objects behind all handlers, and their arguments, in an order that is the same on every rank."""
     entries = (entry for event in engine._allowed_events for entry in engine._event_handlers.get(event, ()))
     return [each for handler, args, kwargs in entries for each in (owner_of(handler), *args, *kwargs.values())]
 
 
-def owner_of(handler: Any) -> Any:
+def owner_of(handler: object) -> object:
     """The object behind a handler, which may be a bound method under an event filter."""
     handler = getattr(handler, "__wrapped__", handler) if hasattr(handler, "_parent") else handler
     return getattr(handler, "__self__", handler)
 
 
 @contextmanager
-def rerouted(engine: Engine, event: Any, choose: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
+def rerouted(engine: Engine, event: object, choose: Callable[[EventHandler], EventHandler | None]) -> Iterator[None]:
     """For one firing, call `choose(handler)` in place of each handler for which that gives a function."""
-    originals: dict[Any, Any] = {}
+    originals: dict[EventHandler, EventHandler] = {}
 
-    def stand_in(handler: Any) -> Any:
+    def stand_in(handler: EventHandler) -> EventHandler:
         if (other := choose(handler)) is None:
             return handler
         proxy = functools.partial(other)
@@ -99,7 +87,7 @@ def rerouted(engine: Engine, event: Any, choose: Callable[[Any], Callable[..., A
         originals[proxy] = handler
         return proxy
 
-    def swap(change: Callable[[Any], Any]) -> None:
+    def swap(change: Callable[[EventHandler], EventHandler]) -> None:
         entries = engine._event_handlers.get(event, [])
         entries[:] = [(change(handler), args, kwargs) for handler, args, kwargs in entries]
 
@@ -110,10 +98,10 @@ def rerouted(engine: Engine, event: Any, choose: Callable[[Any], Callable[..., A
         swap(lambda handler: originals.get(handler, handler) if isinstance(handler, functools.partial) else handler)
 
 
-def skip(*args: Any, **kwargs: Any) -> None:
+def skip(*args: object, **kwargs: object) -> None:
     """A stand-in for a handler that must not run."""
 
 
-def fire_plainly(engine: Engine, event: Any) -> None:
+def fire_plainly(engine: Engine, event: object) -> None:
     """Call an event's handlers, with nothing of epochwise around them."""
     Engine._fire_event(engine, event)

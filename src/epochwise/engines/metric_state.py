@@ -1,6 +1,8 @@
 """Where MONAI's and Ignite's metrics and savers keep what they have seen, so that ranks can pool it."""
 
 import functools
+import inspect
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +14,13 @@ from monai.handlers import ClassificationSaver, IgniteMetricHandler, MetricsSave
 from monai.metrics import Cumulative
 
 from epochwise.order.steps import in_record_order
-from epochwise.utils.code import closure_values
+from epochwise.utils.messages import EpochwiseError, brief
 from epochwise.utils.walk import leaves_of
 
+Attributes = dict[str, Any]  # of a user's metric or saver
+
+_DATA = (int, float, str, set, type(None), torch.Tensor, np.ndarray, np.generic)
+_NO_STATE = (Metric, torch.device, torch.dtype, logging.Logger)
 _REDUCE: dict[str, Callable[[Any, Any], Any]] = {
     "SUM": lambda a, b: a + b,
     "PRODUCT": lambda a, b: a * b,
@@ -23,7 +29,7 @@ _REDUCE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Pool:
+class MetricPool:
     """Reads and writes the state of one metric or saver. `holder` is the object whose attributes hold that state."""
 
     def __init__(self, owner: Any) -> None:
@@ -32,30 +38,30 @@ class Pool:
     def note_step(self, step: int, rows: Sequence[int]) -> None:
         """Called after each step that this rank has run on records of its own. `rows` is as in `Batch`."""
 
-    def own(self) -> Any:
+    def own(self) -> object:
         raise NotImplementedError
 
-    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+    def pooled(self, parts: list[Any]) -> Attributes:
         """The attributes that `holder` would have in one process, from the `own()` of each rank that had records."""
         raise NotImplementedError
 
-    def take(self, state: dict[str, Any]) -> None:
+    def take(self, state: Attributes) -> None:
         """Continue from a state that `pooled` has returned."""
         vars(self.holder).update(state)
         self.note_step(-1, [0])
 
-    def take_own(self, own: Any) -> None:
+    def take_own(self, own: object) -> None:
         """Continue from a state that `own` has returned on this rank."""
         vars(self.holder).update(self.pooled([own]))
 
 
-class Rows(Pool):
+class Rows(MetricPool):
     """State that consists of lists with one row for each sample.
 
     Pooling sorts the rows into the order of the records.
     """
 
-    def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
+    def __init__(self, owner: object, names: tuple[str, ...]) -> None:
         super().__init__(owner)
         self._names = names
         self._places: list[tuple[int, int]] = []  # (step, record of this rank) of each row
@@ -70,7 +76,7 @@ class Rows(Pool):
         new = self.count() - len(self._places)
         self._places += [(step, rows[row * len(rows) // new]) for row in range(new)]
 
-    def own(self) -> Any:
+    def own(self) -> object:
         self.note_step(2**62, [0])
         return self._places, self.lists()
 
@@ -79,12 +85,12 @@ class Rows(Pool):
         places = [(step, record) for step, record in own[0]]
         self._places = [places[row] for _, row in in_record_order([places])]
 
-    def merged(self, parts: list[Any]) -> list[list[Any]]:
+    def merged(self, parts: list[Any]) -> list[list[object]]:
         order = in_record_order([places for places, _ in parts])
         width = max(len(lists) for _, lists in parts)
         return [[parts[rank][1][column][row] for rank, row in order] for column in range(width)]
 
-    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+    def pooled(self, parts: list[Any]) -> Attributes:
         return dict(zip(self._names, self.merged(parts)))
 
 
@@ -116,13 +122,13 @@ class CumulativeRows(Rows):
     def lists(self) -> list[list[Any]]:
         return self.holder._buffers or []
 
-    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+    def pooled(self, parts: list[Any]) -> Attributes:
         # Make the metric read the new buffers. `compute` marks it as synced again, so later calls gather nothing.
         self.holder._synced = False
         return {"_buffers": self.merged(parts) or None}
 
 
-class Sums(Pool):
+class Sums(MetricPool):
     """State that Ignite would all-reduce.
 
     Its flags are pooled too, because a rank that had no batch knows neither the shapes nor the kind of task.
@@ -135,11 +141,11 @@ class Sums(Pool):
         if isinstance(owner, _BasePrecisionRecall):
             self._operations["_weight"] = "SUM"
 
-    def own(self) -> Any:
+    def own(self) -> object:
         flags = {name: value for name, value in vars(self.owner).items() if isinstance(value, bool | str | int)}
         return flags | {name: getattr(self.owner, name) for name in self._operations}
 
-    def pooled(self, parts: list[Any]) -> dict[str, Any]:
+    def pooled(self, parts: list[Any]) -> Attributes:
         totals = {
             name: functools.reduce(_REDUCE[operation], (part[name] for part in parts))
             for name, operation in self._operations.items()
@@ -148,8 +154,8 @@ class Sums(Pool):
         return parts[0] | {name: each.to(device) if torch.is_tensor(each) else each for name, each in totals.items()}
 
 
-def pool_of(owner: Any) -> Pool | None:
-    """The `Pool` for a metric or saver, or None if it is unknown. A custom `compute` may keep its state anywhere."""
+def pool_of(owner: object) -> MetricPool | None:
+    """The `MetricPool` for a metric or saver, or None if it is unknown. A custom `compute` may keep its state anywhere."""
     if isinstance(owner, MetricsSaver):
         return Rows(owner, ("_filenames",))
     if isinstance(owner, ClassificationSaver):
@@ -164,17 +170,24 @@ def pool_of(owner: Any) -> Pool | None:
     return Sums(owner, attributes) if attributes else None
 
 
-def tallies_of(metric: Metric) -> dict[str, Any]:
-    """A guess at the state of an unknown metric: its attributes that are numbers, tensors, or lists of them."""
-    data = (int, float, torch.Tensor, np.ndarray, np.generic)
-    return {name: value for name, value in vars(metric).items() if all(isinstance(x, data) for x in leaves_of(value))}
+def state_of_metric(metric: Metric) -> Attributes:
+    """All the data that an unknown metric holds. Another object is an error, unless its class declares its state."""
+    held = {name: each for name, each in vars(metric).items() if not (callable(each) or isinstance(each, _NO_STATE))}
+    state = {name: each for name, each in held.items() if all(isinstance(leaf, _DATA) for leaf in leaves_of(each))}
+    declared = metric._state_dict_all_req_keys
+    if lost := [name for name in held if name not in state and (name in declared or not declared)]:
+        raise EpochwiseError(
+            f"A checkpoint must hold all that a metric has seen, but {type(metric).__name__}.{lost[0]} is "
+            f"{brief(held[lost[0]])}, which is no plain data. If that is not state, list the attributes that are in "
+            "the class's _state_dict_all_req_keys, as Ignite's own metrics do."
+        )
+    return state
 
 
 def _reduced_attributes(metric: Metric) -> tuple[str, ...]:
     """The arguments of the `sync_all_reduce` decorator on its `compute`."""
-    compute: Any = type(metric).compute
-    return closure_values(compute).get("attrs", ())
+    return inspect.getclosurevars(type(metric).compute).nonlocals.get("attrs", ())
 
 
-def is_best_metric_check(handler: Any) -> bool:
+def is_best_metric_check(handler: object) -> bool:
     return getattr(handler, "__name__", "") == "_compare_metrics"

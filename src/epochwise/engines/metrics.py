@@ -16,8 +16,8 @@ from ignite.metrics import Metric, MetricsLambda, RunningAverage
 
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.engines.idist import alone, introduce
-from epochwise.engines.internals import handlers_on, owner_of, rerouted, skip
-from epochwise.engines.metric_state import Pool, is_best_metric_check, pool_of, tallies_of
+from epochwise.engines.internals import EventHandler, handlers_on, owner_of, rerouted, skip
+from epochwise.engines.metric_state import Attributes, MetricPool, is_best_metric_check, pool_of, state_of_metric
 from epochwise.ranks.control import ControlGroup
 from epochwise.utils.messages import EpochwiseError, Once
 from epochwise.utils.walk import overridden
@@ -31,7 +31,7 @@ class EpochMetrics:
         self._control = control
         self._once = once
         self._in_lockstep = in_lockstep and control.ranks > 1
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, MetricPool] = {}
         self._unknown: dict[str, Metric] = {}
         self._had_records = False
         for handler, args in handlers_on(engine, Events.EPOCH_COMPLETED):
@@ -47,7 +47,7 @@ class EpochMetrics:
         self._averages = [each for each in self._others if isinstance(each, RunningAverage)]
 
     @property
-    def owners(self) -> dict[str, Any]:
+    def owners(self) -> dict[str, object]:
         return {name: pool.owner for name, pool in self._pools.items()}
 
     @contextmanager
@@ -60,7 +60,7 @@ class EpochMetrics:
         averages = self._averages if len(set(counts)) > 1 else []
         spared = self._owners | {id(each.src) for each in averages if pool_of(each.src)}
 
-        def choose(handler: Any) -> Callable[..., Any] | None:
+        def choose(handler: EventHandler) -> EventHandler | None:
             owner = owner_of(handler)
             if id(owner) in spared:
                 return skip if filler else None
@@ -81,7 +81,7 @@ class EpochMetrics:
         """What the metrics have seen on all ranks. This is a collective."""
         matters = epoch_open and (self._had_records or self._control.ranks == 1)
         own = {name: pool.own() for name, pool in self._pools.items()} if matters else None
-        everyone = self._control.exchange((own, [tallies_of(each) for each in self._others]))
+        everyone = self._control.exchange((own, [state_of_metric(each) for each in self._others]))
         parts = [each for each, _ in everyone if each is not None]
         pooled = {name: pool.pooled([part[name] for part in parts]) for name, pool in self._pools.items() if parts}
         return {"pooled": pooled, "others": [others for _, others in everyone]}
@@ -101,7 +101,11 @@ class EpochMetrics:
     def own_state(self) -> dict[str, Any]:
         """What the metrics have seen on this rank. This is no collective."""
         pools = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else {}
-        return {"had records": self._had_records, "pools": pools, "others": [tallies_of(each) for each in self._others]}
+        return {
+            "had records": self._had_records,
+            "pools": pools,
+            "others": [state_of_metric(each) for each in self._others],
+        }
 
     def load_own_state(self, saved: dict[str, Any]) -> None:
         self._had_records = saved["had records"]
@@ -109,8 +113,8 @@ class EpochMetrics:
             if name in saved["pools"]:
                 pool.take_own(saved["pools"][name])
         if len(saved["others"]) == len(self._others):
-            for metric, tallies in zip(self._others, saved["others"]):
-                vars(metric).update(tallies)
+            for metric, attributes in zip(self._others, saved["others"]):
+                vars(metric).update(attributes)
 
     def device_types(self) -> dict[str | int, str]:
         """Where each metric keeps its tensors: by name for the pooled ones, and by number for the others."""
@@ -118,7 +122,7 @@ class EpochMetrics:
         devices.update({index: metric._device for index, metric in enumerate(self._others)})
         return {key: torch.device(device or "cpu").type for key, device in devices.items()}
 
-    def _device_of(self, pool: Pool) -> Any:
+    def _device_of(self, pool: MetricPool) -> Any:
         if pool.holder is pool.owner:
             return getattr(pool.owner, "_device", None)
         return getattr(self._engine.state, "device", None)
@@ -128,7 +132,8 @@ class EpochMetrics:
         update = functools.partial(type(average).update, average)
         pool = pool_of(average.src)
         if average.src is not None and pool is None:
-            return update(output)
+            update(output)
+            return
         if pool:
             own = pool.own()
         elif torch.is_tensor(output):
@@ -136,11 +141,12 @@ class EpochMetrics:
         else:
             own = output
         everyone = self._control.exchange(own)
-        real = [(count, each) for count, each in zip(counts, everyone) if count]
+        real: list[tuple[int, Any]] = [(count, each) for count, each in zip(counts, everyone) if count]
         if pool is None:
-            return _as_if_alone(update)(sum(count * each for count, each in real) / sum(counts))
+            _as_if_alone(update)(sum(count * each for count, each in real) / sum(counts))
+            return
         _as_if_alone(update, pool.holder, pool.pooled([each for _, each in real]))(output)
-        return pool.owner.reset()
+        pool.owner.reset()
 
     @contextmanager
     def epoch_completed(self) -> Iterator[None]:
@@ -153,7 +159,7 @@ class EpochMetrics:
         parts = [each for each in everyone if each is not None]
         if self._unknown and not self._in_lockstep and 0 < len(parts) < len(everyone):
             self._refuse_unknown([rank for rank, each in enumerate(everyone) if each is None])
-        savers: dict[int, Callable[[Any], Any]] = {}
+        savers: dict[int, Callable[[EventHandler], EventHandler | None]] = {}
         with ExitStack() as stack:
             for name, pool in self._pools.items():
                 state = pool.pooled([part[name] for part in parts]) if parts else {}
@@ -171,7 +177,7 @@ class EpochMetrics:
             yield
         self._compare_unknown()
 
-    def _add(self, owner: Any, name: str) -> None:
+    def _add(self, owner: object, name: str) -> None:
         if any(owner is each for each in (*(pool.owner for pool in self._pools.values()), *self._unknown.values())):
             return
         while name in self._pools or name in self._unknown:
@@ -182,10 +188,10 @@ class EpochMetrics:
                     self._add(inner, f"{name}[{index}]")
         elif (pool := pool_of(owner)) is not None:
             self._pools[name] = pool
-        elif not isinstance(owner, RunningAverage):
+        elif isinstance(owner, Metric) and not isinstance(owner, RunningAverage):
             self._unknown[name] = owner
 
-    def _saving(self, saver: Any, state: dict[str, Any], handler: Any) -> Callable[..., Any]:
+    def _saving(self, saver: Any, state: Attributes, handler: EventHandler) -> EventHandler:
         mine = self._control.ranks == 1 or self._control.members[self._control.rank] == saver.save_rank
         return _as_if_alone(handler, saver, state | {"save_rank": 0}) if mine else skip
 
@@ -221,20 +227,20 @@ class EpochMetrics:
 def without_metrics(engine: Engine) -> AbstractContextManager[None]:
     """Skip the metrics in an EPOCH_COMPLETED right after a resume. None has seen a batch, so each would raise."""
 
-    def choose(handler: Any) -> Callable[..., Any] | None:
+    def choose(handler: EventHandler) -> EventHandler | None:
         owner = owner_of(handler)
         return skip if isinstance(owner, Metric) or pool_of(owner) or is_best_metric_check(handler) else None
 
     return rerouted(engine, Events.EPOCH_COMPLETED, choose)
 
 
-def _as_if_alone(function: Callable[..., Any], holder: Any = None, state: Any = None) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _as_if_alone(function: EventHandler, holder: object = None, state: Attributes | None = None) -> EventHandler:
+    def call(*args: object, **kwargs: object) -> object:
         with alone(), overridden(holder, state) if state else nullcontext():
             return function(*args, **kwargs)
 
     return call
 
 
-def _none(handler: Any) -> None:
+def _none(handler: object) -> None:
     return None

@@ -4,7 +4,6 @@ import contextlib
 import secrets
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
@@ -20,7 +19,7 @@ class Handshake:
     checksum then serves as a prefix that nobody has used in the store.
     """
 
-    def __init__(self, store: Any, members: Sequence[int], own: int) -> None:
+    def __init__(self, store: "dist.Store", members: Sequence[int], own: int) -> None:
         self._store = store
         self._members = members
         self._own = f"checksum {own}"
@@ -50,7 +49,9 @@ def register_rendezvous() -> None:
             dist.register_rendezvous_handler("epochwise", _rendezvous)
 
 
-def _rendezvous(url: str, timeout: timedelta = timedelta(minutes=30), **_: Any) -> Iterator[tuple[Any, int, int]]:
+def _rendezvous(
+    url: str, timeout: timedelta = timedelta(minutes=30), **_: object
+) -> Iterator[tuple["dist.Store", int, int]]:
     store, rank, size = next(dist.rendezvous(url.replace("epochwise:", "env:", 1), timeout=timeout))
     handshake = Handshake(dist.PrefixStore("epochwise attempt", store), range(size), rank)
     if not wait_until(handshake.is_complete, timeout.total_seconds()):

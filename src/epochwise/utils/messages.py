@@ -2,13 +2,14 @@
 
 import errno
 import numbers
+import operator
 import os
 import reprlib
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -103,7 +104,7 @@ def causes(error: BaseException) -> list[BaseException]:
 def summary(error: BaseException) -> str:
     """One line for the innermost cause: MONAI wraps every error of a transform in another."""
     if isinstance(error, EpochwiseError):
-        return str(error)
+        return f"{error}"
     root = causes(error)[-1]
     return f"{type(root).__name__}: {root}"
 
@@ -141,11 +142,11 @@ def require_switch(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, got {brief(value)}.")
 
 
-def require_count(name: str, value: Any, least: int, *, optional: bool = False) -> None:
+def require_count(name: str, value: object, least: int, *, optional: bool = False) -> None:
     """Check an option that must be a whole number."""
     if optional and value is None:
         return
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be a whole number{' or None' if optional else ''}, got {value!r}.")
-    if value < least:
+    if operator.index(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value!r}.")

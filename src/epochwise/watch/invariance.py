@@ -93,7 +93,7 @@ def _keeps_own_statistics(module: torch.nn.Module) -> bool:
     return kind.startswith("InstanceNorm") and getattr(module, "running_mean", None) is not None
 
 
-class _Generators:
+class _Snapshot:
     """The state of all global generators at one moment."""
 
     def __init__(self) -> None:
@@ -111,14 +111,14 @@ class _StrayDraws:
         self._once = setting.once
         self._names = names
         self._has_moved = False
-        self._calls: list[_Generators] = []
+        self._calls: list[_Snapshot] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         if self._once.has("stray draws"):
             yield
             return
-        is_following, before = self._has_moved, _Generators()
+        is_following, before = self._has_moved, _Snapshot()
         with contextlib.ExitStack() as hooks:
             if is_following:
                 for module in self._names:
@@ -136,7 +136,7 @@ class _StrayDraws:
             self._warn("")
 
     def _enter(self, module: torch.nn.Module, _: object) -> None:
-        self._calls.append(_Generators())
+        self._calls.append(_Snapshot())
 
     def _exit(self, module: torch.nn.Module, *_: object) -> None:
         if self._calls and self._calls.pop().have_moved() and module in self._names:

@@ -6,7 +6,7 @@ from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from epochwise.engines.adapter import EngineStarted
-from epochwise.engines.internals import handlers_on, step_values
+from epochwise.engines.internals import handlers_on, own_step
 from epochwise.feed.run import Role
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.weights import batch_norms
@@ -53,8 +53,7 @@ def _sized_by_length(engine: Engine, steps: int | None) -> str | None:
         return None
     events = (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED)
     handlers: list[object] = [each for event in events for each in handlers_on(engine, event)]
-    used_in_step = [] if hasattr(engine, "data_loader") else step_values(engine)
-    for thing in reachable([*handlers, *used_in_step]):
+    for thing in reachable([*handlers, own_step(engine)]):
         if isinstance(thing, LRScheduler | BaseParamScheduler):
             sizes = [vars(thing).get(name) for name in _LENGTHS]
             if length * epochs in sizes and steps * epochs not in sizes:
