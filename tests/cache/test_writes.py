@@ -58,6 +58,16 @@ def test_a_write_into_what_a_transform_holds(make, path, cache):
     assert ([*found, dataset[0]], cache.stats()["hits"]) == ([0, 0, 5], 1)
 
 
+def test_an_array_that_is_too_large_to_check_ends_the_cached_part_until_it_is_read_only(cache):
+    transform = LookUp(np.zeros(2**22), [3])
+    with pytest.warns(UserWarning, match=r"Caching ends before LookUp.*setflags\(write=False\)"):
+        SharedCacheDataset([0], transform, cache)[0]
+    assert cache.stats()["entries"] == 0
+    transform.table.setflags(write=False)
+    SharedCacheDataset([0], transform, cache)[0]
+    assert cache.stats()["entries"] == 1
+
+
 def test_a_record_that_names_a_folder_of_very_many_files_is_not_cached_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_MOST_FILES", 3)
     (tmp_path / "all/deep").mkdir(parents=True)

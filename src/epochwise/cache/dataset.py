@@ -4,7 +4,6 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from monai.data import Dataset, get_track_meta
 from torch.utils.data import DataLoader
@@ -24,7 +23,7 @@ from epochwise.utils.messages import (
 )
 
 
-def own_copy(record: object) -> Any:
+def own_copy(record: object) -> object:
     """A shallow copy of a dict, because many transforms assign to theirs, which would change the user's datalist."""
     return copy.copy(record) if isinstance(record, dict) else record
 
@@ -48,7 +47,7 @@ class SharedCacheDataset(Dataset):
 
     def __init__(
         self,
-        data: Sequence[Any],
+        data: Sequence[object],
         transform: Sequence[Callable[..., object]] | Callable[..., object] | None = None,
         cache: SharedCache | None = None,
         *,
@@ -77,7 +76,7 @@ class SharedCacheDataset(Dataset):
         """How many records, from the first on, are cached."""
         return min(self.set_num, int(len(self.data) * self.set_rate), len(self.data))
 
-    def set_data(self, data: Sequence[Any]) -> None:
+    def set_data(self, data: Sequence[object]) -> None:
         """Replace the records. Those that were cached before are still found in the cache.
 
         Args:
@@ -115,7 +114,7 @@ class SharedCacheDataset(Dataset):
             self._cached = CachedTransform(self.transform, self.cache, self.track_meta)
         return self._cached
 
-    def _transform(self, index: int) -> Any:
+    def _transform(self, index: int) -> object:
         record = own_copy(self.data[index])
         return self._current()(record) if index % len(self) < self.cache_num else self.transform(record)
 

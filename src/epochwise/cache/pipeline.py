@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from monai.transforms import Compose, EnsureType, LazyTrait, ToDevice, ToTensor, Transform
@@ -28,17 +28,17 @@ class Leaf:
         return f"{name}({inner!r})" if isinstance(inner, str) else name
 
 
-def is_sequence(transform: object) -> bool:
+def is_sequence(transform: object) -> TypeGuard[Compose]:
     """Whether it is a `Compose` that just runs its transforms in order, unlike `OneOf` or `SomeOf`."""
     return isinstance(transform, Compose) and type(transform).__call__ is Compose.__call__
 
 
-def chain(*transforms: Callable[[Any], object], map_items: bool = False) -> Compose:
+def chain(*transforms: Callable[..., object], map_items: bool = False) -> Compose:
     """A `Compose` of these transforms, built without its constructor, which would reseed them."""
     return replaced(Compose(map_items=map_items, lazy=None), transforms=transforms)
 
 
-def leaves(transform: Any, lazy: bool | None = None, context: tuple[object, ...] = ()) -> list[Leaf]:
+def leaves(transform: object, lazy: bool | None = None, context: tuple[object, ...] = ()) -> list[Leaf]:
     if not is_sequence(transform):
         pending = isinstance(transform, LazyTrait) and bool(transform.lazy if lazy is None else lazy)
         return [Leaf(transform, pending, context)]
@@ -51,7 +51,7 @@ def leaves(transform: Any, lazy: bool | None = None, context: tuple[object, ...]
     return found
 
 
-def part(transform: Any, start: int, stop: int | None = None) -> Callable[[Any], Any]:
+def part(transform: Any, start: int, stop: int | None = None) -> Callable[[object], object]:
     """The pipeline with only its leaves from `start` up to `stop`. The leaves are shared, not copied."""
     stop = len(leaves(transform)) if stop is None else stop
     if not is_sequence(transform):

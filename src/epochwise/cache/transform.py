@@ -39,13 +39,13 @@ class _Stretch:
 
     start: int
     stop: int
-    run: Callable[[Any], Any]
+    run: Callable[[object], object]
     watched: str | None  # the names of the leaves to watch
     trusted: bool = False  # whether it has run in this process without a draw
 
 
 class Started(NamedTuple):
-    value: Any
+    value: object
     done: int  # how many leaves the value has been through
     key: bytes | None = None  # set if the value came out of the cache
 
@@ -85,7 +85,7 @@ class CachedTransform:
         "transform",
     )
 
-    def __init__(self, transform: Any, cache: SharedCache, track_meta: bool | None = None) -> None:
+    def __init__(self, transform: object, cache: SharedCache, track_meta: bool | None = None) -> None:
         self.track_meta = track_meta
         self.transform = transform
         self.cache = cache
@@ -114,7 +114,7 @@ class CachedTransform:
     def walked_parts(self) -> list[object]:
         return [self.transform]
 
-    def __call__(self, record: object) -> Any:
+    def __call__(self, record: object) -> object:
         return self.finish(self.start(record))
 
     def start(self, record: object, *, wait: bool = True) -> Started:
@@ -134,7 +134,7 @@ class CachedTransform:
             return Started(record, 0)
         done = stretches[-1].stop
 
-        def compute() -> tuple[Any, bytes | None]:
+        def compute() -> tuple[object, bytes | None]:
             nonlocal done
             value, done = self._compute(record, stretches)
             # The value holds a random draw, or nothing is cached any more, so it is not stored.
@@ -147,7 +147,7 @@ class CachedTransform:
         value = self._handle.fetch(key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value))
         return Started(value, done, key if counts.served and done == stretches[-1].stop else None)
 
-    def finish(self, started: Started, *, for_stacking: bool = False) -> Any:
+    def finish(self, started: Started, *, for_stacking: bool = False) -> object:
         if not differs(self.track_meta):
             return self._finish(started, for_stacking=for_stacking)
         with one_at_a_time():
@@ -159,7 +159,7 @@ class CachedTransform:
                     started = Started(rest(started.value, None, for_stacking=False), end)
             return self._finish(started, for_stacking=for_stacking)
 
-    def _finish(self, started: Started, *, for_stacking: bool) -> Any:
+    def _finish(self, started: Started, *, for_stacking: bool) -> object:
         value, done, key = started
         entry = None if key is None else _ServedEntry(self._handle, key)
         return self._tail(done)(value, entry, for_stacking=for_stacking)
@@ -232,7 +232,7 @@ class CachedTransform:
             "would freeze that augmentation."
         )
 
-    def _compute(self, record: object, stretches: list[_Stretch]) -> tuple[Any, int]:
+    def _compute(self, record: object, stretches: list[_Stretch]) -> tuple[object, int]:
         """Run the cached part. Returns the record, and the number of leaves that it has been through."""
         global _running
         with _running_lock:
@@ -245,7 +245,7 @@ class CachedTransform:
                 self._drift.pin_changes()
                 _running -= 1
 
-    def _run_stretches(self, value: object, stretches: list[_Stretch]) -> tuple[Any, int]:
+    def _run_stretches(self, value: object, stretches: list[_Stretch]) -> tuple[object, int]:
         for stretch in stretches:
             if stretch.watched is None:
                 value = stretch.run(value)
@@ -270,7 +270,7 @@ def _contents(sequence: Compose) -> dict[str, object]:
     return {"transforms": sequence.transforms, "lazy": sequence.lazy}
 
 
-def _copy_of(value: object) -> Any:
+def _copy_of(value: object) -> object:
     try:
         return copy.deepcopy(value)
     except (TypeError, RuntimeError, copy.Error):  # such as an open file on its way to the next transform

@@ -19,7 +19,7 @@ class CachedPipeline(Compose):
     It is a `Compose`, because MONAI's datasets wrap anything else in one, and that would derive other seeds for it.
     """
 
-    def __init__(self, transform: Callable[..., Any], cache: SharedCache) -> None:
+    def __init__(self, transform: Callable[..., object], cache: SharedCache) -> None:
         vars(self).update(vars(chain(transform)))  # The constructor of `Compose` would reseed the transform.
         self._cached = CachedTransform(transform, cache)
 
@@ -28,8 +28,8 @@ class CachedPipeline(Compose):
         return self._cached.cache
 
     def __call__(
-        self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
-    ) -> Any:
+        self, input_: object, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
+    ) -> object:
         if start or end is not None or lazy:  # The cache holds only what the pipeline gives by its own settings.
             return super().__call__(input_, start, end, threading, lazy)
         return self._cached(own_copy(input_))
@@ -39,7 +39,7 @@ class CachedPipeline(Compose):
             self._cached.transform.set_random_state(seed, state)
         return self
 
-    def inverse(self, data: Any) -> Any:
+    def inverse(self, data: object) -> object:
         transform = self._cached.transform
         return transform.inverse(data) if isinstance(transform, InvertibleTransform) else data
 

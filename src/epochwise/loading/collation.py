@@ -1,7 +1,6 @@
 """Runs the loader's `collate_fn` on the items that have loaded, and finds out which of them its batch holds."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from epochwise.cache.traces import release_traces
 from epochwise.loading.buffers import Buffers
@@ -14,7 +13,7 @@ from epochwise.utils.messages import EpochwiseError, summary
 
 
 class Collator:
-    def __init__(self, function: Callable[[Any], object] | None, *, batched: bool, is_late: bool) -> None:
+    def __init__(self, function: Callable[[object], object] | None, *, batched: bool, is_late: bool) -> None:
         self.buffers = Buffers()
         self.transforms_are_copies = False  # If so, their ids in MONAI's traces would not match the user's transforms.
         self._function = function

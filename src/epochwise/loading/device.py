@@ -6,7 +6,7 @@ The workers run the *head*, which comes before the cut. The training process run
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from monai.data import CacheDataset, Dataset, PersistentDataset
@@ -32,7 +32,7 @@ class Pending:
     tail: int
     value: object
     key: bytes | None  # set if the deterministic start of the tail may be kept on the device
-    generators: list[Any] | None
+    generators: list[object] | None
 
 
 @dataclass
@@ -103,11 +103,11 @@ class DeviceStage:
         tail = _Tail(part(transform, cut, end), part(transform, end), part(transform, cut), None)
         tail.configuration = configuration if end > cut else None
         self.tails.append(tail)
-        return _Deferring(head, dataset, self, len(self.tails) - 1, cut)
+        return _Deferring(head, cast(Load, dataset), self, len(self.tails) - 1, cut)
 
 
 class _Deferring:
-    def __init__(self, head: Any, whole: Any, stage: DeviceStage, tail: int, cut: int) -> None:
+    def __init__(self, head: Any, whole: Load, stage: DeviceStage, tail: int, cut: int) -> None:
         self.transform = whole.transform  # `ArrayDataset` looks for this attribute, to seed it for each record.
         self._head = head
         self._whole = whole
@@ -142,7 +142,7 @@ class _Deferring:
         return cached.finish(started), key if started[1] == self._cut else None
 
 
-def _split(dataset: Any) -> tuple[Any, Any, int]:
+def _split(dataset: Any) -> tuple[Loadable, Callable[..., object] | None, int]:
     """The dataset with only its head, its whole transform (None if it is not cut), and where the cut is."""
     load = load_of(dataset) if is_plain(dataset) else dataset
     stock = isinstance(load, Dataset) and all(

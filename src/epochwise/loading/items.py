@@ -59,7 +59,7 @@ class ItemLoader:
     def for_thread(self) -> "ItemLoader":
         return replaced(self, in_thread=True, whereabouts=Whereabouts(), _seeder=None)
 
-    def for_batch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> list[Any]:
+    def for_batch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Sequence[object]:
         """The items as `collate_fn` is to get them. With a seed, the seeder must be active."""
         seeds = [None if seed is None else derive(seed, *place) for place in places]
         if self._loads_whole_batches:
@@ -78,7 +78,7 @@ class ItemLoader:
                 return Skipped(summary(error))
             raise RecordFailed(index) from error
 
-    def _whole_batch(self, dataset: Any, keys: Sequence[object], seeds: list[int | None]) -> list[Any]:
+    def _whole_batch(self, dataset: Any, keys: Sequence[object], seeds: list[int | None]) -> Sequence[object]:
         """Load a batch by `__getitems__`.
 
         That method may do more than save time, such as pad the batch. So it is called for each record on its own only

@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from multiprocessing.context import BaseContext
 
 from epochwise.utils.signals import STOP_SIGNALS, take_over
 
@@ -24,7 +24,7 @@ _is_shielded = False
 class Lifeline:
     """Shared by all workers of a loader. A worker leaves Ctrl-C to its parent, and SIGTERM too while it is shielded."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: BaseContext) -> None:
         self._shared = context.RawArray("q", 2)
         self._shared[_SHIELDED] = _is_shielded
         self._is_child = context.get_start_method() != "forkserver"
@@ -69,7 +69,7 @@ class Lifeline:
         parent = self._parent if self._is_child and sys.platform != "win32" else os.getppid()
         threading.Thread(target=_follow, args=(parent,), name="epochwise-lifeline", daemon=True).start()
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGINT or self._shared[_SHIELDED]:
             self._shared[_HEARD] = number
         else:

@@ -33,7 +33,7 @@ def with_pinned_batch(result: Result) -> Result:
     return replace(result, fetched=replace(result.fetched, content=pinned(result.fetched.content)))
 
 
-def _pinned_leaf(leaf: Any) -> Any:
+def _pinned_leaf(leaf: object) -> Any:
     if isinstance(leaf, MetaTensor):  # `MetaTensor.pin_memory` would also copy the metadata.
         return with_meta(_pinned_leaf(plain(leaf)), leaf)
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf

@@ -20,11 +20,13 @@ _LARGE = 2**18  # bytes of a batch's tensor
 Path = tuple[Any, ...]
 
 
-def collate_into(buffers: Buffers | None, collate: Callable[[Any], Any], items: list[Any]) -> tuple[Any, Sequence[int]]:
+def collate_into(
+    buffers: Buffers | None, collate: Callable[..., object], items: list[Any]
+) -> tuple[object, Sequence[int]]:
     """The batch, and the item that each of its samples comes from. Without `buffers`, the function stacks."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
     stacker = _Stacker(buffers)
-    samples = [each for item in items for each in item] if splices else items
+    samples: Sequence[object] = [each for item in items for each in item] if splices else items
     if _has_large(samples[:1], len(samples)) or any(type(each) is list or _has_deferred(each) for each in samples):
         samples = stacker.with_stand_ins(samples, ())
     with outside_worker():  # Inside a worker, torch would put each small tensor into a file in shared memory.
@@ -44,7 +46,7 @@ class _Stacker:
         self._buffers = buffers
         self.stacks: dict[Path, torch.Tensor] = {}
 
-    def with_stand_ins(self, column: list[Any], path: Path) -> list[Any]:
+    def with_stand_ins(self, column: Sequence[Any], path: Path) -> Sequence[object]:
         """`column` holds what each sample has at `path`."""
         kind = type(holder_of(column[0])) if column else None
         if kind in (torch.Tensor, MetaTensor):
@@ -58,17 +60,17 @@ class _Stacker:
         parts = [self.with_stand_ins([each[key] for each in column], (*path, key)) for key in keys]
         return [dict(zip(keys, row)) if kind is dict else kind(row) for row in zip(*parts)] if parts else column
 
-    def _tensors(self, column: list[Any], path: Path) -> list[Any]:
+    def _tensors(self, column: Sequence[torch.Tensor | Deferred], path: Path) -> Sequence[object]:
         holders = list(map(holder_of, column))
         same = all(type(each) is type(holders[0]) and each.layout == torch.strided for each in holders)
-        stack = self._stack([each if type(each) is Deferred else plain(each) for each in column]) if same else None
+        stack = self._stack([each if isinstance(each, Deferred) else plain(each) for each in column]) if same else None
         if stack is None:
             return list(map(_computed, column))
         self.stacks[path] = stack
         voxel = stack.new_zeros([1] * (stack.ndim - 1))
         return [with_meta(voxel, each) for each in holders]
 
-    def _stack(self, volumes: list[Any]) -> torch.Tensor | None:
+    def _stack(self, volumes: list[torch.Tensor | Deferred]) -> torch.Tensor | None:
         tensors = [plain(holder_of(each)) for each in volumes]
         first, dtype, usual = tensors[0], volumes[0].dtype, (False, False, True, False)
         if self._buffers is None or first.numel() * dtype.itemsize * len(tensors) < _LARGE:
@@ -93,9 +95,9 @@ def _has_large(sample: object, count: int) -> bool:
     return any(plain(each).nbytes * count >= _LARGE for each in tensors)
 
 
-def _has_deferred(sample: Any) -> bool:
+def _has_deferred(sample: object) -> bool:
     return type(sample) is dict and Deferred in map(type, sample.values())
 
 
-def _computed(value: object) -> Any:
+def _computed(value: object) -> object:
     return value.computed() if type(value) is Deferred else computed(value)

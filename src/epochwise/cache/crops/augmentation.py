@@ -1,6 +1,7 @@
 """Stands in for a common augmentation: it lets the transform draw, and then takes the shortest way to its result."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ _ATTRIBUTES = vars(MetaObj()).keys()
 
 
 class Augmentation(StandIn):
-    def run(self, record: Any, lazy: bool) -> Any:
+    def run(self, record: Any, lazy: bool) -> object:
         transform = self.transform
         if lazy or not _is_usual(transform, record):
             return _call(transform, record=self._with_tensors(record), lazy=lazy)
@@ -44,16 +45,16 @@ class Augmentation(StandIn):
             return idle.skipped(transform, run, record)
         return run(self._with_tensors(record))
 
-    def _with_tensors(self, record: Any) -> Any:
+    def _with_tensors(self, record: object) -> object:
         return computed(record, lambda key, _: key not in self.transform.keys)
 
 
-def _call(transform: Any, record: Any, *, lazy: bool) -> Any:
-    options = {"lazy": lazy} if isinstance(transform, T.LazyTrait) else {}
+def _call(transform: Callable[..., object], record: object, *, lazy: bool) -> object:
+    options: dict[str, bool] = {"lazy": lazy} if isinstance(transform, T.LazyTrait) else {}
     return transform(record, **options)
 
 
-def _call_as_drawn(transform: Any, record: Any) -> Any:
+def _call_as_drawn(transform: Any, record: object) -> Any:
     twin = replaced(transform, randomize=lambda *_: None)
     if isinstance(transform, T.TraceableTransform):  # A trace must hold the id of the user's own transform.
         twin.get_transform_info = transform.get_transform_info
@@ -66,7 +67,7 @@ def _fires(transform: T.RandomizableTransform) -> bool:
     return transform._do_transform
 
 
-def _is_usual(transform: Any, record: Any) -> bool:
+def _is_usual(transform: T.MapTransform, record: object) -> bool:
     if type(record) is not dict or not get_track_meta() or not getattr(transform, "tracing", True):
         return False
     keys = transform.keys

@@ -13,7 +13,7 @@ from epochwise.cache.traces import release_traces
 from epochwise.utils.tensors import plain
 
 
-def trace(info: dict[Any, Any], shape: tuple[int, ...], extra: dict[Any, Any]) -> dict[Any, Any]:
+def trace(info: dict[object, object], shape: tuple[int, ...], extra: dict[object, object]) -> dict[object, object]:
     return info | {TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: False, TraceKeys.EXTRA_INFO: extra}
 
 
@@ -48,7 +48,7 @@ class _Sorted(Describer):
         return super().mapping(dict(sorted(value.items(), key=lambda item: str(item[0]))))
 
 
-def _is_up_to_date(pixdim: Any, affine: np.ndarray) -> bool:
+def _is_up_to_date(pixdim: object, affine: np.ndarray) -> bool:
     """Whether `pixdim` matches the affine. Otherwise some releases of MONAI would update it.
 
     In 2D they always do, as they take the origin for a third axis.

@@ -4,7 +4,7 @@ MONAI's own transform runs, but on empty volumes with no channel. So the draws, 
 own.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from monai import transforms as T
 from monai.transforms.utils import map_spatial_axes
 
 from epochwise.cache.crops import flips
-from epochwise.cache.crops.deferred import Deferred, holder_of
+from epochwise.cache.crops.deferred import Deferred, Record, holder_of
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import is_row_major, plain, with_meta, without_voxels
 
@@ -30,10 +30,8 @@ _IN_NUMPY = (
     torch.bool,
 )
 
-Record = dict[Hashable, Any]
 
-
-def can_defer(transform: Any, record: Record) -> bool:
+def can_defer(transform: T.MapTransform, record: Record) -> bool:
     volumes = [_as_deferred(record[key]) for key in transform.keys]
     sources = [plain(each.source) for each in volumes]
     if any(each.dtype not in _IN_NUMPY or each.is_neg() for each in sources):
@@ -85,15 +83,15 @@ def _after(transform: Any, volume: Deferred) -> Deferred:
     return volume.flip(second if turns == 1 else first).transpose(first, second)
 
 
-def _as_deferred(volume: Any) -> Deferred:
-    return volume if type(volume) is Deferred else Deferred(volume, plain(volume).dtype)
+def _as_deferred(volume: torch.Tensor | Deferred) -> Deferred:
+    return volume if isinstance(volume, Deferred) else Deferred(volume, plain(volume).dtype)
 
 
 def _drawn_turns(transform: T.RandRotate90d) -> int:
     return transform._rand_k
 
 
-def _drawn_offset(shifter: Any) -> float:
+def _drawn_offset(shifter: T.RandShiftIntensity) -> float:
     return shifter._offset
 
 

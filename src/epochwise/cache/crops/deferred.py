@@ -16,6 +16,7 @@ from epochwise.utils.tensors import plain, with_meta
 _SLAB = 2**17  # voxels. A slab stays in the processor's cache from its copy to its last operation.
 _SMALL = 2**14  # voxels. Below this, the calls into torch cost more than they save.
 
+Record = dict[Hashable, Any]
 Operation = tuple[Callable[[torch.Tensor, float], object], float]  # an operation that works in place, and its operand
 
 
@@ -75,12 +76,12 @@ class Deferred:
                 operation(slab, number)
 
 
-def holder_of(volume: Any) -> Any:
+def holder_of(volume: object) -> Any:
     """The tensor that has the shape and the metadata of a volume, deferred or not."""
     return volume.source if type(volume) is Deferred else volume
 
 
-def computed(samples: Any, may_wait: Callable[[Hashable, Deferred], bool] | None = None) -> Any:
+def computed(samples: object, may_wait: Callable[[Hashable, Deferred], bool] | None = None) -> Any:
     """The sample, or lists of samples, with each deferred volume computed unless `may_wait` allows it to wait."""
     if type(samples) is list:
         return [computed(each, may_wait) for each in samples]

@@ -8,7 +8,7 @@ import torch
 from monai import transforms as T
 from monai.data import MetaTensor
 
-from epochwise.cache.crops.deferred import Deferred
+from epochwise.cache.crops.deferred import Deferred, Record
 from epochwise.cache.crops.label_index import LabelIndex, Voxels
 from epochwise.cache.crops.narrow import widened
 from epochwise.cache.crops.stand_in import StandIn
@@ -50,11 +50,11 @@ current = threading.local()  # `current.served` is the `Served` of the record th
 
 
 class FirstCrop(StandIn):
-    def __init__(self, crop: Any, *, is_first: bool) -> None:
+    def __init__(self, crop: T.MapTransform, *, is_first: bool) -> None:
         super().__init__(crop)
         self._is_first = is_first  # whether the crop comes directly after the cached part
 
-    def run(self, record: Any, lazy: bool) -> Any:
+    def run(self, record: Any, lazy: bool) -> object:
         crop, served = self.transform, current.served
         dtypes = served.dtypes
         lists = self._lists(record, served) if type(crop) in _GUIDED and is_on("label_index") else None
@@ -82,7 +82,7 @@ class FirstCrop(StandIn):
                 sample.update({key: with_meta(plain(copies[key]), sample[key]) for key in uncropped if key in sample})
         return result
 
-    def _uncropped(self, record: Any, served: Served) -> dict[Hashable, torch.Tensor]:
+    def _uncropped(self, record: Record, served: Served) -> dict[Hashable, torch.Tensor]:
         """The large volumes of which MONAI would give each sample a whole copy."""
         crop = self.transform
         if served.entry is None or not self._is_first or type(crop) is T.RandSpatialCropd or not is_on("remapping"):
@@ -90,7 +90,7 @@ class FirstCrop(StandIn):
         whole = [key for key, found in served.volumes.items() if found and key not in crop.keys]
         return {key: record[key] for key in whole if plain(record[key]).nbytes >= _LARGE}
 
-    def _lists(self, record: Any, served: Served) -> Any:
+    def _lists(self, record: Record, served: Served) -> Any:
         """The lists of voxels that the crop chooses its centres from, or None if MONAI must search the label itself."""
         crop, cropper = self.transform, self.transform.cropper
         given = [getattr(crop, name, None) for name in _INDEX_KEYS]

@@ -4,7 +4,7 @@ MONAI itself runs the first flip of each process. This shortcut is used only if 
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,15 +13,13 @@ from monai.data import MetaTensor
 from monai.transforms.utils import map_spatial_axes
 
 from epochwise.cache.crops.bookkeeping import description, has_usual_meta, trace
-from epochwise.cache.crops.deferred import holder_of
+from epochwise.cache.crops.deferred import Record, holder_of
 from epochwise.utils.tensors import plain, with_meta
 
 _matches: dict[type, bool] = {}  # for each kind of transform, whether the shortcut matched MONAI's result
 
-Record = dict[Hashable, Any]
 
-
-def can_note(transform: Any, record: Record) -> bool:
+def can_note(transform: T.MapTransform, record: Record) -> bool:
     if type(transform) is not T.RandFlipd or not _matches.get(T.RandFlipd, True) or not transform.flipper.tracing:
         return False
     volumes = [holder_of(record[key]) for key in transform.keys]

@@ -4,29 +4,28 @@ The only result of those copies is one more trace. MONAI itself runs the first s
 shortcut is used only if it would have left the same trace.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from monai import transforms as T
+from monai.data import MetaTensor
 
 from epochwise.cache.crops.bookkeeping import trace
-from epochwise.cache.crops.deferred import Deferred, computed, holder_of
+from epochwise.cache.crops.deferred import Deferred, Record, computed, holder_of
 from epochwise.utils.tensors import plain
 
 _matches: dict[type, bool] = {}  # for each kind of transform, whether the shortcut matched MONAI's result
 
-Record = dict[Hashable, Any]
 
-
-def can_skip(transform: Any, record: Record) -> bool:
+def can_skip(transform: T.MapTransform, record: Record) -> bool:
     if not _matches.get(type(transform), True):
         return False
     casts = type(transform) in (T.RandRotated, T.RandZoomd)
     return not casts or all(_dtype_of(record[key]) == torch.float32 for key in transform.keys)
 
 
-def skipped(transform: Any, run: Callable[[Record], Record], record: Record) -> Record:
+def skipped(transform: T.MapTransform, run: Callable[[Record], Record], record: Record) -> Record:
     """The record as the idle transform leaves it. `run` calls the transform, which has drawn and does not fire."""
     if type(transform) not in _matches:
         return _checked(transform, run, computed(record))
@@ -41,7 +40,7 @@ def skipped(transform: Any, run: Callable[[Record], Record], record: Record) -> 
     return dict(record)
 
 
-def _checked(transform: Any, run: Callable[[Record], Record], record: Record) -> Record:
+def _checked(transform: T.MapTransform, run: Callable[[Record], Record], record: Record) -> Record:
     expected = {key: _traces_after(transform, record[key]) for key in transform.keys}
     result = run(record)
     # One volume under two keys gets two traces, which says nothing about this release of MONAI.
@@ -51,7 +50,7 @@ def _checked(transform: Any, run: Callable[[Record], Record], record: Record) ->
     return result
 
 
-def _traces_after(transform: Any, volume: Any) -> list[dict[Any, Any]]:
+def _traces_after(transform: Any, volume: MetaTensor) -> list[dict[object, object]]:
     if not isinstance(transform, T.TraceableTransform):
         return list(volume.applied_operations)
     return [*volume.applied_operations, trace(transform.get_transform_info(), tuple(plain(volume).shape[1:]), {})]

@@ -22,7 +22,7 @@ _COMPARISONS: dict[object, np.ufunc] = {torch.Tensor.ne: np.not_equal, torch.Ten
 
 
 class Normalization(StandIn):
-    def run(self, record: Any, lazy: bool) -> Any:
+    def run(self, record: Any, lazy: bool) -> object:
         if not (self.transform.normalizer.nonzero and is_on("numpy_masks")):
             return self.transform(record)
         with _NumpyMasks():
@@ -31,14 +31,19 @@ class Normalization(StandIn):
 
 class _NumpyMasks(TorchFunctionMode):
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if kwargs:
             return func(*args, **kwargs)
         if func is torch.Tensor.__getitem__ and _is_mask_of(args[1], args[0]):
             return _as_result(_array(args[0])[_array(args[1])], func, args)
         if func is torch.Tensor.__setitem__ and _is_mask_of(args[1], args[0]) and _fills(args[2], args[1]):
-            return _write(*args)
+            _write(*args)
+            return None
         if func in _COMPARISONS and _is_array(args[0], torch.float32) and type(args[1]) is int and args[1] == 0:
             return _as_result(_COMPARISONS[func](_array(args[0]), 0), func, args)
         if func is torch.Tensor.any and len(args) == 1 and _is_array(args[0], torch.bool):
@@ -46,7 +51,7 @@ class _NumpyMasks(TorchFunctionMode):
         return func(*args)
 
 
-def _as_result(values: Any, func: Callable[..., Any], args: tuple[Any, ...]) -> torch.Tensor:
+def _as_result(values: np.ndarray | np.bool_, func: Callable[..., object], args: tuple[Any, ...]) -> torch.Tensor:
     """`values` as a tensor, with the metadata that `func` would have given its result."""
     result = torch.from_numpy(np.asarray(values))
     if type(args[0]) is not MetaTensor:
@@ -63,17 +68,17 @@ def _write(volume: torch.Tensor, mask: torch.Tensor, values: torch.Tensor) -> No
     torch.autograd.graph.increment_version(plain(volume))  # A crop that follows must see that it has been written to.
 
 
-def _is_mask_of(mask: Any, volume: Any) -> bool:
+def _is_mask_of(mask: torch.Tensor, volume: torch.Tensor) -> bool:
     if type(mask) is not type(volume) or not _is_array(volume, torch.float32) or not _is_array(mask, torch.bool):
         return False
     return plain(mask).shape == plain(volume).shape and 0 not in plain(volume).stride() and plain(volume).ndim > 1
 
 
-def _fills(values: Any, mask: torch.Tensor) -> bool:
+def _fills(values: torch.Tensor, mask: torch.Tensor) -> bool:
     return _is_array(values, torch.float32) and plain(values).shape == (np.count_nonzero(_array(mask)),)
 
 
-def _is_array(value: Any, dtype: torch.dtype) -> bool:
+def _is_array(value: torch.Tensor, dtype: torch.dtype) -> bool:
     if type(value) not in (torch.Tensor, MetaTensor) or getattr(value, "is_batch", False):
         return False
     values = plain(value)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from monai.data import MetaTensor
 
+from epochwise.cache.crops.deferred import Record
 from epochwise.formats.codec import Narrowed
 from epochwise.utils.tensors import plain, with_meta
 
@@ -15,7 +16,7 @@ _SMALLEST = 2**14  # voxels
 _CHUNK = 2**18
 
 
-def narrowed(record: Any, keys: Iterable[Hashable]) -> Any:
+def narrowed(record: object, keys: Iterable[Hashable]) -> object:
     """The record with these keys stored narrow, or the record itself if that would save no memory."""
     if type(record) is not dict:
         return record
@@ -26,7 +27,7 @@ def narrowed(record: Any, keys: Iterable[Hashable]) -> Any:
     return Narrowed(record | found, {key: record[key].dtype for key in found}) if found else record
 
 
-def widened(record: dict[Hashable, Any], dtypes: dict[Hashable, torch.dtype]) -> dict[Hashable, Any]:
+def widened(record: Record, dtypes: dict[Hashable, torch.dtype]) -> Record:
     return record | {key: with_meta(plain(record[key]).to(dtype), record[key]) for key, dtype in dtypes.items()}
 
 

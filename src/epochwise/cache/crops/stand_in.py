@@ -22,11 +22,11 @@ class StandIn(T.LazyTrait):
     def __repr__(self) -> str:
         return repr(self.transform)
 
-    def __call__(self, record: Any, lazy: bool | None = None) -> Any:
+    def __call__(self, record: object, lazy: bool | None = None) -> object:
         is_lazy = isinstance(self.transform, T.LazyTrait) and (self.lazy if lazy is None else lazy)
         return computed(self.run(record, bool(is_lazy)), self.may_wait)
 
-    def run(self, record: Any, lazy: bool) -> Any:
+    def run(self, record: object, lazy: bool) -> object:
         raise NotImplementedError
 
 

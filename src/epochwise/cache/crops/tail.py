@@ -24,7 +24,7 @@ _ONLY_READING = ("monai.transforms.spatial.", "monai.transforms.croppad.", "mona
 
 
 class Tail:
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: Callable[[object], object]) -> None:
         flat = leaves(transform)
         before = list(itertools.takewhile(_is_monais_own, flat))
         crop = next((leaf for leaf in before if is_known_crop(leaf.transform)), None)
@@ -42,10 +42,10 @@ class Tail:
         self._has_stand_ins = any(isinstance(step, StandIn) for step in steps)
         self._run = _with(transform, iter(steps)) if self._has_stand_ins else transform
 
-    def compact(self, record: object) -> Any:
+    def compact(self, record: object) -> object:
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
-    def __call__(self, record: Any, entry: Entry | None, *, for_stacking: bool) -> Any:
+    def __call__(self, record: Any, entry: Entry | None, *, for_stacking: bool) -> object:
         """Run the tail on a record. `entry` is None for a record that did not come out of the cache.
 
         The result may hold deferred volumes only `for_stacking`.

@@ -25,10 +25,10 @@ class ViewCropper(Randomizable, LazyTrait):
 
     num_samples = property(lambda self: self.cropper.num_samples)
 
-    def randomize(self, *args: Any, **kwargs: Any) -> None:
+    def randomize(self, *args: object, **kwargs: object) -> None:
         self.cropper.randomize(*args, **kwargs)
 
-    def __call__(self, volume: Any, randomize: bool, lazy: bool) -> Any:
+    def __call__(self, volume: MetaTensor, randomize: bool, lazy: bool) -> MetaTensor | list[MetaTensor]:
         cropper, kind = self.cropper, type(self.cropper)
         if lazy or not _matches.get(kind, True) or not cropper.tracing or not has_usual_meta(volume):
             return cropper(volume, randomize=randomize, lazy=lazy)
@@ -45,7 +45,7 @@ class ViewCropper(Randomizable, LazyTrait):
         _matches[kind] = monais is not None and ours == monais
         return stock
 
-    def _views(self, volume: Any) -> list[MetaTensor]:
+    def _views(self, volume: MetaTensor) -> list[MetaTensor]:
         shape, cropper = tuple(plain(volume).shape[1:]), self.cropper
         size = fall_back_tuple(cropper.spatial_size, shape)
         info = cropper.get_transform_info()
@@ -59,7 +59,7 @@ class ViewCropper(Randomizable, LazyTrait):
         return views
 
 
-def _view(volume: Any, slices: tuple[slice, ...], info: dict[Any, Any]) -> MetaTensor:
+def _view(volume: MetaTensor, slices: tuple[slice, ...], info: dict[object, object]) -> MetaTensor:
     values, affine = plain(volume), volume.meta["affine"].numpy()
     shape = tuple(values.shape[1:])
     edges = [each.indices(whole)[:2] for each, whole in zip(slices, shape)]
@@ -77,5 +77,5 @@ def _drawn_slices(cropper: RandSpatialCrop) -> tuple[slice, ...]:
     return cropper._slices
 
 
-def _description(samples: list[Any]) -> str | None:
+def _description(samples: list[MetaTensor]) -> str | None:
     return description([(vars(each), each.shape, each.stride(), each.data_ptr()) for each in samples])

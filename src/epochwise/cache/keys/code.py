@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from monai.data import ImageReader
 from monai.transforms import RandomizableTrait
 
 from epochwise.cache.keys.describe import Describer, Undescribable, digest
-from epochwise.cache.keys.drift import Drift
+from epochwise.cache.keys.drift import Drift, in_order
 from epochwise.cache.keys.files import file_stamps
 from epochwise.cache.keys.modules import inner_imports, stamp_of, version_of
 from epochwise.cache.pipeline import is_sequence
@@ -44,7 +43,7 @@ class HoldsRandomness(Undescribable):
 class _CodeDescriber(Describer):
     """Describes transforms: the user's by code and attributes, a library's by version and attributes."""
 
-    def __init__(self, drift: Drift) -> None:
+    def __init__(self, drift: Drift | None) -> None:
         super().__init__()
         self._drift = drift
         self._recipes = 0  # how many results of `__reduce__` are being described, one inside another
@@ -110,6 +109,8 @@ class _CodeDescriber(Describer):
         return self._versioned(function.__module__, qualified(function))
 
     def _slots(self, holder: object, read: Callable[[], Mapping[str, object]]) -> str:
+        if self._drift is None:
+            return in_order({name: self.text(value) for name, value in read().items()})
         return self._drift.describe(holder, read, self.text)
 
     def _versioned(self, module: str | None, name: str) -> str:
@@ -263,7 +264,7 @@ def _passing_attributes(value: object) -> set[str]:
     return ignored
 
 
-def describe_transform(transform: Any, drift: Drift) -> tuple[str, bool]:
+def describe_transform(transform: object, drift: Drift) -> tuple[str, bool]:
     """A transform's description, and whether it runs any code that is not MONAI's."""
     describer = _CodeDescriber(drift)
     try:
@@ -274,4 +275,4 @@ def describe_transform(transform: Any, drift: Drift) -> tuple[str, bool]:
 
 def describe_record(record: object, *, files: bool) -> str:
     """With `files`, the size and time of each file that the record names count too."""
-    return _CodeDescriber(Drift()).text(record) + (repr(file_stamps(record)) if files else "")
+    return _CodeDescriber(None).text(record) + (repr(file_stamps(record)) if files else "")

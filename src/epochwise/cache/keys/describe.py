@@ -64,7 +64,7 @@ class Describer:
             return self.tensor(value)
         return self.other(value)
 
-    def mapping(self, value: Mapping[Any, Any]) -> str:
+    def mapping(self, value: Mapping[object, object]) -> str:
         return "{" + ",".join([f"{self.text(key)}:{self.text(item)}" for key, item in value.items()]) + "}"
 
     def contents(self, array: np.ndarray) -> str:
@@ -110,7 +110,7 @@ class Fingerprinter(Describer):
         self.blind = False  # whether it has met a tensor that it did not look into
         self._reads_devices = reads_devices  # Reading a GPU's memory makes the host wait for it.
 
-    def texts(self, values: list[Any]) -> list[str]:
+    def texts(self, values: list[object]) -> list[str]:
         return list(map(repr if _LITERALS.issuperset(map(type, values)) else self.text, values))
 
     def text(self, value: object) -> str:
@@ -119,7 +119,7 @@ class Fingerprinter(Describer):
             return ",".join(sorted([f"{key!r}:{item!r}" for key, item in value.items()]))
         return super().text(value)
 
-    def mapping(self, value: Mapping[Any, Any]) -> str:
+    def mapping(self, value: Mapping[object, object]) -> str:
         return ",".join(sorted([f"{self.text(key)}:{self.text(item)}" for key, item in value.items()]))
 
     def contents(self, array: np.ndarray) -> str:

@@ -13,12 +13,14 @@ from itertools import chain
 import numpy as np
 import torch
 
-from epochwise.formats.codec import raw_bytes
-from epochwise.utils.tensors import plain, times_written
+from epochwise.cache.keys.describe import Undescribable
+from epochwise.utils.tensors import times_written
 
 _VALUES = frozenset({str, int, bool, type(None)})
 _FIXED = _VALUES | {float, bytes}
 _CONTAINERS = (list, tuple, dict, set)
+# All that a transform holds is checked before each read. Beyond this, that could take longer than the transform.
+_MOST_BYTES, _BYTES_OF_AN_ITEM = 2**24, 64
 
 # For each holder's id: the holder itself, so that its id is not reused, and the first description of each variable that
 # has changed by running. That description is None if the variable did not exist yet.
@@ -33,7 +35,7 @@ class _Holder:
     read: Callable[[], Mapping[str, object]]
     texts: dict[str, str]
     snapshots: dict[str, object]
-    kept: list[object]  # the objects whose ids are in the snapshots, so that no id is reused
+    kept: list[list[object]]  # the objects whose ids are in the snapshots, so that no id is reused
 
     def changed(self) -> list[str]:
         snapshots = _snapshots(self.read(), [])
@@ -53,15 +55,23 @@ class Drift:
 
     def __init__(self) -> None:
         self._holders: list[_Holder] = []
+        self._bytes = 0
 
     def describe(self, thing: object, read: Callable[[], Mapping[str, object]], text: Callable[[object], str]) -> str:
         variables = read()
         pinned = _pinned.get(id(thing), (None, {}))[1]
         texts = {name: pinned[name] if name in pinned else text(value) for name, value in variables.items()}
         present = {name: each for name, each in texts.items() if each is not None}
-        kept: list[object] = []
-        self._holders.append(_Holder(thing, read, present, _snapshots(variables, kept), kept))
-        return "{" + ",".join(f"{name}={each}" for name, each in sorted(present.items())) + "}"
+        kept: list[list[object]] = []
+        snapshots = _snapshots(variables, kept)
+        self._bytes += sum(map(_bytes_to_check, kept))
+        if self._bytes > _MOST_BYTES:
+            raise Undescribable(
+                f"over {_MOST_BYTES // 2**20} MB that may be written to, which is too much to check on each read (an "
+                "array needs no check after array.setflags(write=False))"
+            )
+        self._holders.append(_Holder(thing, read, present, snapshots, kept))
+        return in_order(present)
 
     def changed(self) -> bool:
         return any(holder.changed() for holder in self._holders)
@@ -73,11 +83,15 @@ class Drift:
                 _pinned.setdefault(id(holder.thing), (holder.thing, {}))[1][name] = holder.texts.get(name)
 
 
-def _snapshots(variables: Mapping[str, object], kept: list[object]) -> dict[str, object]:
+def in_order(texts: Mapping[str, str]) -> str:
+    return "{" + ",".join(f"{name}={each}" for name, each in sorted(texts.items())) + "}"
+
+
+def _snapshots(variables: Mapping[str, object], kept: list[list[object]]) -> dict[str, object]:
     return {name: value if type(value) in _VALUES else _snapshot(value, kept) for name, value in variables.items()}
 
 
-def _snapshot(value: object, kept: list[object]) -> list[object]:
+def _snapshot(value: object, kept: list[list[object]]) -> list[object]:
     """The identity of a value and of all that it holds, a level at a time, and a checksum of each array."""
     snapshot: list[object] = []
     level, seen = [value], set[int]()
@@ -96,10 +110,12 @@ def _snapshot(value: object, kept: list[object]) -> list[object]:
 
 
 def _mark_of(array: np.ndarray | torch.Tensor) -> int | None:
-    """A number that changes when something writes into the array. One that is read-only needs none."""
-    if isinstance(array, np.ndarray):
-        return zlib.crc32(array.tobytes()) if array.flags.writeable else None
-    is_readable = array.is_cpu and array.layout == torch.strided and not array.is_quantized
-    if isinstance(array, torch.nn.Parameter) or not is_readable:
+    """A number that changes when something writes into the array. torch counts writes, and numpy does not."""
+    if isinstance(array, torch.Tensor):
         return times_written(array)
-    return zlib.crc32(raw_bytes(plain(array).detach()).data)
+    return zlib.crc32(array.tobytes()) if array.flags.writeable else None
+
+
+def _bytes_to_check(level: list[object]) -> int:
+    arrays = (each for each in level if isinstance(each, np.ndarray) and each.flags.writeable)
+    return len(level) * _BYTES_OF_AN_ITEM + sum(each.nbytes for each in arrays)

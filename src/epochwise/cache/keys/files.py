@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ def file_stamps(record: object) -> list[tuple[str, int, int]]:
     return [stamp for path in _paths(record, set()) for stamp in _stamps(os.path.expanduser(path))]
 
 
-def _paths(value: object, seen: set[int]) -> Iterator[Any]:
+def _paths(value: object, seen: set[int]) -> Iterator[str | os.PathLike[str]]:
     if isinstance(value, str | os.PathLike):
         yield value
     elif (
@@ -31,7 +30,7 @@ def _paths(value: object, seen: set[int]) -> Iterator[Any]:
             yield from _paths(part, seen | {id(value)})
 
 
-def _parts(value: object) -> list[Any]:
+def _parts(value: object) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, list | tuple | set | frozenset):

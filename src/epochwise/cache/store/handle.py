@@ -8,7 +8,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from epochwise.cache.keys.describe import digest
 from epochwise.cache.store import connections
@@ -58,7 +57,7 @@ class Handle:
         shared = ("max_bytes", "directory", "types", "version", "_name", "_token", "_provisional_in")
         return {name: getattr(self, name) for name in shared}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._set_up()
 
@@ -86,11 +85,11 @@ class Handle:
     def fetch(
         self,
         key: bytes,
-        compute: Callable[[], tuple[Any, bytes | None]],
+        compute: Callable[[], tuple[object, bytes | None]],
         *,
         wait: bool = True,
-        compact: Callable[[Any], Any] = lambda value: value,
-    ) -> Any:
+        compact: Callable[[object], object] = lambda value: value,
+    ) -> object:
         """The entry. This process computes it, unless another has done so or is doing so.
 
         `compute` returns the value and the key to store it under. Without `wait`, an entry that another
@@ -118,7 +117,7 @@ class Handle:
         self._count(hit=True)
         return value
 
-    def peek(self, key: bytes) -> Any:
+    def peek(self, key: bytes) -> object:
         """The entry, or None if there is none. It counts as neither a hit nor a miss."""
         store = self._usable_store()
         value = ABSENT if store is None else self._read(store, key)
@@ -215,7 +214,7 @@ class Handle:
             self._give_up_on(error)
             return None
 
-    def _read(self, store: Store, key: bytes) -> Any:
+    def _read(self, store: Store, key: bytes) -> object:
         found = store.read(key)
         if found is None:
             return ABSENT
@@ -231,7 +230,7 @@ class Handle:
         counts.served = True
         return value
 
-    def _write(self, store: Store, key: bytes, value: object, compact: Callable[[Any], Any]) -> Any:
+    def _write(self, store: Store, key: bytes, value: object, compact: Callable[[object], object]) -> object:
         self._budget = self._budget or Budget(store.folder, self.max_bytes, in_memory=self.directory is None)
         try:
             store.write(key, encode(compact(value), self._allowed_types), self._budget.admit)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from typing import Any
+from typing import IO, Any
 
 _HOUR = 3600
 _SLOTS = 2**20
@@ -52,7 +52,7 @@ class UseTimes:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
 
-    def _opened(self, flags: int, mode: str) -> Any:
+    def _opened(self, flags: int, mode: str) -> IO[Any]:
         return open(os.open(self._path, flags | getattr(os, "O_BINARY", 0), 0o600), mode)
 
 
