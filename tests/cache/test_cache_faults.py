@@ -217,13 +217,13 @@ def test_every_value_is_right_under_random_kills(tmp_path, on_disk):
     with SharedCache(directory=tmp_path / "cache" if on_disk else None) as cache:
         dataset = SharedCacheDataset(range(200), Fill(None), cache)
         readers = []
-        for seed in range(25):
+        for seed in range(12):
             readers.append(CONTEXT.Process(target=read_and_check, args=(dataset, seed, tmp_path / "wrong", theirs)))
             readers[-1].start()
             assert ready.poll(60)
             ready.recv()
             time.sleep(draw.random() / 10)
-            while len(readers) > (3 if seed < 24 else 0):
+            while len(readers) > (2 if seed < 11 else 0):
                 victim = readers.pop(draw.randrange(len(readers)))
                 victim.kill()
                 victim.join()

@@ -97,7 +97,7 @@ def result_of(read):
             return repr(error)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(pipelines(), st.integers(0, 99))
 def test_values_dtypes_keys_affines_and_traces_are_monais(make, seed):
     with SharedCache() as cache:

@@ -92,8 +92,9 @@ class Fetcher:
         if data is not self.data:
             self.replace_data(data)
             return
-        self._epochs.listen_to(data, samplers_of(data))
-        if self.state is PassState.ENDED:
+        if self.state is PassState.FRESH:
+            self._epochs.listen_to(data, samplers_of(data))
+        elif self.state is PassState.ENDED:
             self.state = PassState.USED
 
     def replace_data(self, data: Any) -> None:

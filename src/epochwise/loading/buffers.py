@@ -61,9 +61,6 @@ class Buffers:
     def __init__(self) -> None:
         self._buffers: list[Buffer] = []
         self._lock = threading.Lock()
-        # Allocate and free one large block. glibc hands freed memory back to the kernel until it has seen a block this
-        # large freed, and until then each crop that a transform makes is on fresh pages too.
-        np.empty(2**25 - 2**16, np.uint8)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Buffers, ()

@@ -21,7 +21,7 @@ from epochwise.utils.messages import collecting
 from epochwise.utils.walk import replaced
 
 
-class Job:
+class WorkerJob:
     """Runs tasks. It holds all that a worker needs, and is copied to it once. Readers see it as a `ReaderJob`."""
 
     def __init__(self, spec: LoaderSpec, config: PassConfig, load: Loadable, stage: DeviceStage | None) -> None:
@@ -49,7 +49,7 @@ class Job:
     def whereabouts(self) -> Whereabouts:
         return self.loader.whereabouts
 
-    def for_thread(self) -> "Job":
+    def for_thread(self) -> "WorkerJob":
         return replaced(self, loader=self.loader.for_thread(), collator=copy.copy(self.collator))
 
     def run(self, task: Task) -> Result:

@@ -1,22 +1,22 @@
 """Chooses the workers for a pass, and keeps persistent ones for as long as their copy of the data is current."""
 
-import itertools
 import multiprocessing.util
 import os
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from monai.data import CacheDataset, SmartCacheDataset, get_track_meta
-from monai.transforms import Orientation, Spacing, Transform
+from monai.data import SmartCacheDataset
+from monai.transforms import Transform
 from torch.utils.data import Dataset
 
-from epochwise.cache.pipeline import is_sequence, leaves, targets_accelerator
+from epochwise.cache.pipeline import is_sequence, targets_accelerator
 from epochwise.cache.tracking import differs
-from epochwise.cache.transform import CachedTransform, is_deterministic
+from epochwise.cache.transform import CachedTransform
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceMemory, DeviceStage
-from epochwise.loading.job import Job
+from epochwise.loading.job import WorkerJob
 from epochwise.loading.pinning import PinnedBuffers
 from epochwise.loading.processes import ProcessWorkers
 from epochwise.loading.threads import ThreadWorkers
@@ -24,12 +24,18 @@ from epochwise.loading.workers import Workers
 from epochwise.sources.load import Load
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
+from epochwise.utils.events import emit
 from epochwise.utils.messages import warn
 from epochwise.utils.walk import reachable
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 _parents_workers: list[Workers] = []
 _exit_hooks: dict[int, object] = {}
+
+
+@dataclass(frozen=True)
+class LoadingBegins:
+    spec: LoaderSpec
 
 
 class WorkerPool:
@@ -46,7 +52,7 @@ class WorkerPool:
             _exit_hooks[os.getpid()] = multiprocessing.util.Finalize(None, close_all_pools, exitpriority=10)
 
     def acquire(self, spec: LoaderSpec, config: PassConfig) -> Workers:
-        _check_tracking(spec)
+        emit(LoadingBegins(spec))
         version = (spec.data, _version(spec)) if spec.options.get("persistent_workers") else None
         if self._workers is None or not self._workers.lasting or version != self._version:
             self.close()
@@ -86,7 +92,7 @@ class WorkerPool:
                 stage = None
         if spec.threads and any(differs(each.track_meta) for each in reachable(load) if type(each) is CachedTransform):
             count = 0  # The cached part changes MONAI's flag while it runs, and all threads share that flag.
-        job = Job(spec, config, load, stage)
+        job = WorkerJob(spec, config, load, stage)
         if count == 0 or spec.threads or (job.pins and source.collates_late):  # The training process collates.
             job.collator.buffers = PinnedBuffers() if job.pins else self._buffers
         if count == 0:
@@ -138,33 +144,3 @@ def _version(spec: LoaderSpec) -> list[object]:
 
 def _identities(records: Sequence[object]) -> list[int]:
     return [hash(tuple(map(id, records[start : start + 4096]))) for start in range(0, len(records), 4096)]
-
-
-def _check_tracking(spec: LoaderSpec) -> None:
-    if get_track_meta():
-        return
-    things = list(reachable((spec.source.load, spec.source.dataset)))
-    filled = filter(_keeps_affines, things)
-    starts = [
-        leaf.transform for each in filled for leaf in itertools.takewhile(is_deterministic, leaves(each.transform))
-    ]
-    done = {id(thing) for start in starts for thing in reachable(start)}
-    things = [thing for thing in things if id(thing) not in done]
-    if needy := sorted({type(thing).__name__ for thing in things if isinstance(thing, Spacing | Orientation)}):
-        warn(
-            f"{' and '.join(needy)} need each image's affine, but set_track_meta(False) discards it, so they work on "
-            "an identity affine and give other shapes and voxels. Call set_track_meta(True), and drop the metadata "
-            "at the end of the pipeline with EnsureTyped(track_meta=False)."
-        )
-
-
-def _keeps_affines(thing: object) -> bool:
-    """Whether the deterministic start of its transform runs, or has run, with tracking on for every record."""
-    if isinstance(thing, Load) and thing.cached is not None:
-        return bool(thing.cached.track_meta) and (thing.cache_num is None or thing.cache_num >= len(thing))
-    return isinstance(thing, CacheDataset) and _is_filled(thing)
-
-
-def _is_filled(dataset: CacheDataset) -> bool:
-    whole = dataset.cache_num >= len(dataset) and type(dataset._cache) is list
-    return whole and all(each is not None for each in dataset._cache)

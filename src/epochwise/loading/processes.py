@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from epochwise.formats.codec import Unstorable, decode, encode
-from epochwise.loading.job import Job
+from epochwise.loading.job import WorkerJob
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.parcels import Parcel
 from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, WorkerBuffers
@@ -33,7 +33,7 @@ _SLOTS = 3  # per worker: its pid, then the job's whereabouts
 
 
 class ProcessWorkers(Workers):
-    def __init__(self, job: Job, count: int, options: dict[str, Any]) -> None:
+    def __init__(self, job: WorkerJob, count: int, options: dict[str, Any]) -> None:
         super().__init__(job)
         self.count = count
         self.lasting = options["persistent_workers"]
@@ -138,7 +138,7 @@ class _Remote(Dataset):
 
     def __init__(
         self,
-        job: Job,
+        job: WorkerJob,
         slots: "ctypes.Array[ctypes.c_longlong]",
         stacks: Connection,
         users_init: Callable[[int], None] | None,

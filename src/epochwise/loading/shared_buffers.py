@@ -75,6 +75,9 @@ class WorkerBuffers(Buffers):
         self._channel = channel
         self._numbers = itertools.count(worker, workers)
         self._task = 0
+        # Allocate and free one large block. glibc hands freed memory back to the kernel until it has seen a block this
+        # large freed, and until then each crop that a transform makes in this worker is on fresh pages too.
+        np.empty(2**25 - 2**16, np.uint8)
 
     def take_back(self, receipt: Receipt) -> None:
         """Free the buffers that the training process is done with. Call it before each task."""

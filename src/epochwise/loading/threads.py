@@ -6,7 +6,6 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from types import FunctionType
 
@@ -14,11 +13,10 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
-from epochwise.loading.job import Job
+from epochwise.loading.job import WorkerJob
 from epochwise.loading.workers import StackOf, Workers, run_here
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.tasks import Result, Task, Whereabouts
-from epochwise.utils.events import emit
 from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import reachable
@@ -26,15 +24,8 @@ from epochwise.utils.walk import reachable
 _SHARED_MODULES = ("threading", "_thread", "queue", "_queue", "multiprocessing", "_io")
 
 
-@dataclass(frozen=True)
-class ThreadsStarting:
-    """Threads are about to run this load beside the training step."""
-
-    load: Loadable
-
-
 class ThreadWorkers(Workers):
-    def __init__(self, job: Job, count: int, prefetch: int) -> None:
+    def __init__(self, job: WorkerJob, count: int, prefetch: int) -> None:
         super().__init__(job)
         self._jobs = _private_jobs(job, count)
         self.count = len(self._jobs)
@@ -85,7 +76,7 @@ class ThreadWorkers(Workers):
 
 
 def _work(
-    job: Job, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]", gpu: int | None
+    job: WorkerJob, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]", gpu: int | None
 ) -> None:
     if gpu is not None:
         torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, whichever GPU its rank has.
@@ -97,9 +88,8 @@ def _work(
     job.reader = iter(())
 
 
-def _private_jobs(job: Job, count: int) -> list[Job]:
+def _private_jobs(job: WorkerJob, count: int) -> list[WorkerJob]:
     jobs = [job.for_thread()]
-    emit(ThreadsStarting(job.load))
     # With a device stage, the training process runs transforms too, so even one thread needs a copy.
     if count > 1 or job.stage is not None:
         try:
@@ -113,7 +103,7 @@ def _private_jobs(job: Job, count: int) -> list[Job]:
     return jobs
 
 
-def _private_job(job: Job) -> Job:
+def _private_job(job: WorkerJob) -> WorkerJob:
     twin = job.for_thread()
     twin.loader.load, twin.stage = copy.deepcopy((job.load, job.stage), _shared_parts(job.load))
     twin.collator.transforms_are_copies = True

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import get_ident
 
-from epochwise.loading.job import Job
+from epochwise.loading.job import WorkerJob
 from epochwise.loading.pinning import with_pinned_batch
 from epochwise.sources.tasks import Result, Task, Whereabouts
 
@@ -18,7 +18,7 @@ class Workers:
     count = 1
     lasting = False  # whether the workers can serve the next pass too
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         self.job = job
         self.caller = get_ident()
 
@@ -45,7 +45,7 @@ class Workers:
         self.job.reader = iter(())
 
 
-def run_here(job: Job, task: Task) -> Result:
+def run_here(job: WorkerJob, task: Task) -> Result:
     """Run a task in a thread of the training process, and pin its batch, which a worker process could not do."""
     result = job.run(task)
     return with_pinned_batch(result) if job.pins else result
