@@ -106,7 +106,8 @@ def main():
 
     began = time.monotonic()
     if rank == 0:
-        ProgressBar().attach(trainer, output_transform=lambda _: {"loss": float(trainer.state.step_loss)})
+        bar = ProgressBar(disable=None)  # tqdm then shows it on a terminal only.
+        bar.attach(trainer, output_transform=lambda _: {"loss": float(trainer.state.step_loss)})
 
         @trainer.on(Events.EPOCH_COMPLETED)
         def show_epoch():

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import math
 import weakref
 
@@ -268,6 +269,63 @@ def test_a_scaler_no_sync_and_a_runtime_cache(log):
     for found, hits, batch_size in run_ranks(2, accumulate_with_a_scaler, log):
         assert (gap(found, expected) < 1e-9, hits, batch_size) == (True, 13, 2)
     assert logged(log) == list(range(13))
+
+
+def test_a_cell_that_prepares_its_loader_can_run_again(tmp_path):
+    loader, seen = DataLoader(range(4)), []
+    for stop_at in (2, None):
+        loader = prepare(loader, seed=0)
+        loader.resume(tmp_path, every=1)
+        with contextlib.suppress(KeyboardInterrupt):
+            for _ in loader.epochs(1):
+                for batch in loader:
+                    if batch.item() == stop_at:
+                        raise KeyboardInterrupt
+                    seen.append(batch.item())
+    loader.close()
+    assert seen == [0, 1, 2, 3]
+
+
+def leave_the_epochs_on_rank_0():
+    loader = prepare(DataLoader(range(6)), network=model())
+    for _ in range(1 + rank()):
+        list(loader)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_rank_that_leaves_the_epochs_alone_is_named(ranks):
+    _, *others = run_ranks(ranks, leave_the_epochs_on_rank_0, may_fail=True)
+    assert all("Lost contact with rank 0" in each.message for each in others)
+
+
+def count_objects_while_logging():
+    loader, counts = prepare(DataLoader(range(5)), network=model()), []
+    for _ in range(60):
+        for batch in loader:
+            float(loader.step_loss(batch.double().mean()))
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    return counts[-1] - counts[19]
+
+
+def test_a_long_job_that_logs_its_loss_does_not_grow():
+    assert all(growth < 20 for growth in run_ranks(2, count_objects_while_logging))
+
+
+def hear_of_fillers(logs):
+    heard = []
+    logging.getLogger("epochwise").addFilter(lambda entry: heard.append(entry.getMessage()))
+    loader = prepare(DataLoader(range(5)), network=model())
+    for _ in range(2):
+        for _ in loader:
+            if logs:
+                loader.step_loss(1.0)
+    return ["use loader.step_loss" in text for text in heard]
+
+
+def test_a_loop_with_a_filler_is_told_once_how_to_log_its_loss():
+    assert run_ranks(2, hear_of_fillers, False) == [[True], []]
+    assert run_ranks(2, hear_of_fillers, True) == [[], []]
 
 
 def test_on_several_ranks_it_needs_a_network_or_a_policy():

@@ -6,7 +6,9 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from epochwise import prepare
 from epochwise.ranks import sockets
 from epochwise.ranks.in_step import StepChannel
 from epochwise.ranks.roll_call import roll_call
@@ -73,7 +75,7 @@ def lose_the_last_rank(without_sockets):
 def test_no_rank_takes_the_rows_of_a_round_that_a_dead_rank_has_missed(ranks, without_sockets):
     *others, dead = run_ranks(ranks, lose_the_last_rank, without_sockets, may_fail=True)
     assert dead is None
-    assert all("Lost contact with another rank" in each.message for each in others)
+    assert all("Lost contact with" in each.message for each in others)
 
 
 def post_and_exit():
@@ -103,10 +105,19 @@ def die_before_a_worker():
         multiprocessing.get_context("fork").Process(target=time.sleep, args=(8,)).start()
         os._exit(0)
     began = time.monotonic()
-    with pytest.raises(Exception, match="Lost contact with another rank"):
+    with pytest.raises(Exception, match="Lost contact with"):
         control.numbers(1)
     return time.monotonic() - began < 8
 
 
 def test_a_worker_that_outlives_its_rank_does_not_hide_its_death():
     assert run_ranks(2, die_before_a_worker, may_fail=True)[0] is True
+
+
+def deal_without_a_hash_store():
+    del dist.HashStore  # Windows has none.
+    return [each.item() for each in prepare(torch.utils.data.DataLoader(range(4)), uneven="free")]
+
+
+def test_four_ranks_need_no_hash_store():
+    assert run_ranks(4, deal_without_a_hash_store) == [[0], [1], [2], [3]]

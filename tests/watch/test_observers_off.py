@@ -49,7 +49,7 @@ def run(job, folder, is_observed):
     torch.set_printoptions(17, threshold=10**6)
     batches = []
     result, said = outcome(job, folder, batches)
-    saved = repr(torch.load(folder / "resume.pt")) if rank() == 0 else None
+    saved = repr(torch.load(folder / "resume.pt") | {"id": None}) if rank() == 0 else None
     return (result.tolist(), batches, torch.get_rng_state().tolist(), saved), said
 
 

@@ -27,10 +27,9 @@ from epochwise.feed.feed import DataFeed
 from epochwise.feed.run import pass_config, ranks_of
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import ControlGroup
+from epochwise.step.backward import WeighedBackward
 from epochwise.step.global_loss import GlobalLoss
-from epochwise.step.headroom import with_headroom
 from epochwise.step.running import Running
-from epochwise.step.weights import weigh_loss
 from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import overridden
@@ -140,6 +139,7 @@ class Adapter:
         self._announced = False
         self._loss: object = None
         self._loss_seen = False
+        self._backward = contextlib.ExitStack()  # It is open from LOSS_COMPLETED to the end of the step.
         vars(engine.state).update(filler=False, data_report={}, step_loss=None)
         self.counters.read_users_length(None, getattr(engine, "data_loader", None))
 
@@ -203,7 +203,7 @@ class Adapter:
             with (
                 self.epoch.running(step, retries=True) as self._running,
                 self._global_loss(),
-                with_headroom(self._running, getattr(self._engine, "scaler", None)),
+                self._backward,
             ):
                 output = step_function()
         except BaseException:
@@ -252,7 +252,7 @@ class Adapter:
 
     def _require_no_loss(self) -> None:
         self._loss_seen = True
-        if self.feed.run.in_lockstep and self.feed.run.role.uneven == "exact" and self.feed.run.role.trains:
+        if self.feed.run.effects.setting.weighs and self.feed.run.role.trains:
             remedy = "fire IterationEvents.LOSS_COMPLETED with state.output['loss'] before the backward pass, "
             self.feed.run.effects.refuse_without_loss(remedy)
 
@@ -319,16 +319,12 @@ class Adapter:
         self._agree()
 
     def _loss_completed(self, fire: Fire) -> None:
-        fire()  # The handlers run first, because one may add a term to the loss.
+        fire()
         self._loss = loss_in(self._engine.state.output)
         self._loss_seen = True
-        if self._running is not None:
-            weigh_loss(self._running, self._loss)
-
-    def _backward_completed(self, fire: Fire) -> None:
-        if self._running is not None:
-            self._running.loss_is_weighed = False
-        fire()
+        if self._running is not None and self._running.is_weighed:
+            self._backward.close()
+            self._backward.enter_context(WeighedBackward(self._running, getattr(self._engine, "scaler", None)))
 
     def _iteration_completed(self, fire: Fire) -> None:
         feed, state = self.feed, self._engine.state
@@ -424,7 +420,6 @@ _ROUTES: dict[object, Callable[[Adapter, Fire], None]] = {
     Events.DATALOADER_STOP_ITERATION: Adapter._hold_back_stop,
     Events.ITERATION_STARTED: Adapter._hold_back_stop,
     IterationEvents.LOSS_COMPLETED: Adapter._loss_completed,
-    IterationEvents.BACKWARD_COMPLETED: Adapter._backward_completed,
     Events.ITERATION_COMPLETED: Adapter._iteration_completed,
     Events.TERMINATE_SINGLE_EPOCH: Adapter._epoch_terminated,
     Events.TERMINATE: Adapter._terminated,

@@ -155,7 +155,7 @@ class Sums(MetricPool):
 
 
 def pool_of(owner: object) -> MetricPool | None:
-    """The `MetricPool` for a metric or saver, or None if it is unknown. A custom `compute` may keep its state anywhere."""
+    """The pool for a metric or saver, or None if it is unknown. A custom `compute` may keep its state anywhere."""
     if isinstance(owner, MetricsSaver):
         return Rows(owner, ("_filenames",))
     if isinstance(owner, ClassificationSaver):

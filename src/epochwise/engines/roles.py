@@ -31,9 +31,11 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
+    # Under invariant=True the loss is computed over all ranks, so each rank has the whole sum already.
+    reduction = options.reduction or ("sum" if _sums(engine) and not options.invariant else None)
     # The engine is behind a weak proxy, so `type` would give the proxy's name.
     name = f"the {'training' if trains else 'evaluating'} {engine.__class__.__name__}"
-    return Role(name, uneven, trains, tuple(networks), accumulation_steps(engine) > 1)
+    return Role(name, uneven, trains, tuple(networks), accumulation_steps(engine) > 1, reduction)
 
 
 def accumulation_steps(engine: Engine) -> int:
@@ -49,6 +51,19 @@ def loss_in(output: object) -> object:
     """The loss in a step's output, which may be a dict, a list of decollated dicts, or the loss itself."""
     first = output[0] if isinstance(output, list) and output and isinstance(output[0], dict) else output
     return first.get("loss") if isinstance(first, dict) else first
+
+
+def _sums(engine: Engine) -> bool:
+    """Whether the loss is a sum over samples. A class of the user's own could do anything with the losses inside it."""
+    loss = getattr(engine, "loss_function", None)
+    parts = list(loss.modules()) if isinstance(loss, torch.nn.Module) else []
+    if not all(type(each).__module__.startswith(("torch.nn.", "monai.losses.")) for each in parts):
+        return False
+    # MONAI's sums of losses pass their reduction on to their parts, unless they reduce the result themselves.
+    inner = {getattr(each, "reduction", "none") for each in parts if not list(each.children())} - {"none"}
+    return (inner or {getattr(loss, "reduction", None)}) == {"sum"} and not any(
+        getattr(each, "batch", False) for each in parts
+    )
 
 
 def _is_networks(value: object) -> bool:

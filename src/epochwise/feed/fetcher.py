@@ -194,6 +194,8 @@ class Fetcher:
             else:
                 opened = self._open(epoch, spec, config)
             self._compare_new_data(epoch, opened)
+        if opened.cursor.dealt and spec.source.length and spec.steps(config)[1]:
+            run.effects.foresee(opened.cursor.layout.short_step(spec.source.length))
         run.has_read = True
         self._pass = opened
         self.state = PassState.OPEN

@@ -11,6 +11,7 @@ from epochwise.cache.shared import SharedCache
 from epochwise.utils.messages import brief, require_count
 
 Uneven = Literal["auto", "exact", "drop", "pad", "free"]
+Reduction = Literal["mean", "sum", "global"]
 Restart = Callable[[], Iterable[object]] | None
 Networks = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
 Key = Callable[[Any], object] | None
@@ -32,6 +33,7 @@ class PipelineOptions:
     max_skipped: int = 0
     uneven: Uneven = "auto"
     network: Networks = None
+    reduction: Reduction | None = None
     epoch_length: int | None = None
     roll_call_timeout: float | None = None
     seed: int | None = None
@@ -49,6 +51,8 @@ class PipelineOptions:
             raise TypeError(f"key must be a function from a record to its identity, got {brief(self.key)}.")
         if self.uneven not in POLICIES:
             raise ValueError(f"uneven must be one of {', '.join(map(repr, POLICIES))}, got {self.uneven!r}.")
+        if self.reduction not in (None, *get_args(Reduction)):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'global', got {self.reduction!r}.")
         if not all(isinstance(each, torch.nn.Module) for each in self.networks):
             raise TypeError(f"network must be a torch.nn.Module or a list of them, got {brief(self.network)}.")
         if not isinstance(self.cache, bool | SharedCache):

@@ -42,6 +42,7 @@ class Role:
     networks: tuple[torch.nn.Module, ...] = ()
     # Whether gradients are accumulated. If so, the last step of an epoch must apply those of an incomplete window.
     accumulates: bool = False
+    reduction: str | None = None
 
 
 def ranks_of(options: Options) -> list[int]:
@@ -72,6 +73,8 @@ class Run:
     def __init__(self, options: Options, role: Role, control: ControlGroup, logger: logging.Logger, once: Once) -> None:
         if options.invariant and role.trains and not role.networks:
             raise EpochwiseError("invariant=True must know the layers that are trained. Pass network=your_model.")
+        if role.reduction == "sum" and role.trains and control.ranks > 1 and not role.networks:
+            raise EpochwiseError("reduction='sum' must know the networks that are trained. Pass network=your_model.")
         self.options = options
         self.role = role
         self.control = control
@@ -85,9 +88,11 @@ class Run:
         control.devices = {each.device.type: each.device for each in firsts}
         control.users_groups = gloo_groups(ddp_groups(role.networks)) if self.in_lockstep else []
         channel = StepChannel(control.in_step or control, device_group(options.group) if self.in_lockstep else None)
-        setting = Setting(role.name, role.networks, channel, once, role.uneven, self.in_lockstep, options.invariant)
+        setting = Setting(
+            role.name, role.networks, channel, once, role.uneven, self.in_lockstep, options.invariant, role.reduction
+        )
         self.effects = Effects(setting)
-        self.losses = LossChannel(channel, shared=self.in_lockstep)
+        self.losses = LossChannel(setting)
         self.activity = Activity()
         self._closing = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._closing.close)
@@ -110,6 +115,7 @@ class Run:
             "seed": explicit,
             "option max_skipped": self.options.max_skipped,
             "option invariant": self.options.invariant,
+            "reduction": self.role.reduction,
             **facts,
         }
         everyone = control.exchange((own, default_seed, saved_seed), "to begin an epoch")

@@ -54,6 +54,12 @@ class Unstorable(Exception):
     """A value cannot be put into the cache."""
 
 
+class Unlisted(Unstorable):
+    def __init__(self, kind: type) -> None:
+        super().__init__(f"a cache on disk reads back no {qualified(kind)} unless it is listed in types=")
+        self.kind = kind
+
+
 class Damaged(Exception):
     """Stored bytes are not a whole entry."""
 
@@ -77,7 +83,7 @@ class _Encoder(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         kind = value if isinstance(value, type) else type(value)
         if self._types is not None and kind not in _BUILT_IN and kind not in self._types:
-            raise Unstorable(f"a cache on disk reads back no {qualified(kind)} unless it is listed in types=")
+            raise Unlisted(kind)
         return NotImplemented
 
     def _tag(self, value: Any) -> tuple[object, ...] | None:
@@ -222,7 +228,7 @@ def encode(value: object, types: Collection[type] | None, outside: list[Any] | N
     try:
         encoder.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-        reason = re.sub(r" at 0x[0-9a-f]+", "", str(error))  # an address would make each warning a new one
+        reason = re.sub(r" at 0x[0-9a-f]+", "", f"{error}")  # An address would make each warning a new one.
         raise Unstorable(f"it cannot be pickled ({reason})") from error
     tree = file.getvalue()
     pieces: list[Any] = [tree]

@@ -15,7 +15,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.loops.origins import note_end, origins_of
-from epochwise.order.steps import Shares
+from epochwise.order.steps import Weights
 from epochwise.step.running import Hook, Running, Setting, open_steps
 from epochwise.step.weights import modules_of
 from epochwise.utils.events import emit
@@ -96,7 +96,7 @@ class StepChecks:
         check = functools.partial(
             _check_backward,
             setting.loader,
-            None if built_in is None else (weakref.ref(built_in), built_in.step.shares),
+            None if built_in is None else (weakref.ref(built_in), built_in.weights),
             origins_of(arguments, setting),
         )
         for node in nodes:
@@ -132,14 +132,14 @@ def _out_of_step(loader: str) -> EpochwiseError:
 
 def _check_backward(
     loader: str,
-    forward: tuple[Callable[[], Running | None], Shares] | None,
-    origins: list[Shares],
+    forward: tuple[Callable[[], Running | None], Weights] | None,
+    origins: list[Weights],
     _: object,
 ) -> None:
     in_force = _weighed_step()
 
-    def fits(shares: Shares) -> bool:
-        return set(shares) == {1} if in_force is None else shares == in_force.step.shares
+    def fits(weights: Weights) -> bool:
+        return set(weights) == {1} if in_force is None else weights == in_force.weights
 
     if forward is not None and forward[0]() not in open_steps() and not fits(forward[1]):
         raise EpochwiseError(

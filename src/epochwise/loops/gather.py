@@ -26,7 +26,9 @@ def gather(values: Any, seen: Seen, control: ControlGroup) -> Any:
 def _in_order(values: list[Any], seen: Seen, control: ControlGroup) -> list[Any]:
     samples = [(step, row) for step, rows in seen for row in rows]
     records = list(dict.fromkeys(samples))
-    everyone = control.exchange((samples if len(values) == len(samples) else records, values), "in gather")
+    everyone = control.exchange(
+        (samples if len(values) == len(samples) else records, values), "in gather", any_class=True
+    )
     for rank, (places, theirs) in enumerate(everyone):
         if len(places) != len(theirs):
             raise EpochwiseError(

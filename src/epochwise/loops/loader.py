@@ -45,7 +45,8 @@ def prepare(loader: Iterable[object], options: PipelineOptions) -> "PreparedLoad
     It returns a `PreparedLoader`. Each `for` over that is one epoch.
 
     Args:
-        loader: A `DataLoader`, or any other iterable of batches.
+        loader: A `DataLoader`, or any other iterable of batches. One that is prepared already is closed, and its
+            original is prepared anew.
         network: The module or modules that the loop trains. For evaluation, pass `uneven="free"` instead.
         **options: Each other option of `PipelineHandler`, by name.
 
@@ -55,6 +56,9 @@ def prepare(loader: Iterable[object], options: PipelineOptions) -> "PreparedLoad
             loss(network(batch["image"]), batch["label"]).backward()
             optimizer.step()
     """
+    if isinstance(loader, PreparedLoader):  # as when a notebook's cell runs again
+        loader.close()
+        loader = loader._loader
     file, line, *_ = logging.getLogger().findCaller(stacklevel=3)  # The name is for messages only.
     return PreparedLoader(loader, options, f"the loader prepared at {Path(file).name}:{line}")
 
@@ -150,7 +154,7 @@ class PreparedLoader:
         return loop is not None and loop.running is not None and loop.running.step.filler
 
     def step_loss(self, loss: torch.Tensor | float) -> StepLoss | None:
-        """Return the mean loss over the samples of all ranks, for logging. Call it on every rank, inside the step.
+        """Return the loss over the samples of all ranks, for logging. Call it on every rank, inside the step.
 
         A rank that runs a filler must call it too.
 
@@ -253,8 +257,8 @@ class PreparedLoader:
         was_cut = counted is not None and counted is self._epochs.latest and not counted.outcome.is_whole
         if counted is not None and was_cut and self._feed.opener.once.first("state after a break"):
             self._feed.opener.once.warn(
-                f"The loop was left after {counted.outcome.begun} steps, so that epoch counts as ended, and a resume from "
-                "this state starts the next. To go on with the rest of it, call state_dict() before you leave."
+                f"The loop was left after {counted.outcome.begun} steps, so that epoch counts as ended, and a resume "
+                "from this state starts the next. To go on with the rest, call state_dict() before you leave."
             )
         return {KEY: self._feed.state_dict()}
 
@@ -297,12 +301,15 @@ class PreparedLoader:
                 "training, pass network=your_model. For evaluation, pass uneven='free'."
             )
         uneven = "exact" if options.uneven == "auto" else options.uneven
-        return Role(self._name, uneven, uneven != "free", tuple(dict.fromkeys(options.networks)))
+        return Role(
+            self._name, uneven, uneven != "free", tuple(dict.fromkeys(options.networks)), reduction=options.reduction
+        )
 
 
 def _feed_for(loader: object, options: PipelineOptions) -> DataFeed:
-    if not hasattr(loader, "__iter__") or isinstance(loader, PreparedLoader):
-        raise TypeError(f"loader must be a DataLoader or another iterable that is not prepared, got {brief(loader)}.")
+    loader = loader._loader if isinstance(loader, PreparedLoader) else loader
+    if not hasattr(loader, "__iter__"):
+        raise TypeError(f"loader must be a DataLoader or another iterable, got {brief(loader)}.")
     feed = DataFeed()
     feed.add(pipeline_request(options))
     feed.fetcher.replace_data(loader)

@@ -3,26 +3,26 @@
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from epochwise.order.steps import Shares
+from epochwise.order.steps import Weights
 from epochwise.step.running import Running, Setting, open_steps
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import leaves_of
 
-_BATCHES_BEFORE_A_SWEEP = 256
+_BATCHES_BEFORE_A_SWEEP = 4
 
 
 class _EndedBatches:
-    """How the step of each batch that the script still holds was split among the ranks."""
+    """The weights of the step of each batch that the script still holds."""
 
     def __init__(self) -> None:
-        self.shares: dict[StorageWeakRef, Shares] = {}
+        self.weights: dict[StorageWeakRef, Weights] = {}
         self._sweep_at = _BATCHES_BEFORE_A_SWEEP
 
-    def add(self, batch: object, shares: Shares) -> None:
-        self.shares.update(dict.fromkeys(_storages(batch), shares))
-        if len(self.shares) > self._sweep_at:
-            self.shares = {storage: each for storage, each in self.shares.items() if not storage.expired()}
-            self._sweep_at = 2 * len(self.shares) + _BATCHES_BEFORE_A_SWEEP
+    def add(self, batch: object, weights: Weights) -> None:
+        self.weights.update(dict.fromkeys(_storages(batch), weights))
+        if len(self.weights) > self._sweep_at:
+            self.weights = {storage: each for storage, each in self.weights.items() if not storage.expired()}
+            self._sweep_at = 2 * len(self.weights) + _BATCHES_BEFORE_A_SWEEP
 
 
 _ended = _EndedBatches()
@@ -30,13 +30,13 @@ _ended = _EndedBatches()
 
 def note_end(running: Running) -> None:
     if running.setting.weighs:
-        _ended.add(running.step.data, running.step.shares)
+        _ended.add(running.step.data, running.weights)
 
 
-def origins_of(arguments: object, setting: Setting) -> list[Shares]:
-    """The shares of the ended steps that the arguments come from. It warns if they come from an evaluation."""
+def origins_of(arguments: object, setting: Setting) -> list[Weights]:
+    """The weights of the ended steps that the arguments come from. It warns if they come from an evaluation."""
     given = _storages(arguments)
-    if _ended.shares.keys().isdisjoint(given) and all(each.setting.uneven != "free" for each in open_steps()):
+    if _ended.weights.keys().isdisjoint(given) and all(each.setting.uneven != "free" for each in open_steps()):
         return []  # This is the usual case, which needs no look at the open steps' batches.
     for running in open_steps():
         own = given & _storages(running.step.data)
@@ -46,7 +46,7 @@ def origins_of(arguments: object, setting: Setting) -> list[Shares]:
                 f"A batch of {running.setting.loader} is trained on, but with uneven='free' its samples are not "
                 "weighed, so the result depends on the number of ranks. Prepare a loader that trains with network=."
             )
-    return [_ended.shares[each] for each in given if each in _ended.shares]
+    return [_ended.weights[each] for each in given if each in _ended.weights]
 
 
 def _storages(value: object) -> set[StorageWeakRef]:

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, Protocol
 
 from epochwise.feed.epoch import Epoch
+from epochwise.feed.run import Run
 from epochwise.loops.checks import StepChecks
 from epochwise.loops.gather import Seen
 from epochwise.loops.supply import Supply
@@ -17,10 +18,18 @@ from epochwise.order.position import Position
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import wait_until
 from epochwise.step.running import Running
+from epochwise.utils.events import emit
 from epochwise.utils.generators import Turn
 from epochwise.utils.messages import EpochwiseError
 
 _SECONDS_FOR_AN_ANSWER = 1.0
+
+
+@dataclass(frozen=True)
+class FillerRan:
+    """Some rank has run a filler in the step of a loop that has just ended."""
+
+    run: Run
 
 
 class FetchedStep:
@@ -238,8 +247,9 @@ class Loop:
     def _next_step(self) -> FetchedStep | None:
         if self._ended_by is not None and self._ended_by[1] == threading.get_ident():
             raise EpochwiseError(
-                f"This loop cannot go on, because {self._ended_by[0]} has ended its epoch after {self.outcome.begun} steps. "
-                "Call that before or after the loop. To look at a batch in it, use the loader that you gave to prepare."
+                f"This loop cannot go on, because {self._ended_by[0]} has ended its epoch after {self.outcome.begun} "
+                "steps. Call that before or after the loop. To look at a batch in it, use the loader that you gave to "
+                "prepare."
             )
         if self._can_agree_now():
             with self._changing():
@@ -314,6 +324,8 @@ class Loop:
                 step.closing.__exit__(type(error), error, error.__traceback__)
         finally:
             self.outcome.has_trained |= step.running.is_trained
+        if not all(step.running.step.counts):
+            emit(FillerRan(self.epoch.run))
 
     def _end(self, stop: int = 0) -> None:
         self._arrive()

@@ -38,6 +38,11 @@ class Layout:
             return self.step_size
         return self.ranks if self.uneven == "drop" else 1
 
+    def short_step(self, records: int) -> list[int]:
+        """Each rank's records in the last step, or nothing if that step is full or is dropped."""
+        rest = records % self.step_size
+        return [len(range(rank, rest, self.ranks)) for rank in range(self.ranks)] if rest >= self.smallest_step else []
+
     def steps(self, records: int) -> int:
         """The steps that this rank runs. With uneven="free", it skips a short last step that has no record for it."""
         full, rest = divmod(records, self.step_size)

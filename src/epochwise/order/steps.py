@@ -1,6 +1,5 @@
 """`Batch` and `Step`, which carry the data from the workers to the user's code."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin
 
 Place = tuple[int, ...]  # where a record stands in its pass, whichever rank loads it
-Shares = tuple[int, ...]  # the ranks' parts of a step, as a ratio in its lowest terms
+Weights = tuple[float, ...]  # for each rank, the factor on its gradient in one step
 
 
 class StopRequest(IntFlag):
@@ -54,7 +53,6 @@ class Step:
     seed: int  # the seed from which this pass's records get theirs
     counts: tuple[int, ...]  # each rank's real samples
     filler: bool  # this rank holds no record of its own
-    weight: float  # the factor on this rank's gradient
     records: int  # `records`, `origins`, `taken` and `fingerprint` cover all ranks together
     origins: list[Origin]
     taken: int
@@ -67,15 +65,6 @@ class Step:
     def is_empty(self) -> bool:
         """Whether no rank holds a sample. Such a step does not run."""
         return not any(self.counts)
-
-    @property
-    def is_even(self) -> bool:
-        return len(set(self.counts)) == 1
-
-    @property
-    def shares(self) -> Shares:
-        divisor = math.gcd(*self.counts) or 1
-        return tuple(count // divisor for count in self.counts)
 
     @property
     def count(self) -> int:
@@ -91,6 +80,16 @@ class Step:
             ids.append(derive(self.seed, *batch.places[row], seen[row], batch.repeats_left))
             seen[row] += 1
         return ids
+
+
+def weights_of(counts: Sequence[int], uneven: str, reduction: str | None) -> Weights:
+    """The weights that turn DDP's mean over the ranks into the gradient of one process."""
+    ranks = len(counts)
+    if reduction == "sum":
+        return tuple(float(ranks if count or uneven != "exact" else 0) for count in counts)
+    if reduction == "global" or uneven != "exact" or not any(counts):
+        return (1.0,) * ranks
+    return tuple(count * ranks / sum(counts) for count in counts)
 
 
 def in_record_order(places: Sequence[Sequence[Place]]) -> list[tuple[int, int]]:

@@ -1,23 +1,22 @@
 """A group of epochwise's own, on which the ranks of one job agree without touching the GPU."""
 
 import contextlib
-import io
 import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from epochwise.formats.codec import decode, encode
 from epochwise.ranks.rounds import Round, start_round
 from epochwise.ranks.sockets import LARGEST_ROW, Delivery, Mesh, connect_locally
-from epochwise.utils.distributed import disconnect
+from epochwise.ranks.wire import pack, unpack
+from epochwise.utils.distributed import disconnect, lost_peers
 from epochwise.utils.events import during, emit
 from epochwise.utils.messages import EpochwiseError, name_ranks
 
@@ -27,7 +26,6 @@ _SLICE = timedelta(seconds=0.5)  # waits are cut into slices, so that Ctrl-C and
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.005
 _AT_A_STEP = "to agree on what comes next"
-LOST_CONTACT = "Lost contact with another rank: it was killed, or it left the run early. Its log has the cause."
 
 # The process groups, by the id of their `ControlGroup`. They are held here so that a forked worker never frees one:
 # that would wait for gloo's threads, which do not exist in the worker.
@@ -114,7 +112,7 @@ class ControlGroup:
         if sent.work is not None:
             self._wait(sent.work, sent.number, purpose)
             if not sent.is_whole:
-                raise self.failure() or EpochwiseError(LOST_CONTACT)
+                raise self.failure() or self._lost_contact()
             sent.work = None
         return sent.rows
 
@@ -129,23 +127,23 @@ class ControlGroup:
         """Every rank's number. It waits for all ranks."""
         return self.collect(self.post([own]), purpose)[:, 0].tolist()
 
-    def exchange(self, value: T, purpose: str = _AT_A_STEP) -> list[T]:
+    def exchange(self, value: T, purpose: str = _AT_A_STEP, *, any_class: bool = False) -> list[T]:
         """Every rank's value. It waits for all ranks. Tensors arrive as they do in `broadcast`."""
         if self.ranks == 1:
             return [value]
-        data = self._pack(value)
+        data = pack(value, self.devices, any_class=any_class)
         sizes = self.numbers(len(data), purpose)
         rows = self.collect(self.post(np.pad(data, (0, max(sizes) - len(data)))))
-        return [self._unpack(row[:size]) for row, size in zip(rows, sizes)]
+        return [cast(T, unpack(row[:size], self.devices, any_class=any_class)) for row, size in zip(rows, sizes)]
 
     def broadcast(self, value: T, source: int) -> T:
         """Tensors arrive on this rank's device of the type that they were on."""
-        data = self._pack(value if self.rank == source else None)
+        data = pack(value if self.rank == source else None, self.devices)
         size = self.numbers(len(data))[source]
         data = data if self.rank == source else np.empty(size, np.uint8)
         number = self._count_round()
         self._wait(_groups[id(self)].broadcast(torch.from_numpy(data), source), number, _AT_A_STEP)
-        return self._unpack(data)
+        return cast(T, unpack(data, self.devices))
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """Replace a CPU tensor's values by their sums over all ranks. It waits for all ranks."""
@@ -225,22 +223,15 @@ class ControlGroup:
             self._mesh.disconnect()
         disconnect(_groups[id(self)])
 
-    def _pack(self, value: object) -> np.ndarray:
-        large: list[torch.Tensor] = []  # `encode` puts large tensors here, and those that are on an accelerator.
-        entry = b"".join(encode(value, None, large))  # The codec is quicker than torch with many small tensors.
-        if not large:
-            return np.frombuffer(bytearray(entry), np.uint8)
-        for tensor in large:
-            self.devices.setdefault(tensor.device.type, tensor.device)
-        file = io.BytesIO()
-        torch.save((entry, large, [each.device.type for each in large]), file)
-        return np.frombuffer(file.getbuffer(), np.uint8)
-
-    def _unpack(self, data: np.ndarray) -> Any:
-        if data[:2].tobytes() != b"PK":  # `torch.save` writes a zip file, which begins with these letters.
-            return decode(data.tobytes(), None)
-        entry, large, kinds = torch.load(io.BytesIO(data.tobytes()), map_location="cpu", weights_only=False)
-        return decode(entry, None, outside=[each.to(self.devices.get(kind, kind)) for each, kind in zip(large, kinds)])
+    def _lost_contact(self) -> EpochwiseError:
+        group = _groups[id(self)]
+        wait_until(lambda: bool(lost_peers(group)), _SLICE.total_seconds())
+        lost = lost_peers(group)
+        # Gloo may close all its connections once one has failed, and then they do not show which it was.
+        who = self.name(lost) if len(lost) == 1 or 0 < len(lost) < self.ranks - 1 else "another rank"
+        return EpochwiseError(
+            f"Lost contact with {who}: it was killed, or it left the run early. Its log has the cause."
+        )
 
     def _count(self, name: str) -> int:
         return self.store.add(name, 0)
@@ -255,7 +246,7 @@ class ControlGroup:
         try:
             work.wait()
         except RuntimeError as error:
-            raise self.failure() or EpochwiseError(LOST_CONTACT) from error
+            raise self.failure() or self._lost_contact() from error
 
     def _wait_in_slices(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()

@@ -33,6 +33,7 @@ class StepChannel:
         self.rank = group.rank
         self.ranks = group.ranks
         self.step = 0
+        self.device_collectives = 0  # how many epochwise has run in that group
         self._group = group
         self._previous = ""
         self._room_after: dict[str, int] = {}
@@ -53,6 +54,7 @@ class StepChannel:
             return everyone if tensor.is_cpu else everyone.to(tensor.device), counts
         _, counts = self.send(f"{purpose} ({tensor.nbytes} bytes)", b"", count)()
         everyone = tensor.new_empty(shape)
+        self.device_collectives += 1
         dist.all_gather(list(byte_view(everyone).chunk(self.ranks)), byte_view(tensor), self.device_group)
         return everyone, counts
 

@@ -234,7 +234,6 @@ class Lockstep:
             seed=self.seed,
             counts=counts,
             filler=not own,
-            weight=own * len(counts) / sum(counts) if self.uneven == "exact" and any(counts) else 1.0,
             records=sum(each.records for each in statuses),
             origins=[
                 Origin(each.origins[index], each.origins[index + 1], bool(each.origins[index + 2]))

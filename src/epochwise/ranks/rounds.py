@@ -41,7 +41,7 @@ def connect(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> dis
     if ranks <= _LARGEST_RING:
         return dist.ProcessGroupGloo(store, rank, ranks, timeout)
     # A group of one rank shows the options that torch would choose, such as the network interface.
-    options = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout).options
+    options = dist.ProcessGroupGloo(dist.PrefixStore(f"alone {rank}", store), 0, 1, timeout).options
     # One thread runs collectives in order, so a broadcast waits for the gather before it.
     options._threads = 1  # type: ignore[attr-defined]
     return dist.ProcessGroupGloo(store, rank, ranks, options)  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from epochwise.order.steps import Step
 from epochwise.step.batch_norm import over_all_ranks
 from epochwise.step.draws import counting_calls, dropping, is_dropout, sequence_first
+from epochwise.step.reduction import OwnCollectives, require_no_filler
 from epochwise.step.running import Running, Setting
 from epochwise.step.sharding import unknown_wrapper
 from epochwise.step.weights import batch_norms, modules_of, weighing
@@ -36,16 +37,24 @@ class Effects:
         self._dropping = functools.partial(dropping, sequence_first(setting.networks))
         shares_norms = setting.invariant and setting.in_lockstep
         self._norms: dict[torch.nn.Module, str] = {x: names[x] for x in batch_norms(setting.networks) if shares_norms}
+        self._foreseen: Sequence[int] = ()
+
+    def foresee(self, counts: Sequence[int]) -> None:
+        """Take each rank's records in the last step of a pass, so that an error need not wait for that step."""
+        if self.setting.weighs and self.setting.reduction == "global":
+            require_no_filler(counts)
+        self._foreseen = counts
 
     @contextlib.contextmanager
     def around(self, step: Step, number: int) -> Iterator[Running]:
         setting, running = self.setting, Running(step, self.setting)
         setting.channel.step = number
         with contextlib.ExitStack() as effects:
+            if setting.weighs:
+                effects.enter_context(self._checking_the_loss(step))
             effects.enter_context(running.opened())
             effects.enter_context(register_optimizer_step_pre_hook(functools.partial(_note_optimizer, running)))
             if running.is_weighed:
-                _require_count(step)
                 effects.enter_context(weighing(running))
             if setting.invariant:
                 effects.enter_context(counting_calls(running))
@@ -53,6 +62,18 @@ class Effects:
                 effects.enter_context(running.replacing(self._norms, over_all_ranks))
             effects.enter_context(during(StepRunning(running)))
             yield running
+
+    def _checking_the_loss(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        reduction = self.setting.reduction
+        foreseen, self._foreseen = self._foreseen, ()
+        if reduction == "global":
+            require_no_filler(step.counts)
+        elif reduction != "sum" and len(set(step.counts)) > 1:
+            _require_count(step)
+        uneven = next((counts for counts in (step.counts, foreseen) if len(set(counts)) > 1), None)
+        if reduction is None and uneven is not None:
+            return OwnCollectives(self.setting, uneven).refused()
+        return contextlib.nullcontext()
 
     def refuse_without_loss(self, remedy: str) -> None:
         """Raise if the networks need the weight on the loss, for a step that does not show its loss to epochwise."""

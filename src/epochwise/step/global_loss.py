@@ -90,7 +90,7 @@ def _whole(running: Running, loss: Any, call: Forward, *args: Any, **kwargs: obj
 def _own_part(running: Running, tensor: torch.Tensor) -> torch.Tensor:
     """The same values, with a gradient that is scaled to cancel this rank's weight and DDP's mean over ranks."""
     step = running.step
-    return _Scaled.apply(plain(tensor), 0.0 if step.filler else len(step.counts) / step.weight)
+    return _Scaled.apply(plain(tensor), 0.0 if step.filler else len(step.counts) / running.weight)
 
 
 class _Scaled(torch.autograd.Function):

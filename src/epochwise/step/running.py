@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from epochwise.order.steps import Step
+from epochwise.order.steps import Step, Weights, weights_of
 from epochwise.ranks.in_step import StepChannel
 from epochwise.utils.messages import Once
 
@@ -37,10 +37,11 @@ class Setting:
     uneven: str
     in_lockstep: bool  # whether the other ranks run their parts of the very same steps
     invariant: bool
+    reduction: str | None  # None if nobody has said what the loss is
 
     @property
     def weighs(self) -> bool:
-        return self.in_lockstep and self.uneven == "exact"
+        return self.in_lockstep and (self.uneven == "exact" or self.reduction == "sum")
 
 
 @dataclass(eq=False)
@@ -66,6 +67,14 @@ class Running:
         return self.step.ids
 
     @functools.cached_property
+    def weights(self) -> Weights:
+        return weights_of(self.step.counts, self.setting.uneven, self.setting.reduction)
+
+    @property
+    def weight(self) -> float:
+        return self.weights[self.setting.channel.rank if self.setting.in_lockstep else 0]
+
+    @functools.cached_property
     def parameters(self) -> set[int]:
         return {id(each) for network in self.setting.networks for each in network.parameters()}
 
@@ -79,7 +88,7 @@ class Running:
 
     @property
     def is_weighed(self) -> bool:
-        return self.setting.weighs and not self.step.is_even
+        return self.setting.weighs and set(self.weights) != {1}
 
     @property
     def has_effects(self) -> bool:
@@ -89,7 +98,7 @@ class Running:
     @property
     def pending_weight(self) -> float:
         """In a backward pass: the factor that this rank's gradients have yet to get."""
-        return 1.0 if loss_is_weighed() else self.step.weight
+        return 1.0 if loss_is_weighed() else self.weight
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:

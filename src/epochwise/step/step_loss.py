@@ -1,4 +1,4 @@
-"""The step's loss over the real samples of all ranks, for logging."""
+"""The loss that one process would have in this step, for logging."""
 
 import math
 from array import array
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from epochwise.order.steps import Step
-from epochwise.ranks.in_step import StepChannel
+from epochwise.order.steps import Step, weights_of
+from epochwise.step.running import Setting
 from epochwise.utils.tensors import plain
 
 Loss = torch.Tensor | float | np.floating
@@ -52,21 +52,26 @@ class LossChannel:
     loss on a GPU is summed there, as a status would make the host wait for it.
     """
 
-    def __init__(self, channel: StepChannel, *, shared: bool) -> None:
-        self._channel = channel
-        self._shared = shared
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._channel = setting.channel
         self._device: torch.device | None = None
         self._is_open: bool | None = None
         self._has_had_a_loss = False
 
+    @property
+    def is_used(self) -> bool:
+        return self._is_open is not None
+
     def send(self, loss: object, step: Step) -> StepLoss | None:
         own = _number(loss)
-        if not self._shared:
+        if not self._setting.in_lockstep:
             return None if own is None else StepLoss(lambda: own)
         if not self._agree(own):
             return None
+        share = weights_of(step.counts, "exact", self._setting.reduction)[self._channel.rank] / len(step.counts)
         # A filler's loss is left out, because it may be NaN.
-        read = self._sum(0.0 if step.filler else math.nan if own is None else own, step.count / sum(step.counts))
+        read = self._sum(0.0 if step.filler else math.nan if own is None else own, share)
         # A step that returns no loss has none, as in one process. But a filler need not return its own.
         is_there = own is not None or (step.filler and self._has_had_a_loss)
         self._has_had_a_loss |= is_there
@@ -77,6 +82,7 @@ class LossChannel:
             receive = self._channel.send("step_loss", array("d", [float(value) * share]).tobytes())
             return lambda: sum(array("d", receive()[0]))
         total = torch.zeros((), device=self._device, dtype=torch.float64).add_(value, alpha=share)
+        self._channel.device_collectives += 1
         work = dist.all_reduce(total, group=self._channel.device_group, async_op=True)
         return lambda: (work.wait(), total)[1]
 

@@ -65,17 +65,6 @@ def weighing(running: Running) -> Iterator[None]:
         )
 
 
-def weigh_loss(running: Running, loss: object) -> None:
-    """Put the weight on the loss's gradient. The caller resets `running.loss_is_weighed` after the backward pass."""
-
-    def weigh(gradient: torch.Tensor) -> torch.Tensor:
-        running.loss_is_weighed = True
-        return gradient * running.step.weight
-
-    if running.is_weighed and isinstance(loss, torch.Tensor) and loss.requires_grad:
-        loss.register_hook(weigh)
-
-
 @contextmanager
 def _statistics_kept(running: Running) -> Iterator[None]:
     """Restore BatchNorm's running statistics after a filler, which must not change them."""
@@ -97,7 +86,7 @@ def _scaled(running: Running, parameter: int, reached: set[int], gradient: torch
     steps = open_steps()
     if len(steps) > 1 and _deciding_step(running, parameter, steps) is not running:
         return gradient
-    if running.step.weight != 0:
+    if running.weight != 0:
         return gradient * running.pending_weight
     if loss_is_weighed() and not gradient.is_sparse:
         # A filler's loss has the weight 0, but zero times NaN is NaN. Any finite gradient has come from other ranks,
@@ -112,7 +101,7 @@ def _deciding_step(running: Running, parameter: int, steps: list[Running]) -> Ru
     in_force = [each for each in sharing if not any(each in later.follows for later in sharing)]
     deciding = in_force[-1]
     for other in sharing:
-        if other.step.shares == deciding.step.shares:
+        if other.weights == deciding.weights:
             continue
         found = (
             f"{other.setting.loader} has {_per_rank(other)} samples on its ranks in this step, and "

@@ -72,6 +72,16 @@ def gloo_groups(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
     return [group for group in groups if "cpu:gloo" in dist.get_backend_config(group)]
 
 
+def collectives_begun() -> int:
+    """How many operations this rank has begun in all groups of the user's."""
+    backends = {id(each): each for group in users_groups() for each in map(group._get_backend, group._device_types)}
+    counts = []
+    for backend in backends.values():
+        with contextlib.suppress(RuntimeError, AttributeError):  # Only gloo, NCCL and UCC count.
+            counts.append(backend._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return sum(counts)
+
+
 def has_exited(rank: int) -> bool:
     """Whether that rank's process has exited. Only gloo can tell, so with other backends this is always False."""
     world = dist.distributed_c10d._get_default_group()
@@ -80,7 +90,11 @@ def has_exited(rank: int) -> bool:
 
 def is_broken(group: dist.ProcessGroup) -> bool:
     """Whether a gloo group has lost its connection to any rank."""
-    return any(_is_closed(group, peer) for peer in range(group.size()) if peer != group.rank())
+    return bool(lost_peers(group))
+
+
+def lost_peers(group: dist.ProcessGroup) -> list[int]:
+    return [peer for peer in range(group.size()) if peer != group.rank() and _is_closed(group, peer)]
 
 
 def _is_closed(group: dist.ProcessGroup, peer: int) -> bool:

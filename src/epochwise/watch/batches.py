@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochwise.loops.checks import USE_STEPS, BackwardOutsideStep
 from epochwise.loops.loader import StateTaken
+from epochwise.loops.steps import FillerRan
 from epochwise.step.effects import StepRunning
 from epochwise.step.running import Running, open_steps
 from epochwise.utils.events import on
@@ -33,6 +34,16 @@ def _suspect_a_prefetcher(event: StateTaken) -> None:
         )
 
 
+@on(FillerRan)
+def _say_how_to_log(event: FillerRan) -> None:
+    run = event.run
+    if run.speaks and not run.losses.is_used and run.once.first("filler"):
+        run.logger.warning(
+            "epochwise: a rank had no record in this step, and repeated a batch with a weight of 0. If you add up the "
+            "ranks' losses for a log, use loader.step_loss(loss), which leaves that batch out."
+        )
+
+
 @on(StepRunning)
 def _watch_step(event: StepRunning) -> Iterator[None]:
     running = event.running
@@ -49,7 +60,7 @@ def _suspect_a_borrowed_batch(running: Running) -> None:
     """A step that ends untrained inside another, as under `next(iter(other))`, is likely to be trained in that one."""
     steps = open_steps()
     for outer in steps[: steps.index(running)]:
-        if outer.setting.weighs and outer.parameters & running.parameters and outer.step.shares != running.step.shares:
+        if outer.setting.weighs and outer.parameters & running.parameters and outer.weights != running.weights:
             outer.setting.once.warn(
                 f"A batch of {running.setting.loader} seems to be trained after its own step, in a step of "
                 f"{outer.setting.loader} that is split otherwise among the ranks, as under next(iter(loader)). Then it "

@@ -36,7 +36,7 @@ def _limits_of_equality(engine: Engine, role: Role) -> list[str]:
     parts = list(loss.modules()) if isinstance(loss, torch.nn.Module) and not isinstance(loss, GlobalLoss) else []
     if any(getattr(part, "batch", None) is True for part in parts):
         limits.append(f"{type(loss).__name__}(batch=True) is not a mean over samples")
-    if any(getattr(part, "reduction", None) == "sum" for part in parts):
+    if role.reduction is None and any(getattr(part, "reduction", None) == "sum" for part in parts):
         limits.append(f"{type(loss).__name__}(reduction='sum') is not a mean over samples")
     by_class = [part for part in parts if isinstance(part, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)]
     if any(part.reduction == "mean" and (part.weight is not None or part.ignore_index != -100) for part in by_class):

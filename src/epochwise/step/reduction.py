@@ -1,0 +1,71 @@
+"""Refuses a loss for which no weight gives the gradient of one process."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from epochwise.step.running import Hook, Setting
+from epochwise.step.weights import modules_of
+from epochwise.utils.distributed import collectives_begun
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.walk import leaves_of
+
+
+def require_no_filler(counts: Sequence[int]) -> None:
+    if not all(counts):
+        raise EpochwiseError(
+            f"With reduction='global', each rank needs samples of its own in each step, or your count would include a "
+            f"repeated batch. But a step has {' + '.join(map(str, counts))} on its ranks. Pass drop_last=True, or "
+            "choose a batch size that leaves the last step a record for each rank."
+        )
+
+
+class OwnCollectives:
+    """Sees whether the user's code runs a collective between a forward pass and its backward pass.
+
+    The loss may then depend on the samples of other ranks, so it cannot be taken for a mean over this rank's.
+    """
+
+    def __init__(self, setting: Setting, counts: Sequence[int]) -> None:
+        self._setting = setting
+        self._counts = counts
+        self._after_forward: int | None = None  # the count of collectives, while a backward pass is due
+        self._has_seen_one = False
+
+    @contextlib.contextmanager
+    def refused(self) -> Iterator[None]:
+        networks = self._setting.networks
+        with contextlib.ExitStack() as hooks:
+            for network in modules_of(networks, DistributedDataParallel) or networks:
+                if not isinstance(network, torch.jit.ScriptModule):  # TorchScript takes no hooks.
+                    # These come first, because FSDP2's own hooks begin collectives.
+                    hooks.enter_context(network.register_forward_pre_hook(Hook(self._look), prepend=True))
+                    hooks.enter_context(network.register_forward_hook(Hook(self._note_forward), prepend=True))
+            yield
+        self._after_forward, self._has_seen_one = None, False
+
+    def _count(self) -> int:
+        return collectives_begun() - self._setting.channel.device_collectives
+
+    def _look(self, *_: object) -> None:
+        self._has_seen_one |= self._after_forward not in (None, self._count())
+
+    def _note_forward(self, network: torch.nn.Module, arguments: object, output: object) -> None:
+        graphs = [each for each in leaves_of(output) if isinstance(each, torch.Tensor) and each.grad_fn is not None]
+        for each in graphs:
+            each.register_hook(self._before_backward)
+        if graphs or self._after_forward is not None:
+            self._after_forward = self._count()
+
+    def _before_backward(self, _: torch.Tensor) -> None:
+        self._look()
+        self._after_forward = None
+        if self._has_seen_one:
+            raise EpochwiseError(
+                "The weight of an uneven step depends on what the loss is. Your code runs a collective between the "
+                f"forward and the backward pass, and a step of {self._setting.loader} has "
+                f"{' + '.join(map(str, self._counts))} samples on its ranks. If the loss is divided by a count from "
+                "all ranks, pass reduction='global'. If the collective is no part of the loss, pass reduction='mean'."
+            )

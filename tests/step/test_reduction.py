@@ -1,0 +1,158 @@
+"""For each kind of loss, any number of ranks gives the gradient of one stock process, or an error."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine
+from monai.data import DataLoader, Dataset
+from monai.engines import IterationEvents, SupervisedTrainer
+from monai.losses import DiceCELoss, DiceLoss
+from torch import nn
+
+from epochwise import GlobalLoss, PipelineHandler, Stream, prepare
+from epochwise.engines.roles import _sums
+from support.ranks import run_ranks, world
+from support.toys import Sample, gap, model, outcome, records, weights, wrapped
+
+
+def data(count, *, sized=True):
+    dataset = Dataset(records(count), Sample()) if sized else Stream(lambda: iter(records(count)), Sample())
+    return DataLoader(dataset, batch_size=6 // world())
+
+
+def summed(errors, batch):
+    return errors.sum()
+
+
+def by_boxes(errors, batch):
+    """As in detection, each record has a number of boxes of its own."""
+    boxes = (batch["id"] % 3 + 1).sum().double()
+    if world() > 1:
+        dist.all_reduce(boxes)
+    return errors.sum() / (boxes / world())
+
+
+def mean_and_log(errors, batch):
+    if world() > 1:
+        dist.all_reduce(errors.detach().sum())
+    return errors.mean()
+
+
+def train(loss_of, count, options, sized=True):
+    """The weights and the steps' losses, or the step that raised and its error. `options=None` is the stock loop."""
+    network, losses = wrapped(model()), []
+    optimizer = torch.optim.SGD(network.parameters(), 0.01)
+    loader = data(count, sized=sized)
+    loader = loader if options is None else prepare(loader, network=network, **options)
+
+    def run():
+        for batch in loader:
+            optimizer.zero_grad()
+            loss = loss_of((network(batch["image"]) - batch["label"]).square(), batch)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item() if options is None else float(loader.step_loss(loss)))
+
+    error, _ = outcome(run)
+    return (len(losses) + 1, error) if error else (weights(network), losses)
+
+
+EXACT = [(summed, 13, "sum"), (summed, 17, "sum"), (by_boxes, 17, "global"), (mean_and_log, 13, "mean")]
+EXACT += [(by_boxes, 12, None), (by_boxes, 18, "global")]
+
+
+def train_each():
+    return [train(loss_of, count, {"reduction": reduction}) for loss_of, count, reduction in EXACT]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_each_reduction_gives_one_stock_process(ranks):
+    for results in run_ranks(ranks, train_each):
+        for (found, losses), (loss_of, count, _) in zip(results, EXACT, strict=True):
+            expected, expected_losses = train(loss_of, count, None)
+            assert gap(found, expected) < 1e-9
+            assert losses == pytest.approx(expected_losses)
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "sized", "step", "message"),
+    [
+        (17, {}, True, 1, "has 3 + 2 samples on its ranks. If the loss is divided by a count from all ranks"),
+        (17, {}, False, 3, "pass reduction='global'"),
+        (13, {"reduction": "global"}, True, 1, "a step has 1 + 0 on its ranks. Pass drop_last=True"),
+        (13, {"reduction": "global"}, False, 3, "a step has 1 + 0"),
+    ],
+)
+def test_what_cannot_be_exact_is_an_error_as_soon_as_it_is_known(count, options, sized, step, message):
+    for found, error in run_ranks(2, train, by_boxes, count, options, sized):
+        assert found == step
+        assert message in error
+
+
+def over_all_ranks(errors, batch):
+    return GlobalLoss(torch.sum)(errors)
+
+
+def test_the_collectives_of_epochwise_are_not_the_users():
+    expected, _ = train(summed, 17, None)
+    assert all(gap(found, expected) < 1e-9 for found, _ in run_ranks(2, train, over_all_ranks, 17, {}))
+
+
+def train_a_trainer(options):
+    network = wrapped(model())
+    optimizer, handlers = torch.optim.SGD(network.parameters(), 0.01), [PipelineHandler(**options)] if options else []
+    trainer = SupervisedTrainer(
+        "cpu", 1, data(13), network, optimizer, nn.MSELoss(reduction="sum"), train_handlers=handlers, decollate=False
+    )
+    trainer.run()
+    return weights(network)
+
+
+def train_trainers():
+    return [train_a_trainer({"seed": 0}), train_a_trainer({"invariant": True})]
+
+
+def test_a_trainers_loss_says_that_it_sums():
+    expected = train_a_trainer(None)
+    assert all(gap(found, expected) < 1e-9 for results in run_ranks(2, train_trainers) for found in results)
+
+
+class Averaged(nn.Sequential):
+    pass
+
+
+def test_only_a_known_loss_says_that_it_sums():
+    engine = Engine(print)
+    losses = [nn.L1Loss(reduction="sum"), DiceCELoss(reduction="sum"), nn.L1Loss(), print]
+    losses += [DiceLoss(reduction="sum", batch=True), Averaged(nn.L1Loss(reduction="sum"))]
+    assert [vars(engine).update(loss_function=each) or _sums(engine) for each in losses] == [True] * 2 + [False] * 4
+
+
+def add_a_term_after_the_event(backward):
+    network = wrapped(nn.Linear(1, 1, bias=False).double())
+    nn.init.ones_(network.module.weight if world() > 1 else network.weight)
+
+    def step(engine, batch):
+        values = network(batch)
+        engine.state.output = {"loss": values.mean()}
+        engine.fire_event(IterationEvents.LOSS_COMPLETED)
+        backward(engine.state.output["loss"] + values.square().mean())
+
+    engine = Engine(step)
+    engine.register_events(*IterationEvents)
+    PipelineHandler(network=network).attach(engine)
+    engine.run(DataLoader(torch.tensor([[1.0], [2.0], [6.0]]).double(), batch_size=4 // world()))
+    return next(network.parameters()).grad.item()
+
+
+def add_terms():
+    return [add_a_term_after_the_event(each) for each in (lambda loss: loss.backward(), torch.autograd.backward)]
+
+
+def test_a_term_that_is_added_after_loss_completed_gets_its_weight():
+    assert run_ranks(2, add_terms) == [[pytest.approx((1 + 2 + 6 + 2 * (1 + 4 + 36)) / 3)] * 2] * 2
+
+
+def test_another_reduction_is_refused():
+    with pytest.raises(ValueError, match="reduction must be 'mean', 'sum' or 'global', got 'none'"):
+        prepare([1], reduction="none")
