@@ -184,11 +184,13 @@ def test_fillers_stay_out_of_training_metrics():
     assert run_ranks(2, training_metric) == [pytest.approx(training_metric())] * 2
 
 
-def evaluate_plainly(local):
+def evaluate_plainly(local, named=False):
     network = wrapped(model(norm=True))
     pair = {"prepare_batch": lambda batch, **_: (batch["image"], batch["label"])}
     evaluator = create_supervised_evaluator(network, {"mse": M.Loss(torch.nn.MSELoss())}, **pair)
-    PipelineHandler(**{"local": True} if local else {"uneven": "free"}).attach(evaluator)
+    PipelineHandler(**{"local": True} if local else {"uneven": "free"}, network=network if named else None).attach(
+        evaluator
+    )
     if rank() == 0 or not local:
         return evaluator.run(DataLoader(Dataset(records(2), Sample()))).metrics["mse"]
     return None
@@ -196,5 +198,8 @@ def evaluate_plainly(local):
 
 def test_a_plain_evaluator_over_a_ddp_network_with_buffers():
     expected = pytest.approx(evaluate_plainly(False))
-    assert run_ranks(3, evaluate_plainly, False) == [expected] * 3
+    assert run_ranks(2, evaluate_plainly, False) == [expected] * 2
+    assert run_ranks(3, evaluate_plainly, False, named=True) == [expected] * 3
+    for failure in run_ranks(3, evaluate_plainly, False, may_fail=True):
+        assert "would wait for rank 2, which has no batch. Pass that network as network=" in failure.message
     assert run_ranks(2, evaluate_plainly, True) == [expected, None]

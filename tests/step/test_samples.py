@@ -200,11 +200,11 @@ def train_on_crops_and_boxes():
         return {"boxes": torch.ones(11, 4), "crops": torch.cat(items)}
 
     data = DataLoader([torch.ones(3, 2)] * 3, collate_fn=collate)
-    return outcome(list, prepare(data, network=model()))[1]
+    return outcome(list, prepare(data, network=model()))[0]
 
 
-def test_a_count_of_samples_that_is_unclear_is_said_once():
-    assert ["taken to be 11" in text for text in run_ranks(2, train_on_crops_and_boxes)[0]] == [True]
+def test_a_count_of_samples_that_is_unclear_is_an_error_in_an_uneven_step():
+    assert "Let collate_fn return an array with one row" in run_ranks(2, train_on_crops_and_boxes)[0]
 
 
 def train_replicas(by_hand):
@@ -248,11 +248,11 @@ def each_schedule():
     return [outcome(train_on_a_schedule, **each) for each in options]
 
 
-def test_a_samplers_drop_last_is_honoured_and_a_wrong_length_or_a_sum_is_named():
+def test_a_samplers_drop_last_is_honoured_and_a_wrong_length_is_named():
     found, _ = run_ranks(2, each_schedule)
     assert [report for (report, _), _ in found] == [[12, 2, 1]] + [[13, 3, 0]] * 3
     assert [["len(loader) is 5" in text for text in said] for _, said in found] == [[], [], [True], []]
-    assert ["reduction='sum'" in text for text in flat(logged for (_, logged), _ in found)] == [True]
+    assert flat(logged for (_, logged), _ in found) == []  # A loss that sums is weighed as such.
 
 
 def train_with_class_weights():

@@ -196,7 +196,7 @@ class Fetcher:
             self._compare_new_data(epoch, opened)
         if opened.cursor.dealt and spec.source.length and spec.steps(config)[1]:
             run.effects.foresee(opened.cursor.layout.short_step(spec.source.length))
-        run.has_read = True
+        is_first, run.has_read = not run.has_read, True
         self._pass = opened
         self.state = PassState.OPEN
         self.saved_source = {}
@@ -204,6 +204,10 @@ class Fetcher:
         start = replace(position.current, source=opened.source_facts, layout=opened.layout_facts)
         epoch.journal.record(PassBegan(start, position.seeding))
         opened.lockstep.prime()
+        if is_first and run.knows_no_network:
+            has_ended = epoch.control.numbers(opened.lockstep.has_no_batch, "to begin an epoch")
+            if any(has_ended):
+                run.refuse_broadcasts(epoch.control.name([rank for rank, each in enumerate(has_ended) if each]))
 
     def _open(self, epoch: Fetching, spec: LoaderSpec, config: PassConfig) -> Pass:
         own = epoch.journal.ahead.own

@@ -11,6 +11,7 @@ from itertools import islice
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.feed.networks import evaluated_networks
 from epochwise.feed.options import Options
@@ -21,7 +22,7 @@ from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.in_step import StepChannel
 from epochwise.ranks.roll_call import members_of
 from epochwise.sources.protocol import PassConfig, Split
-from epochwise.step.buffers import no_buffer_broadcast, share_buffers
+from epochwise.step.buffers import no_buffer_broadcast, on_buffer_broadcast, share_buffers
 from epochwise.step.effects import Effects
 from epochwise.step.running import Setting
 from epochwise.step.sharding import fsdp_modules, kept_whole
@@ -83,6 +84,7 @@ class Run:
         self.in_lockstep = control.ranks > 1 and role.uneven != "free"
         self.in_job = options.involves_ranks and has_group() and dist.get_world_size() > 1
         self.has_read = False  # Ranks that are not in lockstep begin only their first pass together.
+        self.knows_no_network = False  # whether ranks evaluate apart, with a network that nobody has named
         self.stop = 0  # this rank's request, which the other ranks have yet to agree to
         firsts = (each for network in role.networks for each in islice(network.parameters(), 1))
         control.devices = {each.device.type: each.device for each in firsts}
@@ -149,7 +151,22 @@ class Run:
                 "Under FSDP2 each rank holds a part of the weights, so one rank cannot evaluate alone. Drop "
                 "local=True, and evaluate on all ranks."
             )
-        self._closing.enter_context(no_buffer_broadcast(evaluated))
+        closing = self._closing
+        closing.enter_context(no_buffer_broadcast(evaluated))
+        self.knows_no_network = not evaluated
+        if self.knows_no_network and control.ranks == 1:  # No other rank would join a broadcast.
+            closing.enter_context(on_buffer_broadcast(lambda each: closing.enter_context(no_buffer_broadcast([each]))))
+
+    def refuse_broadcasts(self, idle: str) -> None:
+        """Raise if an unknown DDP network is about to wait for the `idle` ranks, which have no batch."""
+
+        def refuse(wrapper: DistributedDataParallel) -> None:
+            raise EpochwiseError(
+                f"DDP shares the buffers of {type(wrapper.module).__name__} in its forward pass, and would wait for "
+                f"{idle}, which has no batch. Pass that network as network=, beside uneven='free'."
+            )
+
+        self._closing.enter_context(on_buffer_broadcast(refuse))
 
     def request_stop(self, stop: int) -> None:
         """A rank that stopped on its own would leave the others waiting in DDP, so it asks them first."""

@@ -90,6 +90,10 @@ class Lockstep:
         while len(self._ahead) < (2 if self.syncs_each_step or self.control.ranks == 1 else 3):
             self._send(0)
 
+    @property
+    def has_no_batch(self) -> bool:
+        return self._ended and all(each.state in (_State.EMPTY, _State.ENDED) for each in self._ahead)
+
     def next(self, stop: int = 0, *, needs_last: bool = False) -> Step | None:
         """The next step, or None at the end of the pass. `stop` asks the other ranks to stop.
 

@@ -1,9 +1,10 @@
 """Lets ranks evaluate at their own pace: DDP would broadcast its buffers in the forward pass, and wait."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.ranks.control import ControlGroup
@@ -35,3 +36,15 @@ def no_buffer_broadcast(networks: Sequence[torch.nn.Module]) -> Iterator[None]:
         for wrapper, flag in zip(wrappers, flags):
             vars(wrapper).pop("will_sync_module_buffers", None)
             wrapper.require_forward_param_sync = flag
+
+
+@contextmanager
+def on_buffer_broadcast(act: Callable[[DistributedDataParallel], None]) -> Iterator[None]:
+    """Call `act` with any DDP module that is about to broadcast its buffers. It slows every module down a little."""
+
+    def look(module: torch.nn.Module, _: object) -> None:
+        if isinstance(module, DistributedDataParallel) and module.will_sync_module_buffers():
+            act(module)
+
+    with register_module_forward_pre_hook(look):
+        yield
