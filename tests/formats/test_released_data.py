@@ -49,6 +49,17 @@ def test_presharded_ranks_go_on_with_the_seeds_that_they_had_however_the_script_
             assert result[1][:steps] == saved[name]["rest"][:steps], name
 
 
+def go_on_in_format_4(saved):
+    set_determinism(rank())
+    return {name: run(PRESHARDED[name], each["state"], presharded=True)[1] for name, each in saved[0].items()}
+
+
+def test_a_position_of_format_4_says_which_seeds_and_numbers_the_ranks_had():
+    saved = torch.load(FIXTURES / "sources-4.pt", weights_only=True)
+    expected = [{name: each["whole"][STOP:] for name, each in own.items()} for own in saved]
+    assert run_ranks(2, go_on_in_format_4, saved) == expected
+
+
 @pytest.mark.skipif(
     monai.__version__ != "1.6.2" or sys.version_info[:2] != (3, 11), reason="a key holds versions and bytecode"
 )

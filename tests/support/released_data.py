@@ -1,7 +1,7 @@
 """The jobs behind the fixtures `sources-3.pt` and `cache-2-own.tar.gz`, which epochwise 0.3.0 has written.
 
 With that version installed, `python -m support.released_data FOLDER` writes them. The tests run the same jobs, so a
-change to a job needs a new fixture.
+change to a job needs a new fixture. `sources-4.pt` holds the result of `run_seeded_alike` on two ranks, in format 4.
 """
 
 import random
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from monai import transforms as T
 from monai.data import Dataset
+from monai.utils import set_determinism
 from torch.utils import data as U
 
 from epochwise import SharedCache, SharedCacheDataset, Stream, prepare
@@ -146,6 +147,11 @@ def stop_and_go_on(jobs, **options):
 
 def run_presharded():
     return stop_and_go_on(PRESHARDED, presharded=True)
+
+
+def run_seeded_alike():
+    set_determinism(0)
+    return stop_and_go_on({name: PRESHARDED[name] for name in ("opaque", "set_epoch")}, presharded=True)
 
 
 def scaled(image):
