@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "src/epochwise"
-# A cache key is a hash of the user's code, which is no guess.
-EXEMPT = ("watch/", "cache/keys/")
+# A cache key is a hash of the user's code, which is no guess. `utils/code.py` lists what a function refers to.
+EXEMPT = ("watch/", "cache/keys/", "utils/code.py")
 
 MODULES = {"dis", "gc", "opcode"}
 NAMES = re.compile(

@@ -238,7 +238,7 @@ class Handle:
             self.warn_once(f"A result is not cached: {reason}.")
             return value
         except OverBudget as reason:
-            self._give_up(str(reason))
+            self._give_up(f"{reason}")
             return value
         except OSError as error:
             self._give_up_on(error)
