@@ -151,7 +151,7 @@ def score_unknown(kind, count):
 
 def test_an_unknown_metric_is_exact_if_it_syncs_and_named_if_it_cannot_be():
     assert run_ranks(3, score_unknown, SyncedTotal, 4) == [(10, [])] * 3
-    assert all("another value on each rank" in said[0] for _, said in run_ranks(3, score_unknown, Total, 4))
+    assert all("another value on each rank" in x.message for x in run_ranks(3, score_unknown, Total, 4, may_fail=True))
     messages = [each.message for each in run_ranks(3, score_unknown, SyncedTotal, 2, may_fail=True)]
     assert messages == [messages[0]] * 3
     assert "'total' (SyncedTotal) cannot be made exact, because rank 2 got no record" in messages[0]

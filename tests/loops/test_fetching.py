@@ -166,7 +166,7 @@ def test_a_look_is_no_epoch_and_spoils_no_resume():
     loader = numbers()
     states = [loader.state_dict() for _ in loader]
     loader.load_state_dict(states[1])
-    first(loader)
+    assert plain(first(loader)) == plain(first(loader)) == orders[0][2]
     assert [list(map(plain, loader)) for _ in loader.epochs(2)] == [orders[0][2:], orders[1]]
 
 

@@ -221,12 +221,13 @@ def train_replicas(by_hand):
 
 
 def listen_to_replicas():
-    return [outcome(train_replicas, by_hand)[1] for by_hand in (False, True)]
+    return [outcome(train_replicas, by_hand) for by_hand in (False, True)]
 
 
-def test_replicas_that_drift_apart_are_reported():
+def test_replicas_that_drift_apart_are_an_error():
     for apart, together in run_ranks(2, listen_to_replicas):
-        assert (["DistributedDataParallel" in text for text in apart], together) == ([True], [])
+        assert "Wrap it in DistributedDataParallel" in apart[0]
+        assert together == (None, [])
 
 
 def train_on_a_schedule(drop_last=None, steps=None, reduction="mean"):

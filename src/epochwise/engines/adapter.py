@@ -26,7 +26,6 @@ from epochwise.feed.epoch import Epoch
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.run import pass_config, ranks_of
 from epochwise.order.steps import Step, StopRequest
-from epochwise.ranks.control import ControlGroup
 from epochwise.step.backward import WeighedBackward
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.running import Running
@@ -54,10 +53,6 @@ def adapter_of(engine: object) -> "Adapter":
         internals.extend(engine, _Adapted)
         internals.wrap_step(engine, lambda engine, step: adapter_of(engine).run_step(step))
     return vars(engine)["_epochwise"]
-
-
-def control_of(engine: Engine) -> ControlGroup | None:
-    return adapter_of(engine).feed.control if isinstance(engine, _Adapted) else None
 
 
 def has_pipeline_handler(engine: Engine) -> bool:
@@ -248,7 +243,7 @@ class Adapter:
 
     def epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run
-        return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep, once=run.once)
+        return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep)
 
     def _require_no_loss(self) -> None:
         self._loss_seen = True

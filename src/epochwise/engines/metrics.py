@@ -19,17 +19,16 @@ from epochwise.engines.idist import alone, introduce
 from epochwise.engines.internals import EventHandler, handlers_on, owner_of, rerouted, skip
 from epochwise.engines.metric_state import Attributes, MetricPool, is_best_metric_check, pool_of, state_of_metric
 from epochwise.ranks.control import ControlGroup
-from epochwise.utils.messages import EpochwiseError, Once
+from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.walk import overridden
 
 
 class EpochMetrics:
     """The metrics and savers of one epoch, in a job with several ranks."""
 
-    def __init__(self, engine: Engine, control: ControlGroup, *, in_lockstep: bool, once: Once) -> None:
+    def __init__(self, engine: Engine, control: ControlGroup, *, in_lockstep: bool) -> None:
         self._engine = engine
         self._control = control
-        self._once = once
         self._in_lockstep = in_lockstep and control.ranks > 1
         self._pools: dict[str, MetricPool] = {}
         self._unknown: dict[str, Metric] = {}
@@ -218,9 +217,10 @@ class EpochMetrics:
         everyone = self._control.exchange(values)
         for name in values:
             if any(each.get(name) != values[name] for each in everyone):
-                self._once.warn(
-                    f"The metric {name!r} has another value on each rank, so it covers only this rank's records. "
-                    "Decorate its compute() with ignite.metrics.metric.sync_all_reduce."
+                raise EpochwiseError(
+                    f"A metric must cover all records, but {name!r} has another value on each rank. Decorate its "
+                    "compute() with ignite.metrics.metric.sync_all_reduce, or pass local=True to let each rank "
+                    "evaluate all records."
                 )
 
 

@@ -36,7 +36,7 @@ class Pending:
 
 
 @dataclass
-class _Tail:
+class _OnDevice:
     fixed: Callable[[object], object]  # the deterministic start of the tail
     rest: Callable[[object], object]
     whole: Callable[[object], object]
@@ -63,7 +63,7 @@ class DeviceStage:
     """The tails of one dataset. Each worker has a copy, and uses it only to make `Pending` records."""
 
     def __init__(self, *, keep: bool) -> None:
-        self.tails: list[_Tail] = []
+        self.tails: list[_OnDevice] = []
         self.keys_on_device: set[bytes] = set()
         self.seeder: RecordSeeder | None = None
         self._keep = keep
@@ -100,7 +100,7 @@ class DeviceStage:
             return dataset
         flat = leaves(transform)
         end, configuration = _deterministic_start(flat) if self._keep and isinstance(head, Load) else (0, None)
-        tail = _Tail(part(transform, cut, end), part(transform, end), part(transform, cut), None)
+        tail = _OnDevice(part(transform, cut, end), part(transform, end), part(transform, cut), None)
         tail.configuration = configuration if end > cut else None
         self.tails.append(tail)
         return _Deferring(head, cast(Load, dataset), self, len(self.tails) - 1, cut)

@@ -231,26 +231,18 @@ class Epochs:
     def _take_back_look(self, loop: Loop) -> None:
         """Undo a look's effect on the position.
 
-        The pass number still advances, so the next look shows another batch.
+        The pass number still advances, so the next look shows another batch, unless a checkpoint's pass is unfinished.
         """
         feed, before = self.feed, self._before.position
-        is_first_look = self._before_looks is None
         is_resumed_pass = self._before.is_restored and not (before.epoch_done and before.current.done)
         if feed.fetcher.state is PassState.OPEN:
             feed.opener.once.warn(
                 f"A look at {loop.epoch.run.role.name} has taken a batch from an iterator that cannot start again, so "
                 "the next epoch lacks it. Pass restart=, or give epochwise.Stream a function."
             )
-        elif loop.outcome.begun == 0 or (is_resumed_pass and is_first_look):
-            self._before_looks = self._before_looks or (before if loop.outcome.begun else None)
+        elif loop.outcome.begun == 0 or is_resumed_pass:
             feed.progress.position = before
             feed.progress.is_restored = self._before.is_restored
-            return
-        elif is_resumed_pass:
-            feed.opener.once.warn(
-                f"Two loops over {loop.epoch.run.role.name} have ended at their first batch, so the epoch that the "
-                "checkpoint was taken in counts as ended. Look at batches before you load the checkpoint."
-            )
             return
         self._before_looks = self._before_looks or before
         feed.progress.position = replace(before, seed=feed.position.seed, current=feed.position.current)

@@ -116,15 +116,15 @@ class Running:
         """Call `around` in place of the `forward` of each of these layers. `layers` maps each layer to its name."""
         for module, name in layers.items():
             self.layers[id(module)] = name, around
-            if not isinstance(own := vars(module).get("forward"), _StandIn):
-                vars(module)["forward"] = _StandIn(module, own)
+            if not isinstance(own := vars(module).get("forward"), _ForwardInStep):
+                vars(module)["forward"] = _ForwardInStep(module, own)
         try:
             yield
         finally:
             for module in layers:
                 self.layers.pop(id(module), None)
                 stand_in = vars(module).get("forward")
-                if isinstance(stand_in, _StandIn) and not any(id(module) in each.layers for each in _open):
+                if isinstance(stand_in, _ForwardInStep) and not any(id(module) in each.layers for each in _open):
                     del vars(module)["forward"]
                     if stand_in.own is not None:
                         vars(module)["forward"] = stand_in.own
@@ -159,7 +159,7 @@ def current() -> Running | None:
     return steps[-1] if steps else None
 
 
-class _StandIn:
+class _ForwardInStep:
     """Replaces a layer's `forward` while a step runs. In a copy of the network, it just calls the real one."""
 
     def __init__(self, module: torch.nn.Module, own: Forward | None) -> None:

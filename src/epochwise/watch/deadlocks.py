@@ -47,7 +47,7 @@ _REMEDY = (
 )
 
 
-class _Entry(NamedTuple):
+class _Notice(NamedTuple):
     """What a waiting rank tells the others."""
 
     name: str  # a random id, which is new for each wait
@@ -58,7 +58,7 @@ class _Entry(NamedTuple):
         return json.dumps([self.name, self.tick, astuple(self.wait)])
 
     @classmethod
-    def from_text(cls, text: bytes) -> "_Entry":
+    def from_text(cls, text: bytes) -> "_Notice":
         name, tick, (what, line, needs, begun, latest) = json.loads(text)
         return cls(name, tick, Wait(what, line, needs and Collective(*needs), begun, [Collective(*x) for x in latest]))
 
@@ -124,14 +124,14 @@ class _Detector:
 
     def _follow(self, wait: Wait, place: object) -> None:
         """Compare this rank's wait with those of the others, for as long as it lasts."""
-        own, store = _Entry(secrets.token_hex(8), 0, wait), self._connected()
+        own, store = _Notice(secrets.token_hex(8), 0, wait), self._connected()
         keys = [f"wait {rank}" for rank in range(dist.get_world_size())]
         renewed: dict[str, int] = {}  # for each renewal of an entry, this rank's tick when it first read that
         names: list[str] = []
         lasted = 0
         while self._place() == place:
             store.set(keys[dist.get_rank()], own.to_text())
-            read = {rank: _Entry.from_text(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
+            read = {rank: _Notice.from_text(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
             marks = {rank: f"{each.name} {each.tick}" for rank, each in read.items()}
             renewed = {mark: renewed.get(mark, own.tick) for mark in marks.values()}
             waits = {rank: read[rank].wait for rank in read if own.tick - renewed[marks[rank]] < _STALE_TICKS}
