@@ -176,6 +176,23 @@ def test_a_plain_engine_in_an_accumulation_window_resumes_on_another_layout(tmp_
         assert found_metrics == pytest.approx(metrics)
 
 
+def end_with_a_filler(folder, crashes):
+    torch.manual_seed(rank())
+    loader = DataLoader(Dataset(records(13), Sample()), batch_size=2)
+    network = torch.nn.Sequential(torch.nn.Dropout(0.3), model())
+    trainer = trainer_for(loader, PipelineHandler(seed=0), ResumeHandler(folder), network=network)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: 1 / (not crashes))
+    trainer.run()
+    return weights(trainer.network).tolist()
+
+
+def test_a_filler_that_runs_again_draws_as_it_did(tmp_path):
+    run_ranks(2, end_with_a_filler, tmp_path, True, may_fail=True)
+    assert run_ranks(2, end_with_a_filler, tmp_path, False) == run_ranks(
+        2, end_with_a_filler, tmp_path / "whole", False
+    )
+
+
 class Odd:
     def state_dict(self):
         return {"path": Sample()}

@@ -229,6 +229,9 @@ class Lockstep:
     def _step(self, batch: Batch, statuses: list[_Status], last: bool, empty_after: int) -> Step:
         counts = tuple(each.samples for each in statuses)
         if len(counts) > 1 and any(counts):
+            if last and self.dealt:
+                # A job that resumes here has no earlier batch. Borrow in any case, so that both draw alike.
+                self._held, self._lacking = [], set(range(self.control.ranks))
             self._keep_a_batch(batch, statuses)
         own, failed = counts[self.control.rank], any(each.failures for each in statuses)
         failures = self.control.exchange(batch.failures) if failed else []
