@@ -16,7 +16,7 @@ from monai import transforms as T
 from monai.data import DataLoader, Dataset
 from monai.engines import IterationEvents, SupervisedEvaluator
 
-from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, Stream
+from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, Stream, prepare
 from support.processes import family_of, survivors
 from support.ranks import rank, run_alone, run_ranks, start_ranks, wait_for, world
 from support.toys import (
@@ -191,6 +191,26 @@ def test_a_filler_that_runs_again_draws_as_it_did(tmp_path):
     assert run_ranks(2, end_with_a_filler, tmp_path, False) == run_ranks(
         2, end_with_a_filler, tmp_path / "whole", False
     )
+
+
+class Boxes:
+    """Ranks cannot send this to each other."""
+
+
+def count_fillers():
+    def collate(samples):
+        return {"image": torch.stack([each["image"] for each in samples]), "boxes": Boxes()}
+
+    network, fillers = wrapped(model()), 0
+    loader = prepare(DataLoader(Dataset(records(5), Sample()), batch_size=2, collate_fn=collate), network=network)
+    for batch in loader:
+        network(batch["image"]).sum().backward()
+        fillers += loader.filler
+    return fillers
+
+
+def test_a_batch_that_cannot_be_borrowed_is_no_error_for_a_rank_that_has_had_one():
+    assert run_ranks(2, count_fillers) == [0, 1]
 
 
 class Odd:

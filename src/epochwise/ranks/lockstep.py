@@ -23,6 +23,7 @@ from epochwise.order.shards import Origin
 from epochwise.order.steps import Batch, Step, shallow_copy
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.rounds import Round
+from epochwise.ranks.wire import can_be_sent
 from epochwise.utils.messages import EpochwiseError, summary
 from epochwise.utils.walk import map_leaves
 
@@ -229,10 +230,7 @@ class Lockstep:
     def _step(self, batch: Batch, statuses: list[_Status], last: bool, empty_after: int) -> Step:
         counts = tuple(each.samples for each in statuses)
         if len(counts) > 1 and any(counts):
-            if last and self.dealt:
-                # A job that resumes here has no earlier batch. Borrow in any case, so that both draw alike.
-                self._held, self._lacking = [], set(range(self.control.ranks))
-            self._keep_a_batch(batch, statuses)
+            self._keep_a_batch(batch, statuses, is_last=last)
         own, failed = counts[self.control.rank], any(each.failures for each in statuses)
         failures = self.control.exchange(batch.failures) if failed else []
         return Step(
@@ -255,13 +253,18 @@ class Lockstep:
             empty_after=empty_after,
         )
 
-    def _keep_a_batch(self, batch: Batch, statuses: list[_Status]) -> None:
+    def _keep_a_batch(self, batch: Batch, statuses: list[_Status], *, is_last: bool) -> None:
         if batch.loaded:
             self._held = [shallow_copy(batch.data)]
         holders = [rank for rank, each in enumerate(statuses) if each.state == _State.LOADED]
         if self._lacking.difference(holders):
             borrowed = self.control.broadcast(batch.data, holders[0])
             self._held = self._held or [borrowed]
+        elif is_last and self.dealt and len(holders) < len(statuses):
+            # A job that resumes at this step has to borrow. Do the same, so that both draw for as many samples.
+            is_offered = self.control.rank == holders[0] and can_be_sent(batch.data)
+            borrowed = self.control.broadcast(batch.data if is_offered else None, holders[0])
+            self._held = self._held if batch.loaded or borrowed is None else [borrowed]
         self._lacking.clear()
 
 

@@ -57,6 +57,14 @@ def unpack(data: np.ndarray, devices: dict[str, torch.device], *, any_class: boo
     return decode(entry, None, outside=large) if any_class else _built(decode(entry, (_Instance,), outside=large))
 
 
+def can_be_sent(value: object) -> bool:
+    try:
+        unpack(pack(value, {}), {})
+    except Exception:
+        return False
+    return True
+
+
 def _is_for_data(kind: object) -> bool:
     return isinstance(kind, type) and (issubclass(kind, _BASES) or dataclasses.is_dataclass(kind))
 

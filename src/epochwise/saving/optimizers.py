@@ -167,13 +167,16 @@ def _mean_over_ranks(
     whole = {index: each for index, each in own.items() if not is_sharded(each)}
     if control.ranks == 1 or len(set(control.exchange(repr([each.sum().item() for each in whole.values()])))) == 1:
         return own
-    sparse = {index: each for index, each in whole.items() if each.is_sparse}
+    coalesced = {index: each.coalesce() for index, each in whole.items() if each.is_sparse}
+    sparse = {index: (each.indices(), each.values()) for index, each in coalesced.items()}
     everyone = control.exchange((list(whole.keys() - sparse.keys()), sparse))
     dense = sorted({index for indices, _ in everyone for index in indices})  # A rank may not have used a parameter.
     gradients = [whole[index] if index in whole else torch.zeros_like(trained[index]) for index in dense]
     sums = dict(zip(dense, _added_up(gradients, control)))
     for _, theirs in everyone:
-        sums.update({index: sums[index] + each if index in sums else each for index, each in theirs.items()})
+        for index, (indices, values) in theirs.items():
+            each = torch.sparse_coo_tensor(indices, values, trained[index].shape, check_invariants=True)
+            sums[index] = sums[index] + each if index in sums else each
     return own | {index: (total / control.ranks).to(trained[index].dtype) for index, total in sums.items()}
 
 
