@@ -44,7 +44,8 @@ class SumOnTheGpu(Metric):
         self.sums = self.sums + output[0].sum(0)
 
     def compute(self):
-        return self.sums.item()
+        dist.all_reduce(total := self.sums.clone())
+        return total.item()
 
 
 def job_with_dropout():
