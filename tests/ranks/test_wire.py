@@ -32,6 +32,14 @@ class Guarded:
         os.mkdir(self.path)
 
 
+class Images:
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def __repr__(self):
+        return f"Images({self.sizes})"
+
+
 class Planted:
     def __init__(self, path):
         self.path = path
@@ -56,6 +64,7 @@ def sent(value):
         SimpleNamespace(a=range(3)),
         {MetaKeys.AFFINE: StopRequest.END_RUN | StopRequest.SIGINT},
         torch.Size([1, 2]),
+        Images([(2, 3)]),
     ],
 )
 def test_data_arrives_equal_and_of_its_class(value):
@@ -83,6 +92,6 @@ def test_a_pickle_is_neither_sent_nor_read(tmp_path, beside):
         wire.pack(value, {})
     with pytest.raises(Damaged, match="mkdir"):
         wire.unpack(wire.pack(value, {}, any_class=True), {})
-    with pytest.raises(EpochwiseError, match=r"got os\._wrap_close"):
-        wire._built(wire._Instance("os", "_wrap_close", None, ()))
+    with pytest.raises(EpochwiseError, match=r"got subprocess\.Popen"):
+        wire._built(wire._Instance("subprocess", "Popen", None, ()))
     assert not os.listdir(tmp_path)

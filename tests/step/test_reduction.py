@@ -153,6 +153,22 @@ def test_a_term_that_is_added_after_loss_completed_gets_its_weight():
     assert run_ranks(2, add_terms) == [[pytest.approx((1 + 2 + 6 + 2 * (1 + 4 + 36)) / 3)] * 2] * 2
 
 
+def penalise_in_a_second_pass(prepared):
+    network = wrapped(model())
+    optimizer = torch.optim.SGD(network.parameters(), 0.01)
+    for batch in prepare(data(13), network=network) if prepared else data(13):
+        optimizer.zero_grad()
+        (network(batch["image"]) - batch["label"]).square().mean().backward()
+        sum(each.square().sum() for each in network.parameters()).backward()
+        optimizer.step()
+    return weights(network)
+
+
+def test_a_pass_that_ddp_does_not_average_gets_no_weight():
+    expected = penalise_in_a_second_pass(False)
+    assert all(gap(found, expected) < 1e-9 for found in run_ranks(2, penalise_in_a_second_pass, True))
+
+
 def test_another_reduction_is_refused():
     with pytest.raises(ValueError, match="reduction must be 'mean', 'sum' or 'global', got 'none'"):
         prepare([1], reduction="none")

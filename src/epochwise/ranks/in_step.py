@@ -6,9 +6,10 @@ Gloo needs frames of one size on all ranks, even from ranks that have come for d
 only on what the ranks have agreed on before: it is the size that followed the previous exchange the last time.
 """
 
+import contextlib
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 from epochwise.formats.codec import byte_view, raw_bytes
 from epochwise.ranks.control import ControlGroup
+from epochwise.utils.distributed import collectives_begun
 from epochwise.utils.messages import EpochwiseError
 
 T = TypeVar("T")
@@ -54,9 +56,17 @@ class StepChannel:
             return everyone if tensor.is_cpu else everyone.to(tensor.device), counts
         _, counts = self.send(f"{purpose} ({tensor.nbytes} bytes)", b"", count)()
         everyone = tensor.new_empty(shape)
-        self.device_collectives += 1
-        dist.all_gather(list(byte_view(everyone).chunk(self.ranks)), byte_view(tensor), self.device_group)
+        with self.on_device_group() as group:
+            dist.all_gather(list(byte_view(everyone).chunk(self.ranks)), byte_view(tensor), group)
         return everyone, counts
+
+    @contextlib.contextmanager
+    def on_device_group(self) -> Iterator[dist.ProcessGroup]:
+        """Count the collectives in the block as those of epochwise, so that they are not taken for the user's."""
+        assert self.device_group is not None
+        before = collectives_begun([self.device_group])
+        yield self.device_group
+        self.device_collectives += collectives_begun([self.device_group]) - before
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Every rank's value, of any size."""

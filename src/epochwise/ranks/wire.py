@@ -18,7 +18,8 @@ import torch
 from epochwise.formats.codec import Unlisted, decode, encode
 from epochwise.utils.messages import EpochwiseError
 
-_BASES = (tuple, dict, Enum, collections.UserDict, SimpleNamespace)
+_BASES = (tuple, dict, collections.UserDict, SimpleNamespace)
+_ACTIVE = {"__call__", "__del__", "__getattr__", "__getstate__", "__reduce__", "__reduce_ex__", "__slots__"}
 _BUILT_BY = (tuple, collections.OrderedDict, dict, SimpleNamespace)
 
 
@@ -36,8 +37,9 @@ def pack(value: object, devices: dict[str, torch.device], *, any_class: bool = F
         pieces = encode(value, None, large) if any_class else encode(_described(value), (_Instance,), large)
     except Unlisted as error:
         raise EpochwiseError(
-            f"Ranks send each other only tensors, arrays, texts and numbers, in containers and dataclasses, but a "
-            f"{error.kind.__name__} is to be sent. Keep such objects out of batches and of the state of metrics."
+            f"Ranks send each other only tensors, arrays, texts and numbers, in containers and simple objects, but a "
+            f"{error.kind.__name__} is to be sent. Keep it out of the state of metrics. If it is in a batch that a "
+            "rank must borrow for a filler, run on a number of ranks that leaves each a record in each step."
         ) from error
     entry = b"".join(pieces)  # The codec is quicker than torch with many small tensors.
     if not large:
@@ -66,7 +68,12 @@ def can_be_sent(value: object) -> bool:
 
 
 def _is_for_data(kind: object) -> bool:
-    return isinstance(kind, type) and (issubclass(kind, _BASES) or dataclasses.is_dataclass(kind))
+    """Whether an instance is all in its content and its attributes, and does nothing unless a method is called."""
+    if not isinstance(kind, type) or issubclass(kind, Enum):
+        return isinstance(kind, type)
+    if issubclass(kind, _BASES) or dataclasses.is_dataclass(kind):
+        return not hasattr(kind, "__del__")
+    return kind.__new__ is object.__new__ and all(_ACTIVE.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
 def _described(value: Any) -> Any:
@@ -97,7 +104,7 @@ def _built(value: Any) -> Any:
     kind: Any = sys.modules.get(value.module)
     for name in value.name.split("."):
         kind = getattr(kind, "__dict__", {}).get(name)
-    if not _is_for_data(kind) or hasattr(kind, "__del__"):
+    if not _is_for_data(kind):
         raise EpochwiseError(
             f"Ranks send each other only classes for data that all have imported, got {value.module}.{value.name}."
         )

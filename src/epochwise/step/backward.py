@@ -36,9 +36,10 @@ class WeighedBackward(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if func is not torch.Tensor.backward and func is not torch.autograd.backward:
-            return func(*args, **kwargs or {})
         running = self._running
+        # After DDP has averaged some gradients, only the hooks on the parameters know which of them need the weight.
+        if (func is not torch.Tensor.backward and func is not torch.autograd.backward) or running.averaged:
+            return func(*args, **kwargs or {})
         roots = [each for each in leaves_of(args[0]) if isinstance(each, torch.Tensor)]
         nodes = _nodes_of(roots) if self._wants_headroom else []
         headroom = len(running.weights) if nodes and not any(map(_may_hide_leaves, nodes)) else 1

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.step.running import Hook, Setting
 from epochwise.step.weights import modules_of
-from epochwise.utils.distributed import collectives_begun
+from epochwise.utils.distributed import collectives_begun, users_groups
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.walk import leaves_of
 
@@ -47,7 +47,7 @@ class OwnCollectives:
         self._after_forward, self._has_seen_one = None, False
 
     def _count(self) -> int:
-        return collectives_begun() - self._setting.channel.device_collectives
+        return collectives_begun(users_groups()) - self._setting.channel.device_collectives
 
     def _look(self, *_: object) -> None:
         self._has_seen_one |= self._after_forward not in (None, self._count())

@@ -55,6 +55,7 @@ class Running:
     loss_is_weighed: bool = False  # This and `headroom` are set during a backward pass.
     headroom: int = 1  # what the pass's gradients have been divided by, so that they do not overflow
     hooked: set[int] = field(default_factory=set)  # the ids of the tensors whose gradients this step scales
+    averaged: set[int] = field(default_factory=set)  # those that DDP has averaged since their latest forward pass
     layers: dict[int, tuple[str, Around]] = field(default_factory=dict)  # by a module's id: its name and its stand-in
     global_loss: str | None = None  # the name of the `GlobalLoss` that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.

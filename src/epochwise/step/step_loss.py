@@ -82,8 +82,8 @@ class LossChannel:
             receive = self._channel.send("step_loss", array("d", [float(value) * share]).tobytes())
             return lambda: sum(array("d", receive()[0]))
         total = torch.zeros((), device=self._device, dtype=torch.float64).add_(value, alpha=share)
-        self._channel.device_collectives += 1
-        work = dist.all_reduce(total, group=self._channel.device_group, async_op=True)
+        with self._channel.on_device_group() as group:
+            work = dist.all_reduce(total, group=group, async_op=True)
         return lambda: (work.wait(), total)[1]
 
     def _agree(self, own: torch.Tensor | float | None) -> bool:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.step.running import Running, loss_is_weighed, open_steps
+from epochwise.step.running import Hook, Running, loss_is_weighed, open_steps
 from epochwise.step.sharding import fsdp_modules
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import hookable, is_sharded
@@ -53,6 +53,8 @@ def weighing(running: Running) -> Iterator[None]:
             hook_parameters(network)
         for module in fsdp_modules(networks):  # FSDP2 puts other tensors in place of its shards before each pass.
             hooks.enter_context(module.register_forward_pre_hook(hook_parameters))
+        for wrapper in modules_of(networks, DistributedDataParallel):
+            hooks.enter_context(_Averaging(running, wrapper).noted())
         if running.step.filler and not running.setting.invariant:
             hooks.enter_context(_statistics_kept(running))
         yield
@@ -63,6 +65,32 @@ def weighing(running: Running) -> Iterator[None]:
             f"{', '.join(type(each).__name__ for each in networks)}. Pass the module that is trained as "
             "network=. If it is a wrapper that trains other tensors than its own, use uneven='drop' or 'pad'."
         )
+
+
+class _Averaging:
+    """DDP averages one backward pass for each forward pass. A further one, as for a penalty, must get no weight."""
+
+    def __init__(self, running: Running, wrapper: DistributedDataParallel) -> None:
+        self._running = running
+        self._wrapper = wrapper
+        self._parameters = [each for each in wrapper.parameters() if each.requires_grad]
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            if not self._wrapper.static_graph:  # With that option, one pass may reach a parameter several times.
+                hooks.enter_context(self._wrapper.register_forward_pre_hook(Hook(self._forget)))
+                for each in self._parameters:
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(self._note))
+            yield
+
+    def _forget(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self._running.averaged.difference_update(map(id, self._parameters))
+
+    def _note(self, parameter: torch.Tensor) -> None:
+        if self._wrapper.require_backward_grad_sync and self._wrapper.require_forward_param_sync:
+            self._running.averaged.add(id(parameter))
 
 
 @contextmanager
@@ -81,6 +109,8 @@ def _scaled(running: Running, parameter: int, reached: set[int], gradient: torch
     if gradient is None:  # This happens under `find_unused_parameters`.
         return None
     reached.add(parameter)
+    if parameter in running.averaged:
+        return gradient
     if running.headroom != 1:
         gradient = gradient * running.headroom
     steps = open_steps()

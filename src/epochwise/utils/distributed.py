@@ -72,9 +72,9 @@ def gloo_groups(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
     return [group for group in groups if "cpu:gloo" in dist.get_backend_config(group)]
 
 
-def collectives_begun() -> int:
-    """How many operations this rank has begun in all groups of the user's."""
-    backends = {id(each): each for group in users_groups() for each in map(group._get_backend, group._device_types)}
+def collectives_begun(groups: Iterable[dist.ProcessGroup]) -> int:
+    """How many operations this rank has begun in these groups."""
+    backends = {id(each): each for group in groups for each in map(group._get_backend, group._device_types)}
     counts = []
     for backend in backends.values():
         with contextlib.suppress(RuntimeError, AttributeError):  # Only gloo, NCCL and UCC count.
