@@ -18,7 +18,7 @@ from epochwise.step.draws import per_sample
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.utils.messages import EpochwiseError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 register_rendezvous()
 
