@@ -1,4 +1,4 @@
-"""Each private name of another library that epochwise uses. If one of these fails, that library has changed."""
+"""What the private names of other libraries do. If one of these fails, that library has changed."""
 
 import multiprocessing
 import subprocess
@@ -257,7 +257,7 @@ import glob, logging, os, random, signal, sys, threading, warnings
 import ignite.handlers, monai.bundle, numpy, torch
 
 def state():
-    draws = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    draws = random.getstate(), repr(numpy.random.get_state()), torch.get_rng_state().tolist()
     handlers = [signal.getsignal(each) for each in signal.valid_signals()], list(logging.root.handlers)
     process = threading.enumerate(), dict(os.environ), list(warnings.filters), len(os.listdir("/proc/self/fd"))
     return draws, handlers, process, dict(vars(ignite.engine.Engine)), torch.cuda.is_initialized()
@@ -265,10 +265,26 @@ def state():
 before = state()
 import epochwise
 assert state() == before
+
+# Each kind of effect would have shown.
+for effect in (
+    random.random,
+    numpy.random.rand,
+    lambda: torch.rand(1),
+    lambda: signal.signal(signal.SIGTERM, print),
+    logging.basicConfig,
+    lambda: os.environ.update(PLANTED="1"),
+    lambda: warnings.filterwarnings("ignore", "planted"),
+    os.pipe,
+    threading.Thread(target=threading.Event().wait, daemon=True).start,
+):
+    before = state()
+    effect()
+    assert state() != before, effect
 """
 
 
-def test_importing_has_no_side_effects():
+def test_importing_leaves_generators_handlers_threads_and_files_alone():
     assert subprocess.run([sys.executable, "-c", SIDE_EFFECTS], timeout=100).returncode == 0
 
 
