@@ -150,7 +150,7 @@ def test_warm_shows_progress(capsys, log):
 
 def touched_pages():
     dataset = SharedCacheDataset([0], T.Lambda(lambda _: torch.ones(256, 256, 256), track_meta=False))
-    dataset[0]
+    dataset[0], dataset[0]  # The first hit is checked against a fresh load.
     before, descriptors = psutil.Process().memory_info().rss, psutil.Process().num_fds()
     kept = [dataset[0] for _ in range(20)]
     assert sum(each[5, :9, :9].sum() for each in kept) == 20 * 81

@@ -6,6 +6,7 @@ import multiprocessing
 import random
 import sys
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -142,7 +143,8 @@ def test_a_transform_that_draws_from_a_global_generator_is_named_and_not_frozen(
     with pytest.warns(UserWarning, match="Caching ends before Jitter") as caught:
         found = noise(cache=True)
     assert len([each for each in caught if "Jitter" in str(each.message)]) == 1
-    assert logged(log) == [0, 1, 2, 3]
+    # The first result in each process holds the draw, and so is not stored.
+    assert sorted(Counter(logged(log)).values()) == [1] * (4 - max(workers, 1)) + [2] * max(workers, 1)
     assert found == noise()
     assert len(set(found)) == 12
 
@@ -217,8 +219,8 @@ def test_equal_configurations_share_entries_and_others_do_not(cache, name):
 def test_a_key_follows_the_users_changes_but_not_a_transforms_own(cache, monkeypatch):
     scale = Scale(2)
     dataset = SharedCacheDataset([1, 5], [scale, T.Lambda(lambda value: value * SCALE)], cache)
-    assert [dataset[0], dataset[1], dataset[0], scale.calls] == [4, 20, 4, 2]
-    assert (SharedCacheDataset([1], dataset.transform, cache)[0], copy.deepcopy(dataset)[1], scale.calls) == (4, 20, 2)
+    assert [dataset[0], dataset[1], dataset[0], scale.calls] == [4, 20, 4, 4]  # Two of the calls are checks.
+    assert (SharedCacheDataset([1], dataset.transform, cache)[0], copy.deepcopy(dataset)[1], scale.calls) == (4, 20, 4)
     scale.factor = 3
     assert dataset[0] == 6
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 10)

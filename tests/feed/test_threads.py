@@ -1,16 +1,20 @@
 """`ThreadLoader`, and MONAI's `ThreadDataLoader` under the handlers."""
 
 import _thread
+import random
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
+from ignite.engine import Events
 from monai import data as D
 from monai import transforms as T
+from monai.data import set_track_meta
 
 from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
-from support.toys import Log, Numbers, batches_of, echo, flat, logged, plain, records, reports, watch
+from support.toys import Log, Numbers, batches_of, echo, flat, logged, outcome, plain, records, reports, watch
 from support.volumes import assert_same, loading, write_volumes
 
 
@@ -144,3 +148,78 @@ def test_track_meta_means_the_same_in_every_kind_of_worker(tmp_path):
     for loader in (D.DataLoader(dataset), *processes, ThreadLoader(dataset, num_workers=2)):
         with pytest.warns(UserWarning, match=r"Spacing need.*set_track_meta\(False\)"):
             assert_same(batches_of(loader, PipelineHandler())[0]["image"], expected)
+
+
+DRAWS = {
+    "python": lambda record: random.random(),
+    "numpy": lambda record: np.random.rand(),
+    "torch": lambda record: torch.rand(()).item(),
+    "a module's generator": lambda record: GENERATOR.random(),
+}
+GENERATOR = np.random.default_rng()
+
+
+def draws_under(loader):
+    """The loader's batches, beside the draws of a step."""
+    torch.manual_seed(0)
+    engine, seen = echo(PipelineHandler(seed=0)), []
+    engine.add_event_handler(
+        Events.ITERATION_COMPLETED, lambda: seen.append((plain(engine.state.batch), torch.rand(()).item()))
+    )
+    engine.run(loader, max_epochs=2)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:.*one batch at a time")
+@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("make", [D.Dataset, lambda data, draw: Stream.from_shards([0, 1], lambda shard: data, draw)])
+def test_a_transform_that_draws_from_a_shared_generator_gives_what_it_gives_in_processes(name, make):
+    dataset = make(range(6), DRAWS[name])
+    assert draws_under(ThreadLoader(dataset, num_workers=2)) == draws_under(D.DataLoader(dataset, num_workers=2))
+
+
+def test_a_step_that_draws_does_not_stop_the_threads():
+    dataset = D.Dataset(range(12), Stateful())
+    assert outcome(draws_under, ThreadLoader(dataset, num_workers=3)) == (draws_under(D.DataLoader(dataset)), [])
+
+
+def test_a_draw_that_comes_only_later_is_an_error():
+    dataset = D.Dataset(range(12), lambda record: np.random.rand() if record == 7 else 0.0)
+    with pytest.raises(EpochwiseError, match=r"draws from a global generator.*self\.R"):
+        draws_under(ThreadLoader(dataset, num_workers=2))
+
+
+@pytest.mark.filterwarnings("ignore:.*set_track_meta is one flag")
+def test_a_transform_that_changes_the_tracking_of_all_threads_is_an_error():
+    with pytest.raises(EpochwiseError, match="set_track_meta is one flag"):
+        list(ThreadLoader(D.Dataset(range(4), lambda record: D.set_track_meta(False) or record), num_workers=2))
+
+
+def untracked(record):
+    set_track_meta(False)
+    time.sleep(0.005)
+    set_track_meta(True)
+    return record
+
+
+def test_threads_take_turns_for_a_transform_that_changes_it_for_a_moment():
+    steps = [lambda record: time.sleep(0.003) or D.get_track_meta(), untracked]
+    assert outcome(lambda: flat(map(plain, ThreadLoader(D.Dataset(range(12), steps), num_workers=3)))) == (
+        [True] * 12,
+        [],
+    )
+
+
+def test_each_prediction_is_restored_while_threads_load(tmp_path, cache):
+    data = write_volumes(tmp_path, 12)
+    steps = T.Compose([*loading(), T.RandFlipd("image", prob=0.5), T.RandRotate90d("image", prob=0.7)])
+    invert, shapes = T.Invertd("pred", steps, orig_keys="image"), []
+
+    def restore(engine):
+        (record,) = D.decollate_batch(engine.state.batch)
+        shapes.append(invert(record | {"pred": record["image"].clone()})["pred"].shape)
+
+    engine = echo(PipelineHandler(cache=cache))
+    engine.add_event_handler(Events.ITERATION_COMPLETED, restore)
+    engine.run(ThreadLoader(D.Dataset(data, steps), num_workers=3), max_epochs=4)
+    assert shapes == [(1, 28, 30, 26)] * 48

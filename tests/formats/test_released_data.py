@@ -42,7 +42,6 @@ def go_on_presharded(seeds_alike):
 @pytest.mark.parametrize("seeds_alike", [True, False])
 def test_presharded_ranks_go_on_with_the_seeds_that_they_had_however_the_script_is_seeded(seeds_alike):
     for found, saved in zip(run_ranks(2, go_on_presharded, seeds_alike), SAVED["presharded"]):
-        assert "does not say which seeds" in found.pop("opaque")
         for name, result in found.items():
             # In the second epoch, 0.3.0 overruled the number that the script gives its sampler.
             steps = COUNT // 4 - STOP if name == "set_epoch" else None

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from collections import UserDict, UserList
 
 import pytest
 import torch
@@ -172,3 +173,38 @@ def test_caches_with_a_move_to_the_gpu_on_two_ranks(tmp_path, kind, moves):
     assert run_on_gpus(2, read_through_a_cache, kind, tmp_path) == [[0, 2, 4] * 3, [1, 3, 5] * 3]
     assert logged(tmp_path / "cpu") == list(range(6))
     assert logged(tmp_path / "gpu 1") == sorted([1, 3, 5] * moves)
+
+
+def pin_a_user_dict(kind):
+    def collate(items):
+        return UserDict(ids=torch.tensor([each["id"] for each in items]), more=UserList([torch.ones(len(items))]))
+
+    batch = next(iter(prepare(LOADERS[kind](batch_size=2, pin_memory=True, collate_fn=collate))))
+    return type(batch), batch["ids"].is_pinned(), batch["more"][0].is_pinned()
+
+
+@pytest.mark.parametrize("kind", ["no workers", "processes"])
+def test_a_batch_that_is_a_user_dict_is_pinned(kind):
+    assert run_on_gpus(1, pin_a_user_dict, kind) == [(UserDict, True, True)]
+
+
+def add_noise(record):
+    return record | {"image": torch.rand(1, device=record["image"].device)}
+
+
+def draw_on_the_gpu(kind, workers):
+    torch.zeros(1, device=own_gpu())
+    torch.manual_seed(rank() + workers)
+    before = torch.cuda.default_generators[own_gpu().index].get_state()
+    dataset = D.Dataset(records(6), [Sample(), T.ToDeviced("image", own_gpu()), add_noise])
+    batches = batches_of(kind(dataset, num_workers=workers), PipelineHandler(seed=0, uneven="free"))
+    assert torch.equal(torch.cuda.default_generators[own_gpu().index].get_state(), before)
+    return [(batch["id"].item(), batch["image"].item()) for batch in batches]
+
+
+def test_a_draw_from_the_gpus_generator_is_seeded_for_its_record():
+    (expected,) = run_on_gpus(1, draw_on_the_gpu, D.DataLoader, 0)
+    assert len({noise for _, noise in expected}) == 6
+    for kind in (D.DataLoader, ThreadLoader):
+        first, second = run_on_gpus(2, draw_on_the_gpu, kind, 2)
+        assert sorted(first + second) == expected

@@ -97,13 +97,12 @@ def test_a_failure_over_http_is_retried(tar, read, fault):
 
 
 @pytest.mark.parametrize(("length", "lanes", "workers"), [(INSIDE_HEADER, None, 1), (BEFORE_HEADER, 1, 0)])
-def test_a_cut_tar_is_an_error_if_its_size_is_given_and_else_a_warning(tar, length, lanes, workers):
+def test_a_cut_tar_is_an_error_unless_it_has_the_size_that_was_given(tar, length, lanes, workers):
     tar.write_bytes(tar.read_bytes()[:length])
     error, _ = epochs_of(Stream.from_shards([tar], read_file, sizes=[20], lanes=lanes), workers=workers)
     assert "cut off after 10 of 20 records" in error
-    found, said = epochs_of(Stream.from_shards([tar], read_file, lanes=lanes), epochs=2, workers=workers)
-    assert found == EVERYTHING[:10] * 2
-    assert ["lacks the mark of its end" in text for text in said] == [True]
+    error, _ = epochs_of(Stream.from_shards([tar], read_file, lanes=lanes), workers=workers)
+    assert "without the mark of its end" in error
     assert epochs_of(Stream.from_shards([tar], read_file, sizes=[10])) == (EVERYTHING[:10], [])
 
 

@@ -297,7 +297,8 @@ def test_an_opaque_dataset_is_dealt_after_it_yields_and_told_its_epoch():
 
 
 def test_an_opaque_dataset_that_is_split_wrongly_is_named():
-    assert ["All 2 workers of Unsplit yield the same records" in text for text in read_opaque(Unsplit)[1]] == [True]
+    with pytest.raises(EpochwiseError, match="All 2 workers of Unsplit yield the same records"):
+        read_opaque(Unsplit)
     assert read_opaque(epochal)[1] == []
     assert all("presharded=True" in each.message for each in run_ranks(2, read_opaque, split_by_rank, 0, may_fail=True))
 

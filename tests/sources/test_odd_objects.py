@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from monai import transforms as T
+from monai.data import Dataset
 from torch.utils import data as U
 
-from epochwise import PipelineHandler, ThreadLoader
+from epochwise import PipelineHandler, ThreadLoader, prepare
 from epochwise.utils import walk
 from support.ranks import run_alone
 from support.toys import batches_of, flat, plain
@@ -145,3 +146,26 @@ def test_a_dataset_may_hold_open_npz_files_and_dead_proxies(tmp_path, count, nam
     np.savez(tmp_path / "case.npz", value=5)
     loader = kind(Archives(tmp_path / "case.npz", count, name), 4, num_workers=2 * (kind is ThreadLoader))
     assert flat(map(plain, batches_of(loader, PipelineHandler()))) == list(range(5, 5 + count))
+
+
+class Drawing(T.RandomizableTransform):
+    def __call__(self, record):
+        return self.R.randint(10**9)
+
+
+class Wrapping(torch.nn.Module):
+    def __init__(self, holder):
+        super().__init__()
+        self.held = holder([Drawing()])
+
+    def forward(self, record):
+        return next(iter(self.held))(record)
+
+
+@pytest.mark.parametrize("holder", [list, set])
+def test_a_transform_inside_a_network_or_a_set_is_seeded_for_its_record(holder):
+    def draws(workers):
+        loader = U.DataLoader(Dataset(range(4), Wrapping(holder)), num_workers=workers)
+        return [batch.item() for batch in prepare(loader, seed=0)]
+
+    assert draws(0) == draws(2)

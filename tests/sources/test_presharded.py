@@ -106,9 +106,51 @@ def test_ranks_that_draw_the_same_records_are_an_error():
         assert ["set_determinism(seed + rank)" in error for error, _ in found.values()] == [True] * 6
 
 
-def test_parts_of_different_shuffles_get_a_warning():
+def test_parts_of_different_shuffles_are_an_error():
     for found in run_ranks(2, read_each, shuffled_then_split, False):
-        assert [["seed all ranks alike" in text for text in said] for _, said in found.values()] == [[True]] * 6
+        assert ["Seed all ranks alike" in error for error, _ in found.values()] == [True] * 6
+
+
+def random_half():
+    return random.sample(range(N), N // 2)
+
+
+def test_ranks_that_draw_at_random_may_overlap():
+    for found in run_ranks(2, read_each, random_half, False):
+        assert [[len(epoch) for epoch in epochs] for epochs, _ in found.values()] == [[N // 2] * 2] * 6
+
+
+def own_list():
+    return list(range(rank(), N, 2))
+
+
+def own_list_shuffled():
+    return random.sample(own_list(), N // 2)
+
+
+def go_on_without_the_seeds(numbers, alike, kind):
+    """A position of format 3 is one without `seeding`."""
+    set_determinism(0 if alike else rank())
+    engine, saved = echo(handler()), []
+    seen = watch(engine)
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: saved.append(engine.state_dict()))
+    engine.run(loaders(numbers)[kind], max_epochs=1)
+    del saved[0]["epochwise"]["seeding"]
+    saved[0]["epochwise"]["format"] = 3
+    set_determinism(rank() if alike else 0)
+    return flat(seen)[1], outcome(lambda: flat(resume(saved[0], loaders(numbers)[kind], handler()))[0])[0]
+
+
+@pytest.mark.parametrize("kind", ["opaque", "opaque, in a worker"])
+@pytest.mark.parametrize(("numbers", "alike"), [(shuffled_then_split, True), (draws, False), (own_list, False)])
+def test_a_position_without_its_seeds_goes_on_if_the_data_shows_them(numbers, alike, kind):
+    for expected, found in run_ranks(2, go_on_without_the_seeds, numbers, alike, kind):
+        assert found == expected
+
+
+def test_and_is_refused_if_either_would_do_but_they_have_used_other_records():
+    for _, found in run_ranks(2, go_on_without_the_seeds, own_list_shuffled, False, "opaque"):
+        assert "does not say which seeds" in found
 
 
 def seed_python_alike_and_torch_by_rank():

@@ -8,7 +8,7 @@ import torch
 from ignite.engine import Events
 from monai.data import DataLoader
 
-from epochwise import EpochwiseError, PipelineHandler, Stream
+from epochwise import EpochwiseError, PipelineHandler, Stream, prepare
 from epochwise.order.shards import ShardProgress
 from epochwise.sources.sharded import Sharded, shares
 from support.ranks import run_ranks
@@ -135,3 +135,31 @@ def test_a_failing_shard_or_record_is_named():
         batches_of(DataLoader(Stream.from_shards(["b.tar"], broken), num_workers=1), PipelineHandler())
     with pytest.raises(EpochwiseError, match=r"record 1 of shard 'b.tar', 0, failed. ZeroDivisionError"):
         batches_of(Stream.from_shards(["b.tar"], lambda shard: [1, 0], lambda each: 1 / each), PipelineHandler())
+
+
+def uneven_shard(shard):
+    return range(100 * shard, 100 * shard + 3 + 4 * (shard % 3))
+
+
+def resume_at_each_step(workers):
+    def loader():
+        stream = Stream.from_shards(range(7), uneven_shard, shuffle=4)
+        return torch.utils.data.DataLoader(stream, batch_size=3, num_workers=workers)
+
+    def run(state=None):
+        prepared, steps = prepare(loader(), seed=3, network=torch.nn.Identity()), []
+        if state is not None:
+            prepared.load_state_dict(state)
+        for _ in prepared.epochs(2):
+            steps += [(None if prepared.filler else batch.tolist(), prepared.state_dict()) for batch in prepared]
+        return steps
+
+    whole = run()
+    batches = [batch for batch, _ in whole]
+    return [[batch for batch, _ in run(whole[stop][1])] == batches[stop + 1 :] for stop in range(0, len(whole) - 1, 3)]
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 3), (2, 2)])
+def test_without_lanes_the_same_ranks_and_workers_go_on_in_the_same_order(ranks, workers):
+    for found in run_ranks(ranks, resume_at_each_step, workers):
+        assert set(found) == {True}

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 
 from epochwise import EpochwiseError
+from epochwise.cache.checks import checking
 from support.ranks import world
 
 needs_max_iters = pytest.mark.skipif("max_iters" not in signature(Engine.run).parameters, reason="too old an Ignite")
@@ -92,12 +93,14 @@ class Numbers(IterableDataset):
 
 
 class Log(T.Transform):
-    """Notes each call in a file, which works from any process."""
+    """Notes each call in a file, from any process. It leaves out the calls by which a cache checks itself."""
 
     def __init__(self, path):
         self.path = str(path)
 
     def __call__(self, record):
+        if checking.is_on:
+            return record
         name = record["id"] if isinstance(record, dict) else record
         with open(self.path, "a") as file:
             file.write(f"{int(name)} {os.getpid()} {threading.get_ident()}\n")

@@ -18,7 +18,7 @@ class SharedCache:
         types: Your own classes that a cache on disk may hold. Reading it builds nothing but these,
             tensors, arrays and plain data.
         version: A value that goes into every cache key. Change it after a change that epochwise cannot see, such as
-            to an environment variable or to a file that a transform opens by itself.
+            to a database that a transform reads.
 
     Example:
         cache = epochwise.SharedCache(directory="cache", max_bytes=50 * 2**30)

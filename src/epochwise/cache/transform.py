@@ -1,8 +1,9 @@
 """A pipeline whose deterministic start is served from a `SharedCache`."""
 
-import copy
+import contextlib
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,16 +12,22 @@ from typing import Any, NamedTuple
 from monai.data import get_track_meta
 from monai.transforms import Compose, RandomizableTrait, Transform
 
+from epochwise.cache.checks import ROUNDING, are_alike, as_a_check, private_copy
+from epochwise.cache.crops.narrow import widened
 from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
+from epochwise.cache.keys.files import named_files
+from epochwise.cache.keys.opened import noting_reads
 from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
-from epochwise.cache.store.handle import ABSENT, Handle, counts
+from epochwise.cache.store.handle import Computed, Handle, StoredEntry, counts
 from epochwise.cache.traces import release_traces
 from epochwise.cache.tracking import differs, one_at_a_time, tracking
+from epochwise.formats.codec import Narrowed
 from epochwise.utils.generators import GlobalState
+from epochwise.utils.messages import brief
 from epochwise.utils.walk import reachable
 
 # The number of entries being computed in this process. While there is one, a changed variable is not the user's doing.
@@ -40,14 +47,15 @@ class _Stretch:
     start: int
     stop: int
     run: Callable[[object], object]
-    watched: str | None  # the names of the leaves to watch
-    trusted: bool = False  # whether it has run in this process without a draw
+    names: str  # of the leaves that are not MONAI's, or else of all
+    is_watched: bool
+    trusted: bool = False  # whether it has run in this process without a draw, and is known to repeat its result
 
 
 class Started(NamedTuple):
     value: object
     done: int  # how many leaves the value has been through
-    key: bytes | None = None  # set if the value came out of the cache
+    entry: StoredEntry | None = None  # set if the value came out of the cache
 
 
 @dataclass
@@ -55,13 +63,13 @@ class _ServedEntry:
     """What the shortcuts after the cache may ask about the record that it has served."""
 
     handle: Handle
-    key: bytes
+    entry: StoredEntry
 
     def remember(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
-        return self.handle.remember(self.key, fact, work_out)
+        return self.handle.remember(f"{self.entry} {fact}", work_out)
 
     def read_again(self) -> object:
-        return self.handle.peek(self.key)
+        return self.handle.peek(self.entry)
 
 
 class CachedTransform:
@@ -76,6 +84,7 @@ class CachedTransform:
         "_drift",
         "_handle",
         "_has_other_code",
+        "_is_checked",
         "_leaves",
         "_stretches",
         "_tails",
@@ -84,6 +93,8 @@ class CachedTransform:
         "track_meta",
         "transform",
     )
+
+    _stretches: list[_Stretch]
 
     def __init__(self, transform: object, cache: SharedCache, track_meta: bool | None = None) -> None:
         self.track_meta = track_meta
@@ -126,26 +137,62 @@ class CachedTransform:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
-            return Started(record, 0)
+            return self._uncached(record)
         try:
-            described = describe_record(record, files=self._handle.directory is not None)
+            described = describe_record(record, lasting=self._handle.directory is not None)
         except Undescribable as reason:
             self._handle.warn_once(f"Records are not cached: they hold {reason}, so they have no reliable key.")
-            return Started(record, 0)
-        done = stretches[-1].stop
+            return self._uncached(record)
+        done, is_hit = stretches[-1].stop, True
 
-        def compute() -> tuple[object, bytes | None]:
-            nonlocal done
-            value, done = self._compute(record, stretches)
+        def compute() -> Computed:
+            nonlocal done, is_hit
+            is_hit = False
+            opened: dict[str, str] = {}
+            value, done = self._compute(record, stretches, opened)
             # The value holds a random draw, or nothing is cached any more, so it is not stored.
             if not self._stretches or done != self._stretches[-1].stop:
-                return value, None
+                return Computed(value, None, {})
             release_traces(value)
-            return value, self._key(done, described)
+            named = named_files(record) if opened else ()
+            others = {path: stamp for path, stamp in opened.items() if path not in named}
+            return Computed(value, self._key(done, described), others)
 
         key = self._key(done, described)
         value = self._handle.fetch(key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value))
-        return Started(value, done, key if counts.served and done == stretches[-1].stop else None)
+        entry = counts.served if done == stretches[-1].stop else None
+        if is_hit and entry and not self._is_checked and not self._passes_check(record, value, stretches):
+            return self._uncached(record)
+        return Started(value, done, entry)
+
+    def _uncached(self, record: object) -> Started:
+        """`CacheDataset` runs the deterministic start once, so a script does not notice if that writes in place."""
+        is_run_again = self._leaves and is_deterministic(self._leaves[0])
+        return Started(private_copy(record)[0] if is_run_again else record, 0)
+
+    def _passes_check(self, record: object, stored: object, stretches: list[_Stretch]) -> bool:
+        """Compute a hit afresh, once in a job for each pipeline and environment. If it differs, caching ends."""
+
+        def compare() -> bytes:
+            with as_a_check():
+                fresh, done = self._compute(record, stretches, {})
+            release_traces(fresh)
+            whole = widened(stored.value, stored.dtypes) if isinstance(stored, Narrowed) else stored
+            return b"same" if done != stretches[-1].stop or are_alike(fresh, whole, ROUNDING) else b"stale"
+
+        pipeline = f"{self._prefix(stretches[-1].stop)}{self._handle.version}"
+        if not self._handle.is_distrusted(pipeline):
+            if self._handle.remember(f"a hit of {pipeline} {sorted(os.environ.items())}", compare) == b"same":
+                self._is_checked = True
+                return self._stretches is stretches  # If not, a transform has been seen to draw.
+            self._handle.distrust(pipeline)
+        self._stretches = []
+        self._handle.warn_once(
+            f"The cache is not used for the pipeline that starts with {self._leaves[0].name}: a cached record differs "
+            "from a fresh one. A transform depends on something that a key cannot see, such as an environment "
+            f"variable. To cache it again, clear {brief(self.cache)} or give it a new version=."
+        )
+        return False
 
     def finish(self, started: Started, *, for_stacking: bool = False) -> object:
         if not differs(self.track_meta):
@@ -160,8 +207,8 @@ class CachedTransform:
             return self._finish(started, for_stacking=for_stacking)
 
     def _finish(self, started: Started, *, for_stacking: bool) -> object:
-        value, done, key = started
-        entry = None if key is None else _ServedEntry(self._handle, key)
+        value, done, stored = started
+        entry = None if stored is None else _ServedEntry(self._handle, stored)
         return self._tail(done)(value, entry, for_stacking=for_stacking)
 
     def _tail(self, done: int) -> Tail:
@@ -188,6 +235,7 @@ class CachedTransform:
             self._drift.describe(sequence, functools.partial(_contents, sequence), lambda _: "")
         self._leaves = leaves(self.transform)
         self._texts = []
+        self._is_checked = False
         self._has_other_code: list[bool] = []
         self._tails: dict[int, Tail] = {}
         for index, leaf in enumerate(self._leaves):
@@ -216,29 +264,32 @@ class CachedTransform:
         bounds = sorted({0, cut} | {edge for edge in edges if safe_cut(self._leaves, edge) == edge})
         self._stretches = []
         for start, stop in itertools.pairwise(bounds):
-            names = " or ".join(self._leaves[index].name for index in range(start, stop) if self._has_other_code[index])
-            if names and self._handle.knows(self._draws(start)):
+            others = [self._leaves[index] for index in range(start, stop) if self._has_other_code[index]]
+            names = " or ".join(leaf.name for leaf in others or self._leaves[start:stop])
+            if self._handle.knows(self._draws(stop)):
                 self._end_before(start, names)
                 return
-            self._stretches.append(_Stretch(start, stop, part(self.transform, start, stop), names or None))
+            self._stretches.append(_Stretch(start, stop, part(self.transform, start, stop), names, bool(others)))
 
-    def _draws(self, start: int) -> str:
-        return f"draws {self._prefix(start + 1)}"
+    def _draws(self, stop: int) -> str:
+        return f"draws {self._prefix(stop)}"
 
     def _end_before(self, start: int, names: str) -> None:
         self._stretches = [stretch for stretch in self._stretches if stretch.start < start]
         self._handle.warn_once(
-            f"Caching ends before {names}: a global random generator moved while it ran, and a cached result "
-            "would freeze that augmentation."
+            f"Caching ends before {names}: a global random generator moved while it ran, or it gave two results for "
+            "one record. A cached result would freeze that augmentation."
         )
 
-    def _compute(self, record: object, stretches: list[_Stretch]) -> tuple[object, int]:
-        """Run the cached part. Returns the record, and the number of leaves that it has been through."""
+    def _compute(self, record: object, stretches: list[_Stretch], opened: dict[str, str]) -> tuple[object, int]:
+        """Run the cached part on a copy. Returns that, and the number of leaves that it has been through."""
         global _running
         with _running_lock:
             _running += 1
         try:
-            return self._run_stretches(record, stretches)
+            is_watched = any(stretch.is_watched for stretch in stretches)
+            with noting_reads(opened) if is_watched else contextlib.nullcontext():
+                return self._run_stretches(private_copy(record)[0], stretches)
         finally:
             with _running_lock:
                 assert self._drift is not None
@@ -247,31 +298,31 @@ class CachedTransform:
 
     def _run_stretches(self, value: object, stretches: list[_Stretch]) -> tuple[object, int]:
         for stretch in stretches:
-            if stretch.watched is None:
+            if stretch.trusted and not stretch.is_watched:
                 value = stretch.run(value)
                 continue
-            # The first time, keep a copy of the input. If the stretch draws, the work before it can then still be
-            # cached.
-            spare = ABSENT if stretch.trusted else _copy_of(value)
+            spare, has_spare = (None, False) if stretch.trusted else private_copy(value)
             generators = GlobalState.capture()
             value = stretch.run(value)
-            if generators.moved():
-                self._handle.mark(self._draws(stretch.start))
-                self._end_before(stretch.start, stretch.watched)
-                if spare is ABSENT:
-                    return value, stretch.stop
-                generators.restore()
-                return spare, stretch.start
+            if (stretch.is_watched and generators.moved()) or (has_spare and not self._repeats(stretch, spare, value)):
+                self._handle.mark(self._draws(stretch.stop))
+                self._end_before(stretch.start, stretch.names)
+                return value, stretch.stop
             stretch.trusted = True
         return value, stretches[-1].stop
+
+    def _repeats(self, stretch: _Stretch, given: object, result: object) -> bool:
+        """Whether the stretch gives the same result a second time. One record of a job shows it for the machine."""
+
+        def compare() -> bytes:
+            first = private_copy(result)[0]  # A transform may fill the same buffer in each call.
+            with as_a_check():
+                second = stretch.run(private_copy(given)[0])
+            release_traces((first, second))
+            return b"same" if are_alike(first, second) else b"random"
+
+        return self._handle.remember(f"a second run of {self._prefix(stretch.stop)}", compare) == b"same"
 
 
 def _contents(sequence: Compose) -> dict[str, object]:
     return {"transforms": sequence.transforms, "lazy": sequence.lazy}
-
-
-def _copy_of(value: object) -> object:
-    try:
-        return copy.deepcopy(value)
-    except (TypeError, RuntimeError, copy.Error):  # such as an open file on its way to the next transform
-        return ABSENT

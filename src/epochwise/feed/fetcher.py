@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -14,6 +15,7 @@ from epochwise.feed.opener import Opener
 from epochwise.feed.passes import EpochCounts, Pass, PassSummary, SourceChanged, TimedBatches, require_few
 from epochwise.feed.run import Run, pass_config
 from epochwise.feed.sameness import ALL_SHARED, generator_marks, seeded_alike, with_rank_seeds
+from epochwise.feed.seed_trials import seeds_that_it_had
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.reader import BatchReader
 from epochwise.order.position import Facts, PassPosition, Position
@@ -202,6 +204,7 @@ class Fetcher:
         self.saved_source = {}
         epoch.summary = opened.summary
         start = replace(position.current, source=opened.source_facts, layout=opened.layout_facts)
+        start.readers = opened.cursor.arrangement
         epoch.journal.record(PassBegan(start, position.seeding))
         opened.lockstep.prime()
         if is_first and run.knows_no_network:
@@ -218,25 +221,22 @@ class Fetcher:
 
     def _open_presharded(self, epoch: Fetching, spec: LoaderSpec, config: PassConfig) -> tuple[Pass, tuple[str, ...]]:
         """The pass, and the seeds that the ranks share. A job settles those once, as its script has seeded them."""
-        shared, seen = epoch.journal.ahead.seeding.shared, None
+        shared, seen, is_begun = epoch.journal.ahead.seeding.shared, None, config.start.begun
         if epoch.begins_together:
-            everyone = epoch.control.exchange((shared, generator_marks(spec) if shared is None else []))
-            shared = next((tuple(saved) for saved, _ in everyone if saved is not None), None)
-            seen = seeded_alike([marks for _, marks in everyone])
+            everyone = epoch.control.exchange((shared, generator_marks(spec) if shared is None else [], is_begun))
+            shared = next((tuple(saved) for saved, _, _ in everyone if saved is not None), None)
+            seen = seeded_alike([marks for _, marks, _ in everyone])
+            is_begun = any(each for _, _, each in everyone)
+        if shared is None and is_begun and not spec.source.has_fingerprint:
+            watched = functools.partial(TimedBatches, once=self._opener.once, activity=epoch.run.activity)
+            shared = seeds_that_it_had(spec, config, epoch.control, watched)
         if shared is not None or not config.start.begun:
             shared = shared if shared is not None else seen or ()
             return self._open(epoch, spec, with_rank_seeds(spec, config, shared)), shared
         # The position does not say which seeds this pass began with, so its fingerprint has to show it.
         for shared in (seen or (), ()):
             with contextlib.suppress(SourceChanged):
-                opened = self._open(epoch, spec, with_rank_seeds(spec, config, shared))
-                if opened.cursor.replayed is None:
-                    raise EpochwiseError(
-                        "This checkpoint is from inside a pass over presharded data, and does not say which seeds the "
-                        "ranks had, so records could be lost. Finish that epoch with the epochwise that saved it, or "
-                        "resume from a checkpoint at the end of an epoch."
-                    )
-                return opened, shared
+                return self._open(epoch, spec, with_rank_seeds(spec, config, shared)), shared
         return self._open(epoch, spec, with_rank_seeds(spec, config, ALL_SHARED)), ALL_SHARED
 
     def _compare_new_data(self, epoch: Fetching, opened: Pass) -> None:

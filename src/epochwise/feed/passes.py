@@ -2,10 +2,11 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from epochwise.feed.sameness import compare_items, mark_of_items
+from epochwise.feed.seed_trials import require_one_shuffle
 from epochwise.loading.reader import BatchReader
 from epochwise.loading.stall import Activity
 from epochwise.order.position import Facts
@@ -66,7 +67,7 @@ class TimedBatches:
 
 @dataclass
 class PassSummary:
-    """What the ranks compare when the epoch ends. Unlike the pass, it holds no data."""
+    """What the ranks compare when the epoch ends. Unlike the pass, it holds no batch."""
 
     facts: Facts
     workers: int
@@ -75,6 +76,8 @@ class PassSummary:
     # If presharded ranks are to compare their records, a number that stands for what this rank's dataset holds.
     holding: int | None
     marks: list[int] = field(default_factory=list)  # as in `Cursor`
+    # To be called on all ranks if their marks overlap, unless the data cannot be read again.
+    explain_overlap: Callable[[ControlGroup], None] | None = None
 
 
 class Pass:
@@ -106,6 +109,9 @@ class Pass:
         # Ranks that each resume at an item of their own cannot compare their items.
         is_shared = split.deal and not (is_own and config.start.begun)
         self.summary = PassSummary(facts, spec.workers, starts_workers, is_shared, None)
+        if split.presharded and cursor.iterator is None:
+            watched = functools.partial(TimedBatches, once=batches.once, activity=batches.activity)
+            self.summary.explain_overlap = functools.partial(require_one_shuffle, spec, config, watched)
         slots = max(each[2] for each in everyone) if cursor.has_origins else 0
         self.lockstep = Lockstep(
             batches, control, split.uneven, config.record_seed, cursor.dealt, slots, fingerprint, syncs_each_step

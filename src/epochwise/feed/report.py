@@ -6,6 +6,7 @@ from typing import TypedDict
 from epochwise.feed.passes import EpochCounts, PassSummary, compare_ranks
 from epochwise.feed.run import Role, Run
 from epochwise.feed.sameness import require_different
+from epochwise.feed.seed_trials import overlaps
 from epochwise.order.position import PassPosition
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
@@ -43,6 +44,8 @@ def compare_passes(own: PassSummary | None, position: PassPosition, control: Con
         return
     facts, fingerprints, marks = zip(*everyone)
     if not own.is_shared:
+        if overlaps(marks) and all(control.exchange(own.explain_overlap is not None)) and own.explain_overlap:
+            own.explain_overlap(control)
         require_different(marks, control)
         return
     compare_ranks(list(facts), control)

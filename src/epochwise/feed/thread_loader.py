@@ -19,8 +19,8 @@ class ThreadLoader(ThreadedLoader):
     """A `DataLoader` whose workers are threads, which start at once and share the process's memory.
 
     It works with or without `PipelineHandler`. The batches do not depend on the number of threads, because each thread
-    has its own copy of the transforms, and each record its own seed. The exception is a transform that draws from a
-    global generator, which all threads share. An error is raised in the caller, and no thread outlives the loop.
+    has its own copy of the transforms, and each record its own seed. If a transform draws from a global generator,
+    which all threads share, they take turns. An error is raised in the caller, and no thread outlives the loop.
 
     Args:
         dataset: As for `DataLoader`.

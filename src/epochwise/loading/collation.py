@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from epochwise.cache.crops.deferred import holder_of
 from epochwise.cache.traces import release_traces
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.items import Skipped
@@ -10,6 +11,7 @@ from epochwise.sources.tasks import Collated, Items, RecordFailed
 from epochwise.utils import shortcuts
 from epochwise.utils.batches import STACKING_COLLATES, Samples, samples_of, samples_of_ready_made
 from epochwise.utils.messages import EpochwiseError, summary
+from epochwise.utils.walk import map_leaves
 
 
 class Collator:
@@ -23,7 +25,7 @@ class Collator:
     def assemble(self, items: Sequence[object]) -> Items | Collated:
         """Collate the items in the worker, unless that is left to the training process."""
         if self.transforms_are_copies:
-            release_traces(items)
+            release_traces(map_leaves(items, holder_of))
         if not len(items):
             return Collated()
         return Items(items) if self._is_late else self.collate(items)

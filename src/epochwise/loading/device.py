@@ -133,7 +133,7 @@ class _Deferring:
             return head[index], None
         record = own_copy(head.record(index))
         try:
-            key = digest(f"{self._stage.tails[self._tail].configuration}{describe_record(record, files=False)}")
+            key = digest(f"{self._stage.tails[self._tail].configuration}{describe_record(record, lasting=False)}")
         except Undescribable:
             return head[index], None
         if key in self._stage.keys_on_device:

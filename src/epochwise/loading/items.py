@@ -16,14 +16,15 @@ from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import RecordFailed, Whereabouts
 from epochwise.utils.batches import STACKING_COLLATES
-from epochwise.utils.messages import EpochwiseError, is_skippable, summary, warn
+from epochwise.utils.messages import EpochwiseError, is_skippable, summary
 from epochwise.utils.walk import leaves_of, replaced
 
 T = TypeVar("T")
 
 TRACK_META_RACE = (
     "set_track_meta is one flag for all threads, and it is changed while loader threads run, so a volume may miss its "
-    "affine and its resampling. Do not call it in a transform: end the pipeline with EnsureTyped(track_meta=False)."
+    "affine and its resampling. Set it before the loop and end the pipeline with EnsureTyped(track_meta=False), or "
+    "load with worker processes."
 )
 
 
@@ -40,7 +41,8 @@ class ItemLoader:
     def __init__(self, spec: LoaderSpec, load: Loadable, *, skips: bool, collates_late: bool) -> None:
         self.load = load
         self.whereabouts = Whereabouts()
-        self.in_thread = False
+        self.is_one_of_threads = False
+        self.in_thread = False  # whether the training step may be using the global generators meanwhile
         self.stopping = False
         self.track_meta = get_track_meta()  # the value that MONAI's flag should have
         self._skips = skips
@@ -57,7 +59,12 @@ class ItemLoader:
         return self._seeder
 
     def for_thread(self) -> "ItemLoader":
-        return replaced(self, in_thread=True, whereabouts=Whereabouts(), _seeder=None)
+        return replaced(self, in_thread=True, is_one_of_threads=True, whereabouts=Whereabouts(), _seeder=None)
+
+    def take_globals(self, has_them: bool) -> None:
+        """Say whether this thread has the global generators to itself for now, so that it may seed them."""
+        if self.in_thread == has_them:
+            self.in_thread, self._seeder = not has_them, None
 
     def for_batch(self, keys: Sequence[object], places: Sequence[Place], seed: int | None) -> Sequence[object]:
         """The items as `collate_fn` is to get them. With a seed, the seeder must be active."""
@@ -104,8 +111,11 @@ class ItemLoader:
         if seed is not None:
             self.seeder.seed(seed)
         item = self.guarded(index, fetch, key)
-        if self.in_thread and get_track_meta() != self.track_meta:
-            warn(TRACK_META_RACE)
+        if seed is not None and self.seeder.has_missed_cuda:
+            self.seeder.seed(seed)
+            item = self.guarded(index, fetch, key)
+        if self.is_one_of_threads and get_track_meta() != self.track_meta:
+            raise EpochwiseError(TRACK_META_RACE)
         return item
 
 

@@ -35,6 +35,7 @@ class WorkerJob:
         self.stage = stage  # If there is a stage, the training process finishes the records and collates them.
         self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
+        self.last_fetch: tuple[Sequence[object], Sequence[Place], int] | None = None  # kept only in a thread
         self._epoch = spec.epoch
 
     @property
@@ -53,7 +54,7 @@ class WorkerJob:
         return replaced(self, loader=self.loader.for_thread(), collator=copy.copy(self.collator))
 
     def run(self, task: Task) -> Result:
-        if not self.in_thread:
+        if not self.loader.is_one_of_threads:
             set_track_meta(task.track_meta)  # A spawned worker starts with tracking on, whatever the user chose.
         if self.stage is not None:
             self.stage.keys_on_device.update(task.keys_on_device)
@@ -72,6 +73,7 @@ class WorkerJob:
         return result
 
     def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> Items | Collated:
+        self.last_fetch = (keys, places, seed) if self.in_thread else None
         if self.stage is not None:
             self.stage.seeder = self.loader.seeder if self.seeds_records else None
         if not keys:

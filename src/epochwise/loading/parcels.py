@@ -11,7 +11,7 @@ from epochwise.formats.codec import decode, encode
 from epochwise.loading.pinning import with_pinned_batch
 from epochwise.loading.shared_buffers import ReceivedBuffers, Ticket, WorkerBuffers
 from epochwise.sources.tasks import Result
-from epochwise.utils.messages import causes
+from epochwise.utils.messages import EpochwiseError, causes
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Parcel:
         result.error = None
         large: list[torch.Tensor] = []
         data = b"".join(encode((result, chain), None, large))
-        return cls(data, [(buffers and buffers.hand_over(each)) or _trimmed(each) for each in large], receiver)
+        return cls(data, [(buffers and buffers.hand_over(each)) or _shared(each) for each in large], receiver)
 
     def open(self) -> Result:
         large = ReceivedBuffers.with_number(self.receiver).redeem(self.large)
@@ -45,9 +45,17 @@ class Parcel:
         return with_pinned_batch(self.open())
 
 
-def _trimmed(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy a small view, because sending it as it is would send its whole volume."""
-    return tensor.clone() if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    """Move a tensor to shared memory now. If the loader's queue failed to, it would only print that, and hang."""
+    if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:  # Sending a small view would send its whole volume.
+        tensor = tensor.clone()
+    try:
+        return tensor.share_memory_()
+    except RuntimeError as error:
+        raise EpochwiseError(
+            f"A worker hands over its batch through shared memory (/dev/shm), but {tensor.nbytes:,} bytes do not fit "
+            f"({error}). Enlarge it (docker run --shm-size=...), free some, or use fewer workers."
+        ) from error
 
 
 def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:

@@ -3,6 +3,9 @@
 The memory comes from torch's own allocator, which hands a block out again only when the copies from it are done.
 """
 
+import copy
+from collections import UserList, deque
+from collections.abc import MutableMapping
 from dataclasses import replace
 from typing import Any
 
@@ -36,4 +39,12 @@ def with_pinned_batch(result: Result) -> Result:
 def _pinned_leaf(leaf: object) -> Any:
     if isinstance(leaf, MetaTensor):  # `MetaTensor.pin_memory` would also copy the metadata.
         return with_meta(_pinned_leaf(plain(leaf)), leaf)
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf
+    if hasattr(leaf, "pin_memory"):
+        return leaf.pin_memory() if getattr(leaf, "is_cpu", True) else leaf
+    if isinstance(leaf, MutableMapping | UserList | deque):
+        items = list(leaf.items() if isinstance(leaf, MutableMapping) else enumerate(leaf))
+        twin: Any = copy.copy(leaf)
+        for key, item in items:
+            twin[key] = map_leaves(item, _pinned_leaf)
+        return twin
+    return leaf

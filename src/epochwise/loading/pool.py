@@ -99,7 +99,10 @@ class WorkerPool:
             return Workers(job)
         if spec.threads:
             # Threads cannot each have a `get_worker_info()`, by which an opaque dataset would split itself.
-            return ThreadWorkers(job, 1 if opaque else count, spec.options["prefetch_factor"] or 1)
+            prefetch = spec.options["prefetch_factor"] or 1
+            # It also draws as it iterates, and so do transforms on a device, in ways that cannot be tried out.
+            takes_turns = opaque or (stage is None and targets_accelerator(load))
+            return ThreadWorkers(job, 1 if opaque else count, prefetch, takes_turns=takes_turns)
         options = dict(spec.options)
         if config.split.seeded:  # The workers' base seed must not be drawn from the training process's generator.
             options["generator"] = torch.Generator().manual_seed(config.order.seed)

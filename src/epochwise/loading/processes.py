@@ -162,7 +162,9 @@ class _Remote(Dataset):
             return Parcel.of(result, self.shared, self.receiver)
         except Unstorable as reason:
             error = EpochwiseError(f"A batch must be picklable to leave its worker, but {reason}.")
-            return Parcel.of(Result(error=error), None, self.receiver)
+        except EpochwiseError as no_room:
+            error = no_room
+        return Parcel.of(Result(error=error), None, self.receiver)
 
 
 def _start_worker(worker: int) -> None:

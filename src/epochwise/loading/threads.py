@@ -1,37 +1,56 @@
-"""Worker threads, each with its own copy of the transforms."""
+"""Worker threads, each with its own copy of the transforms.
+
+Threads share the global generators with the training step, so they cannot seed them. A pass's first batch is therefore
+loaded while the caller waits, with those seeded as in a worker process. If it draws from one, so is every batch.
+"""
 
 import copy
 import logging
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FunctionType
+from typing import NamedTuple
 
 import torch
+from monai.data import set_track_meta
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
 from epochwise.loading.job import WorkerJob
 from epochwise.loading.workers import StackOf, Workers, run_here
+from epochwise.order.steps import Place
 from epochwise.sources.load import Load, Loadable
+from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.tasks import Result, Task, Whereabouts
-from epochwise.utils.generators import GENERATOR_TYPES
+from epochwise.utils.generators import GENERATOR_TYPES, GlobalState, globals_borrowed
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import reachable
 
 _SHARED_MODULES = ("threading", "_thread", "queue", "_queue", "multiprocessing", "_io")
+_DRAWS = (
+    "transform or collate_fn draws from a global generator, which all threads share. Let it draw from the self.R of a "
+    "monai.transforms.RandomizableTransform, or load with worker processes."
+)
+
+
+class _Done(NamedTuple):
+    result: Result
+    moved: frozenset[str] = frozenset()  # the global generators that some thread has drawn from meanwhile
+    fetch: tuple[Sequence[object], Sequence[Place], int] | None = None  # to load the same batch again
 
 
 class ThreadWorkers(Workers):
-    def __init__(self, job: WorkerJob, count: int, prefetch: int) -> None:
+    def __init__(self, job: WorkerJob, count: int, prefetch: int, *, takes_turns: bool) -> None:
         super().__init__(job)
         self._jobs = _private_jobs(job, count)
         self.count = len(self._jobs)
+        self._takes_turns = takes_turns or sets_tracking(job.load) or _share_a_generator(self._jobs)
         self._ahead = prefetch * self.count
         self._inboxes: list[queue.SimpleQueue[Task | None]] = [queue.SimpleQueue() for _ in self._jobs]
-        self._outboxes: list[queue.SimpleQueue[Result]] = [queue.SimpleQueue() for _ in self._jobs]
+        self._outboxes: list[queue.SimpleQueue[_Done]] = [queue.SimpleQueue() for _ in self._jobs]
         self._threads: list[threading.Thread] = []
         self._aborted = False
 
@@ -43,17 +62,51 @@ class ThreadWorkers(Workers):
             self._threads[-1].start()
         waiting: deque[int] = deque()
         numbered = enumerate(tasks)
+        for number, task in numbered:
+            result, has_drawn = self._run_alone(number % self.count, task)
+            if has_drawn and not self._takes_turns:
+                self._takes_turns = True
+                warn(f"Threads load one batch at a time, and none ahead, as a {_DRAWS}")
+            if not self._takes_turns:
+                break
+            yield result
+        else:
+            return
 
         def hand_out() -> None:
             for number, task in islice(numbered, self._ahead - len(waiting)):
                 self._inboxes[number % self.count].put(task)
                 waiting.append(number % self.count)
 
+        at_first = GlobalState.capture()
         hand_out()
+        yield result
+        arrived: deque[_Done] = deque()
+        of_the_step: frozenset[str] = frozenset()
         while waiting:
-            result = self._outboxes[waiting.popleft()].get()
+            done = arrived.popleft() if arrived else self._outboxes[waiting[0]].get()
+            waiting.popleft()
+            if done.moved - of_the_step and done.fetch is not None:
+                # The step or a transform has drawn. The same batch shows which, once no other thread is at work.
+                arrived.extend(self._outboxes[worker].get() for worker in islice(waiting, len(arrived), None))
+                for each in (done, *arrived):
+                    if each.moved and each.fetch is not None and self._run_alone(0, Task(*each.fetch))[1]:
+                        raise EpochwiseError(f"A seed must repeat a job, but under loader threads a {_DRAWS}")
+                of_the_step |= done.moved & at_first.movers()  # A sampler only borrows them.
             hand_out()
-            yield result
+            yield done.result
+
+    def _run_alone(self, worker: int, task: Task) -> tuple[Result, bool]:
+        """The result while no other thread runs, and whether it has drawn from a global generator."""
+        loader = self._jobs[worker].loader
+        loader.take_globals(True)
+        loader.seeder.notes_draws = True
+        with globals_borrowed():
+            self._inboxes[worker].put(task)
+            result = self._outboxes[worker].get().result
+        has_drawn = loader.seeder.drew_globally
+        loader.take_globals(self._takes_turns or has_drawn)
+        return result, has_drawn
 
     def whereabouts(self, worker: int) -> Whereabouts:
         return self._jobs[worker].whereabouts
@@ -65,7 +118,8 @@ class ThreadWorkers(Workers):
         # A thread cannot be killed, so it is left behind. As a daemon, it does not keep the process alive.
         self._aborted = True
         for outbox in self._outboxes:
-            outbox.put(Result(error=EpochwiseError("Loading was aborted.")))
+            for _ in range(self._ahead):
+                outbox.put(_Done(Result(error=EpochwiseError("Loading was aborted."))))
 
     def close(self) -> None:
         for job, inbox in zip(self._jobs, self._inboxes):
@@ -76,16 +130,29 @@ class ThreadWorkers(Workers):
 
 
 def _work(
-    job: WorkerJob, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[Result]", gpu: int | None
+    job: WorkerJob, inbox: "queue.SimpleQueue[Task | None]", outbox: "queue.SimpleQueue[_Done]", gpu: int | None
 ) -> None:
     if gpu is not None:
         torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, whichever GPU its rank has.
     while (task := inbox.get()) is not None and not job.loader.stopping:
         try:
-            outbox.put(run_here(job, task))
+            before, job.last_fetch = GlobalState.capture(), None
+            result = run_here(job, task)
+            outbox.put(_Done(result, before.movers(), job.last_fetch))
         except BaseException as error:  # This catches `sys.exit` in a transform too, which would end only this thread.
-            outbox.put(Result(error=error))
+            outbox.put(_Done(Result(error=error)))
     job.reader = iter(())
+
+
+def sets_tracking(load: Loadable) -> bool:
+    """Whether a transform has `set_track_meta` at hand, which sets one flag for all threads."""
+    return any(thing is set_track_meta for thing in reachable(load, through_classes=True))
+
+
+def _share_a_generator(jobs: list[WorkerJob]) -> bool:
+    """Whether something that draws belongs to a class, a module or a network, so that the threads have no copies."""
+    whole = [RecordSeeder(job.load).drawers for job in jobs[:2]]
+    return bool(whole[0] - jobs[0].loader.seeder.drawers or (len(jobs) > 1 and whole[0] & whole[1]))
 
 
 def _private_jobs(job: WorkerJob, count: int) -> list[WorkerJob]:

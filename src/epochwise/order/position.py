@@ -26,6 +26,8 @@ class PassPosition:
     shards: ShardProgress = field(default_factory=ShardProgress)
     users_epoch: int | None = None  # what the user has given to `set_epoch` of the sampler or the iterable
     order_number: int | None = None  # what the order is seeded with, if the user's `set_epoch` has chosen that
+    # The ranks, workers and batch size that have read all of this pass so far, if its order depends on them.
+    readers: str | None = None
 
     @property
     def begun(self) -> bool:

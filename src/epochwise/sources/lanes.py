@@ -11,14 +11,14 @@ A lane that has run out leaves holes in the steps. To fill them, a rank would ne
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice, repeat
+from itertools import count, islice
 
 from epochwise.order.seeds import derive
 from epochwise.order.shards import Origin, ShardProgress
 from epochwise.order.shuffle import buffered
 from epochwise.sources.protocol import Cursor, PassConfig, Split
 from epochwise.sources.shard_reading import Expected
-from epochwise.sources.sharded import ShardCursor, Sharded, fetch_records, read_shard, shares
+from epochwise.sources.sharded import ShardCursor, Sharded, fetch_records, read_shards, shares
 from epochwise.sources.tasks import Fetched, Items, Reader, ReaderJob, Result
 from epochwise.utils.messages import EpochwiseError
 
@@ -60,6 +60,7 @@ class _LaneCursor(ShardCursor):
 
     def __init__(self, source: Laned, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
+        self.arrangement = None  # The order does not depend on it.
         self._rank, self._ranks = (config.split.rank, config.split.ranks) if config.split.deal else (0, 1)
 
     def layout_facts(self) -> dict[str, object]:
@@ -144,12 +145,5 @@ class _LaneReader:
                 yield Result(replace(fetch_records(job, list(taken.values()), self.record_seed), slots=list(taken)))
 
     def _lane(self, job: ReaderJob[Laned], lane: int) -> Iterator[tuple[Origin, object] | None]:
-        def records() -> Iterator[tuple[Origin, object] | None]:
-            for shard, expected in self.lanes[lane].items():
-                if self.progress.finished(shard):
-                    # The buffer's order depends on counts alone, so a shard that is used up need not be read again.
-                    yield from repeat(None, self.progress.count(shard))
-                else:
-                    yield from read_shard(job.context, shard, expected, job.whereabouts.note_reading)
-
-        return buffered(records(), job.context.shuffle, derive(self.seed, "lane", lane))
+        records = read_shards(job.context, self.lanes[lane], self.progress, job.whereabouts.note_reading)
+        return buffered(records, job.context.shuffle, derive(self.seed, "lane", lane))

@@ -16,12 +16,15 @@ from epochwise.sources.pulled import PullCursor
 from epochwise.sources.seeding import seed_transforms
 from epochwise.sources.tasks import Fetched, Reader, ReaderJob, RecordFailed, Result, Whereabouts, load_error
 from epochwise.utils.generators import isolated
-from epochwise.utils.messages import warn
+from epochwise.utils.messages import EpochwiseError, warn
 
 _FIRST = 4  # how many items of each worker are compared with those of the others, also if they are on a GPU
 
 
+@dataclass(kw_only=True)
 class Opaque(Source):
+    is_dry: bool = False  # A dry run counts the records that come twice, and does not stop at them.
+
     kind = "opaque"
     separable = False
 
@@ -40,13 +43,14 @@ class Opaque(Source):
         return config.key
 
     def unloaded(self, config: PassConfig) -> tuple[Source, None]:
-        return self, None
+        return replace(self, is_dry=True), None
 
 
 class _OpaqueCursor(PullCursor):
     def __init__(self, source: Opaque, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
         self.seeks = config.split.shared and workers == 1
+        self._is_dry = source.is_dry
         self._name = type(source.dataset).__name__
         self._starts: list[list[int]] = [[] for _ in range(workers)]  # the marks of each worker's first items
         self._fingerprint = 0
@@ -86,11 +90,15 @@ class _OpaqueCursor(PullCursor):
         start += result.marks[: _FIRST - len(start)]
         is_whole = len(start) == _FIRST or (start and result.ended)
         if self.workers > 1 and is_news and is_whole and self._starts == [start] * self.workers:
-            warn(
+            text = (
                 f"All {self.workers} workers of {self._name} yield the same records, so an epoch holds each "
                 f"{self.workers} times. Split them by get_worker_info() in its __iter__, or use epochwise.Stream, "
                 "which does that."
             )
+            # Fewer items, or items that look alike, may be equal by chance.
+            if len(set(start)) == _FIRST and not self._is_dry:
+                raise EpochwiseError(text)
+            warn(text)
 
 
 @dataclass

@@ -103,6 +103,7 @@ class Source:
     # whether the training process collates, as a batch comes from several workers
     collates_late: ClassVar[bool] = False
     dealt_first: ClassVar[bool] = False  # whether the order is independent of the workers
+    has_fingerprint: ClassVar[bool] = False  # whether a resume compares the records that it skips with the position
 
     def most_workers(self, split: Split) -> int:
         """The most workers that this source can keep busy."""
@@ -164,6 +165,7 @@ class Cursor:
         # (count, fingerprint) of the records that were skipped on a resume
         self.replayed: tuple[int, int] | None = None
         self.iterator: Iterator[object] | None = None  # the innermost iterator, which may be unable to restart
+        self.arrangement: str | None = None  # as `PassPosition.readers`
         self.sampler_state: str | None = None
         # A number for each of the first records, where ranks must compare more than the fingerprint.
         self.marks: list[int] = []

@@ -43,7 +43,7 @@ class Scanned(Source):
     rewritten: dict[tuple[str, str], str] | None = None
 
     kind = "scanned"
-    dealt_first = True
+    dealt_first = has_fingerprint = True
 
     def open(self, config: PassConfig, workers: int) -> Cursor:
         return _ScanCursor(self, config, workers)

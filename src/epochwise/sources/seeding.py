@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from monai.data import SmartCacheDataset, ZipDataset
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import StackDataset
@@ -16,6 +17,7 @@ from epochwise.order.seeds import derive
 from epochwise.utils.generators import (
     GENERATOR_TYPES,
     GlobalState,
+    device_states,
     get_state,
     globals_borrowed,
     seed_generator,
@@ -38,6 +40,10 @@ class RecordSeeder:
         self._randomizables = [thing for thing in things if _draws(thing)]
         theirs = {id(vars(thing).get("R")) for thing in things if isinstance(thing, Randomizable)}
         self._generators = [each for each in things if isinstance(each, GENERATOR_TYPES) and id(each) not in theirs]
+        self.notes_draws = self.drew_globally = False  # With the first, the second says if a global generator moved.
+        self._seeded: GlobalState | None = None
+        self._seed = 0
+        self._devices: list[tuple[torch.Generator, torch.Tensor]] = []  # CUDA's generators, with the states to restore
         self._numbers = _numbers(things, self._randomizables)
         self._states = [np.random.RandomState() for _ in self._randomizables]
         # A user's own `set_random_state` may seed something that cannot be seen from outside.
@@ -46,12 +52,24 @@ class RecordSeeder:
             for thing in self._randomizables
         ]
 
+    @property
+    def drawers(self) -> set[int]:
+        """The ids of all that it seeds."""
+        return set(map(id, (*self._randomizables, *self._generators)))
+
+    @property
+    def has_missed_cuda(self) -> bool:
+        """Whether CUDA has been started since the last seeding, so that its generators were not seeded."""
+        return self._use_globals and not self._devices and torch.cuda.is_initialized()
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Wrap the loading of records, to restore every generator afterwards."""
         with ExitStack() as stack:
             if self._use_globals:
                 stack.enter_context(globals_borrowed())
+                stack.callback(self._restore_devices)
+                stack.callback(self._note_draws)
             for thing in self._randomizables:
                 stack.callback(setattr, thing, "R", thing.R)
             for generator in self._generators:
@@ -59,8 +77,11 @@ class RecordSeeder:
             yield
 
     def seed(self, seed: int) -> None:
+        self._seed = seed
         if self._use_globals:
+            self._note_draws()
             seed_globals(seed)
+            self._seed_devices(seed)
         for index, generator in enumerate(self._generators):
             seed_generator(generator, derive(seed, "generator", index))
         for index, (thing, state) in enumerate(zip(self._randomizables, self._states)):
@@ -69,26 +90,47 @@ class RecordSeeder:
             thing.R = state
             if self._custom[index]:
                 thing.set_random_state(seed=own)
+        if self.notes_draws:
+            self._seeded = GlobalState.capture()
 
     def capture(self) -> list[object]:
         """The state of all generators, so that another process can finish a record."""
         own = (*(thing.R for thing in self._randomizables), *self._generators)
-        return [GlobalState.capture() if self._use_globals else None, *map(get_state, own)]
+        return [self._seed, GlobalState.capture() if self._use_globals else None, *map(get_state, own)]
 
     def has_drawn(self, seed: int) -> bool:
         """Whether anything has drawn since `seed(seed)`. The generators are seeded again."""
-        after = self.capture()
+        after = self.capture(), device_states() if self._devices else []
         self.seed(seed)
-        return pickle.dumps(after) != pickle.dumps(self.capture())
+        return pickle.dumps(after) != pickle.dumps((self.capture(), device_states() if self._devices else []))
 
     def resume(self, captured: list[Any]) -> None:
-        shared, *own = captured
-        if shared is not None:
+        seed, shared, *own = captured
+        if shared is None:
+            seed_globals(seed)
+        else:
             shared.restore()
+        self._seed_devices(seed)
         for thing, state in zip(self._randomizables, self._states):
             thing.R = state
         for generator, state in zip((*self._states, *self._generators), own, strict=True):
             set_state(generator, state)
+
+    def _seed_devices(self, seed: int) -> None:
+        if torch.cuda.is_initialized():  # Seeding must not start CUDA, least of all in a worker.
+            self._devices = self._devices or [(each, each.get_state()) for each in torch.cuda.default_generators]
+            for generator, _ in self._devices:
+                generator.manual_seed(derive(seed, "device"))
+
+    def _restore_devices(self) -> None:
+        while self._devices:
+            generator, state = self._devices.pop()
+            generator.set_state(state)
+
+    def _note_draws(self) -> None:
+        if self._seeded is not None:
+            self.drew_globally |= self._seeded.moved()
+            self._seeded = None
 
 
 def seed_transforms(dataset: object, seed: int) -> None:

@@ -167,6 +167,11 @@ def _require_all(count: int, given: int, expected: Expected, end: TarEnd) -> Non
             f"its tar stream is cut off after {count} of {known} records. Replace the file, or pass retries= if a "
             "connection was cut."
         )
+    if end.is_whole is False and not expected.stated:
+        raise OSError(
+            f"its tar stream ends after {count} records without the mark of its end, so it may be cut off. Replace the "
+            "file, or pass retries= if a connection was cut. If it is whole, give its number of records in sizes=."
+        )
     if not end.is_whole and count < expected.counted:
         raise OSError(
             f"it ends after {count} records, but an earlier pass found {expected.counted}. A shard must give the same "
@@ -181,10 +186,5 @@ def _doubt(count: int, expected: Expected, end: TarEnd) -> str | None:
         return (
             f"ends after {count} records, but sizes= gives it {expected.stated}. If it is cut off, each epoch lacks "
             "the rest. If not, correct sizes=."
-        )
-    if end.is_whole is False and not expected.stated:
-        return (
-            "is a tar stream that lacks the mark of its end. If it is cut off, each epoch lacks the rest. Pass sizes= "
-            "to have that checked."
         )
     return None

@@ -1,8 +1,10 @@
 """A stream of shards, of which each worker opens its own."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 from epochwise.cache.keys.describe import Fingerprinter, digest
@@ -78,6 +80,9 @@ class ShardCursor(PullCursor):
         self.seeks = self.has_origins = config.split.shared
         self.dealt = False
         self._shards = list(source.shards)  # The user may change the list for the next pass.
+        readers = f"{config.split.ranks} ranks with {workers} workers and batches of {source.batch_size}"
+        if self.seeks and (not config.start.begun or config.start.readers == readers):
+            self.arrangement = readers
 
     def layout_facts(self) -> dict[str, object]:
         return super().layout_facts() | ({} if self.seeks else {"number of workers": self.workers})
@@ -108,24 +113,42 @@ class ShardCursor(PullCursor):
         # Copy the progress, because the original changes as steps run.
         progress = ShardProgress.from_plain(config.start.shards.to_plain())
         rank, ranks = (split.rank, split.ranks) if split.deal else (0, 1)
-        # Ranks that are not in lockstep know only their own progress, and must still all split the shards alike.
-        common = ShardProgress() if split.uneven == "free" and ranks > 1 else progress
+        # The same readers go on with the shares that they had. Others divide what is left. Ranks that are not in
+        # lockstep know only their own progress, and must still all split the shards alike.
+        goes_on = self.arrangement is not None
+        common = ShardProgress() if goes_on or (split.uneven == "free" and ranks > 1) else progress
         own = shares(self.source, config.shard_sizes, common, config.order.seed, ranks, self.workers)[rank]
-        own = [[shard for shard in share if not progress.finished(shard)] for share in own]
-        expected = [self.source.expected(share, config.shard_sizes) for share in own]
-        return [_ShardReader(share, progress, self.layout, config.order.seed, config.record_seed) for share in expected]
+        own = [[shard for shard in share if goes_on or not progress.finished(shard)] for share in own]
+        turns = [goes_on * self.layout.steps(sum(map(progress.count, share))) for share in own]
+        reader = functools.partial(_ShardReader, progress, self.layout, config.order.seed, config.record_seed, goes_on)
+        return [
+            reader(self.source.expected(share, config.shard_sizes), waits=had == max(turns) > min(turns))
+            for share, had in zip(own, turns)
+        ]
 
 
 @dataclass
 class _ShardReader:
-    shards: dict[int, Expected]
     progress: ShardProgress
     layout: Layout
     seed: int
     record_seed: int
+    goes_on: bool  # whether it continues the order that the pass had before a resume
+    shards: dict[int, Expected]
+    waits: bool  # whether it has had its turn in the round of the workers that the pass was stopped in
 
     def __call__(self, job: ReaderJob[Sharded]) -> Iterator[Result]:
-        records = read_shards(job.context, self.shards, self.progress, self.seed, job.whereabouts.note_reading)
+        if self.waits:
+            yield Result(dropped=0)
+
+        def unused(pair: tuple[Origin, object] | None) -> bool:
+            return pair is not None and not self.progress.holds(pair[0].shard, pair[0].offset)
+
+        # To repeat its order, the buffer must also see the records that have been used.
+        read = read_shards(job.context, self.shards, self.progress, job.whereabouts.note_reading)
+        seed = buffer_seed(self.seed, self.shards)
+        shuffled = buffered(read if self.goes_on else filter(unused, read), job.context.shuffle, seed)
+        records = (pair for pair in shuffled if pair and unused(pair))
         for share in deal(records, self.layout):
             if share.dropped:
                 yield Result(dropped=len(share.step))
@@ -159,28 +182,25 @@ def shares(
     return [assign(share, left, workers) for share in assign(order, left, ranks)]
 
 
+def buffer_seed(seed: int, share: Iterable[int]) -> int:
+    return derive(seed, "buffer", *list(share)[:1])
+
+
 def read_shards(
-    source: Sharded,
-    share: Mapping[int, Expected],
-    progress: ShardProgress,
-    seed: int,
-    opening: Callable[[int], None] | None = None,
-) -> Iterator[tuple[Origin, object]]:
-    """One reader's records that have not been consumed, through its shuffle buffer."""
-    records = (
-        pair
-        for shard, expected in share.items()
-        for pair in read_shard(source, shard, expected, opening)
-        if not progress.holds(shard, pair[0].offset)
-    )
-    return buffered(records, source.shuffle, derive(seed, "buffer", *list(share)[:1]))
+    source: Sharded, share: Mapping[int, Expected], progress: ShardProgress, opening: Callable[[int], None]
+) -> Iterator[tuple[Origin, object] | None]:
+    """One reader's records. A buffer's order depends on counts alone, so a used-up shard gives None for each."""
+    for shard, expected in share.items():
+        if progress.finished(shard):
+            yield from repeat(None, progress.count(shard))
+        else:
+            yield from read_shard(source, shard, expected, opening)
 
 
 def read_shard(
-    source: Sharded, shard: int, expected: Expected, opening: Callable[[int], None] | None
+    source: Sharded, shard: int, expected: Expected, opening: Callable[[int], None]
 ) -> Iterator[tuple[Origin, object]]:
-    if opening is not None:
-        opening(shard)
+    opening(shard)
     records = records_of(source.read, source.shards[shard], source.retries, expected)
     offset = 0
     record = next(records, _END)

@@ -33,7 +33,7 @@ def reachable(
     """Every object that `root` holds, `root` first, in an order that is the same in every process.
 
     Of a long list it yields only what is callable, draws or is a dataset, at any depth. With `through_classes`, it also
-    follows the attributes and methods of the user's classes.
+    follows the attributes and methods of the user's classes, and looks into sets and networks.
 
     The order decides each transform's seed, so it is part of the stored formats. New places to look in must come last.
     """
@@ -99,6 +99,10 @@ def _parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[
         return [thing.__self__], []
     if isinstance(thing, functools.partial):
         return [thing.func, *thing.args, *thing.keywords.values()], []
+    if through_classes and isinstance(thing, set | frozenset):
+        return [], sorted(filter(callable, thing), key=lambda each: type(each).__name__)
+    if through_classes and isinstance(thing, torch.nn.Module) and not isinstance(thing, Transform):
+        return [], list(_variables(thing))
     if isinstance(thing, _NOT_LOADING) and not isinstance(thing, Transform):
         return [], []
     if defines(thing, "fire_event"):  # This is an engine, which would lead to everything.

@@ -1,7 +1,6 @@
 """Hints about the user's datasets and transforms."""
 
 import itertools
-from collections import Counter
 from types import FunctionType
 
 from monai.data import CacheDataset, get_track_meta
@@ -10,8 +9,10 @@ from monai.transforms import Orientation, Spacing
 from epochwise.cache.pipeline import leaves
 from epochwise.cache.transform import is_deterministic
 from epochwise.feed.sameness import RanksHaveRead
+from epochwise.feed.seed_trials import overlaps
 from epochwise.loading.items import TRACK_META_RACE
 from epochwise.loading.pool import LoadingBegins
+from epochwise.loading.threads import sets_tracking
 from epochwise.sources.load import Load
 from epochwise.utils.code import is_library, nested_code
 from epochwise.utils.events import on
@@ -22,7 +23,7 @@ from epochwise.utils.walk import reachable
 @on(LoadingBegins)
 def _look_for_the_name(event: LoadingBegins) -> None:
     """A transform may set MONAI's one flag for all threads, and set it back before that is seen."""
-    has_threads = event.spec.threads and event.spec.workers
+    has_threads = event.spec.threads and event.spec.workers and not sets_tracking(event.spec.source.load)
     things = reachable(event.spec.source.load if has_threads else None, through_classes=True)
     functions = (each for each in things if isinstance(each, FunctionType) and not is_library(each.__module__))
     if any("set_track_meta" in code.co_names for each in functions for code in nested_code(each.__code__)):
@@ -31,13 +32,11 @@ def _look_for_the_name(event: LoadingBegins) -> None:
 
 @on(RanksHaveRead)
 def _look_for_overlap(event: RanksHaveRead) -> None:
-    """Data that draws with replacement repeats records within a rank too. Parts of different shuffles do not."""
-    counts = Counter(mark for own in event.marks for mark in own)
-    if any(count > 1 for count in counts.values()) and all(len(set(own)) == len(own) for own in event.marks):
+    """One seed would not end this overlap, so the data has a generator of its own, or draws with replacement."""
+    if overlaps(event.marks):
         warn(
             "With presharded=True, some records have come on more than one rank. If your data shuffles all records and "
-            "then takes its rank's part, others are lost: seed all ranks alike, as with "
-            "monai.utils.set_determinism(seed), before the first epoch."
+            "then takes its rank's part, others are lost: give that shuffle the same seed on all ranks."
         )
 
 

@@ -18,9 +18,11 @@ from epochwise.cache.pipeline import Leaf, is_sequence, leaves
 from epochwise.formats.codec import Narrowed
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain
-from epochwise.utils.walk import leaves_of, reachable, replaced
+from epochwise.utils.walk import reachable, replaced
 
-_ONLY_READING = ("monai.transforms.spatial.", "monai.transforms.croppad.", "monai.transforms.utility.")
+# Transforms that return their volumes as they are or as new ones, and that work on no key but their own.
+_ONLY_READING = (*AUGMENTATIONS, T.EnsureTyped, T.ToTensord, T.CastToTyped, T.RandAffined, T.SpatialPadd)
+_ONLY_OWN_KEYS = (T.Lambdad, T.NormalizeIntensityd, T.ScaleIntensityd, T.ScaleIntensityRanged, T.RandAdjustContrastd)
 
 
 class Tail:
@@ -92,11 +94,10 @@ def _keys_to_narrow(crop: Any, later: list[Leaf]) -> tuple[Hashable, ...]:
 
 
 def _may_write(leaf: Leaf, key: Hashable) -> bool:
-    transform, module = leaf.transform, type(leaf.transform).__module__
-    if module.startswith("monai.transforms.") and isinstance(transform, T.MapTransform) and key not in transform.keys:
+    transform = leaf.transform
+    if type(transform) in (*_ONLY_READING, *_ONLY_OWN_KEYS) and key not in transform.keys:
         return False
-    only_reads = type(transform) in AUGMENTATIONS or module.startswith(_ONLY_READING)
-    return not (only_reads and _is_monais_own(leaf))
+    return not (type(transform) in _ONLY_READING and _is_monais_own(leaf))
 
 
 def _waiting_rule(later: list[object], narrow_keys: tuple[Hashable, ...]) -> Callable[[Hashable, Deferred], bool]:
@@ -115,13 +116,7 @@ def _start_of_memory(volume: torch.Tensor) -> int:
 
 
 def _leaves_alone(transform: Any, key: Hashable) -> bool:
-    """Whether the transform cannot touch `key`. MONAI's intensity transforms touch only keys in their settings."""
-    if type(transform) is T.Lambdad:  # Its function gets nothing but the values of its own keys.
-        return key not in transform.keys
-    if type(transform).__module__ != "monai.transforms.intensity.dictionary":
-        return False
-    settings = leaves_of(list(vars(transform).values()))
-    return key not in transform.keys and not any(type(each) is type(key) and each == key for each in settings)
+    return type(transform) in _ONLY_OWN_KEYS and key not in transform.keys
 
 
 def _is_monais_own(leaf: Leaf) -> bool:

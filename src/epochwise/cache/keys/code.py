@@ -273,6 +273,6 @@ def describe_transform(transform: object, drift: Drift) -> tuple[str, bool]:
         raise Undescribable("objects that are nested too deeply") from error
 
 
-def describe_record(record: object, *, files: bool) -> str:
-    """With `files`, the size and time of each file that the record names count too."""
-    return _CodeDescriber(None).text(record) + (repr(file_stamps(record)) if files else "")
+def describe_record(record: object, *, lasting: bool) -> str:
+    """The record, and the files that it names as they are now. `lasting` is for a cache on disk."""
+    return _CodeDescriber(None).text(record) + repr(file_stamps(record, lasting=lasting))

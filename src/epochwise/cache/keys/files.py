@@ -2,6 +2,7 @@
 
 import glob
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import ModuleType
@@ -16,8 +17,28 @@ _MOST_FILES = 10_000  # Each read looks at all of a record's files, so more woul
 _too_large: set[str] = set()
 
 
-def file_stamps(record: object) -> list[tuple[str, int, int]]:
-    return [stamp for path in _paths(record, set()) for stamp in _stamps(os.path.expanduser(path))]
+def file_stamps(record: object, *, lasting: bool) -> list[tuple[object, ...]]:
+    """The size and time of each file. Unless they are to be `lasting`, also what changes when a file is replaced.
+
+    A cache on disk needs lasting ones, as it is to serve data that has been copied back to the same place.
+    """
+    found = [each for path in _paths(record, set()) for each in _statuses(os.path.expanduser(path))]
+    if lasting:
+        return [(os.path.abspath(path), status.st_size, status.st_mtime_ns) for path, status in found]
+    return [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for _, status in found]
+
+
+def named_files(record: object) -> set[str]:
+    return {os.path.abspath(file) for path in _paths(record, set()) for file, _ in _statuses(os.path.expanduser(path))}
+
+
+def stamp(path: str) -> str:
+    """A text that changes with the file. It is empty if there is none."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else "no plain file"
 
 
 def _paths(value: object, seen: set[int]) -> Iterator[str | os.PathLike[str]]:
@@ -31,7 +52,7 @@ def _paths(value: object, seen: set[int]) -> Iterator[str | os.PathLike[str]]:
 
 
 def _parts(value: object) -> list[object]:
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | Mapping):
         return list(value.values())
     if isinstance(value, list | tuple | set | frozenset):
         return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
@@ -42,18 +63,20 @@ def _parts(value: object) -> list[object]:
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
 
 
-def _stamps(path: str) -> list[tuple[str, int, int]]:
+def _statuses(path: str) -> list[tuple[str, os.stat_result]]:
     try:
-        paths = [path]
-        if os.path.isdir(path):  # a DICOM series, or a study with a folder for each
+        is_paired = path.lower().endswith(_PAIRED_SUFFIXES)
+        status = None if is_paired and not os.path.isdir(path) else os.stat(path)
+        if status is None:  # the voxels are in a second file
+            paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
+        elif not stat.S_ISDIR(status.st_mode):
+            return [(path, status)]
+        else:  # a DICOM series, or a study with a folder for each
             paths = [] if path in _too_large else sorted(islice(_below(path), _MOST_FILES))
             if len(paths) == _MOST_FILES or path in _too_large:
                 _too_large.add(path)
                 raise Undescribable(f"the name of {path!r}, a folder of over {_MOST_FILES:,} files")
-        elif path.lower().endswith(_PAIRED_SUFFIXES):  # the voxels are in a second file
-            paths = sorted(glob.glob(glob.escape(os.path.splitext(path)[0]) + ".*"))
-        statuses = [(os.path.abspath(each), os.stat(each)) for each in paths]
-        return [(file, status.st_size, status.st_mtime_ns) for file, status in statuses]
+        return [(each, os.stat(each)) for each in paths]
     except (OSError, ValueError):  # most strings are not paths
         return []
 

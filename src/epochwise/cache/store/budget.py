@@ -69,21 +69,23 @@ def available_memory(proc: Path = _PROC, cgroups: Path = _CGROUP) -> int | None:
 
 def _cgroup_headrooms(proc: Path, cgroups: Path) -> list[int]:
     headrooms = []
+    names: tuple[str, ...]  # of the usage, of the prefix in memory.stat, and of the limits
     for line in _text(proc / "self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers == "":
-            root, names = cgroups, ("memory.max", "memory.current", "")
+            root, names = cgroups, ("memory.current", "", "memory.max", "memory.high")
         elif "memory" in controllers.split(","):
-            root, names = cgroups / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            root, names = cgroups / "memory", ("memory.usage_in_bytes", "total_", "memory.limit_in_bytes")
         else:
             continue
         relative = Path(group.lstrip("/"))
         for folder in (root / each for each in (relative, *relative.parents)):
-            limit, usage = (_text(folder / name).strip() for name in names[:2])
-            if limit.isdigit() and usage.isdigit():
+            usage, *limits = (_text(folder / name).strip() for name in (names[0], *names[2:]))
+            limit = min(map(int, filter(str.isdigit, limits)), default=None)
+            if limit is not None and usage.isdigit():
                 # The page cache of files counts as used, but the kernel gives it up on demand.
-                files = (_field(folder / "memory.stat", names[2] + kind) for kind in ("active_file", "inactive_file"))
-                headrooms.append(int(limit) - int(usage) + sum(each or 0 for each in files))
+                files = (_field(folder / "memory.stat", names[1] + kind) for kind in ("active_file", "inactive_file"))
+                headrooms.append(limit - int(usage) + sum(each or 0 for each in files))
     return headrooms
 
 

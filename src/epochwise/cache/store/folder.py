@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import secrets
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -13,17 +15,21 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from epochwise.cache.store import janitor
+from epochwise.cache.store.janitor import LOCKS, USER_COUNT, USERS
 from epochwise.cache.store.locks import LockFile
 from epochwise.cache.store.pack import Pack, Totals
 from epochwise.cache.store.pages import map_privately, use_huge_pages
 from epochwise.cache.store.usage import UseTimes, last_use, note_use
+from epochwise.utils.messages import EpochwiseError
 
 SMALL = 64 * 1024  # a smaller entry goes into the pack and is copied when read
 
 # Bytes of the lock file: one for writing, a range for the processes that use the store, then one per key.
-_WRITE, _USERS, _USER_COUNT, _CLAIMS = 0, 1, 2**30, 2**31
+_WRITE, _CLAIMS = 0, 2**31
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(entry|part)")
-_PACK, _LOCKS = "pack", "locks"
+_PACK = "pack"
+_NOTE = b"note:"  # An entry begins otherwise.
 
 
 class Store:
@@ -32,7 +38,7 @@ class Store:
     def __init__(self, folder: str, *, in_memory: bool) -> None:
         self.folder = folder
         self._in_memory = in_memory  # A store in memory is removed when its last user leaves.
-        self._user = _USERS + secrets.randbelow(_USER_COUNT)
+        self._user = USERS + secrets.randbelow(USER_COUNT)
         self._writing = threading.RLock()
         self._times = UseTimes(os.path.join(folder, "used"))
         self.refusal: OSError | None = None  # why the store is read-only, if it is
@@ -51,12 +57,17 @@ class Store:
 
     def _join(self) -> LockFile:
         while True:  # Retry, because the last user may be removing the folder at this very moment.
+            is_new = not os.path.lexists(self.folder)
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_joined:
-                locks = LockFile(os.path.join(self.folder, _LOCKS))
+                if self._in_memory:
+                    _require_own(self.folder)
+                locks = LockFile(os.path.join(self.folder, LOCKS))
                 unless_joined.callback(locks.close)
                 locks.acquire(self._user)
                 if locks.is_current():
+                    if is_new and self._in_memory:
+                        _start_janitor(self.folder)
                     unless_joined.pop_all()
                     return locks
 
@@ -126,6 +137,17 @@ class Store:
     def marked(self, key: bytes) -> bytes | None:
         return self._pack.find(key)
 
+    def set_note(self, key: bytes, text: bytes) -> None:
+        """Store a text that goes with an entry. Unlike a mark, it replaces the one before."""
+        with self._write_lock():
+            self._pack.set_totals(self._totals())
+            self._pack.append(key, _NOTE + text)
+
+    def note(self, key: bytes) -> bytes | None:
+        if (found := self._pack.find(key)) is not None and not self._in_memory:
+            self._times.note(key)
+        return found and found.removeprefix(_NOTE)
+
     def totals(self) -> Totals:
         with contextlib.nullcontext() if self.refusal else self._write_lock():
             return self._totals()
@@ -154,8 +176,10 @@ class Store:
 
     def close(self) -> None:
         if self._locks is not None:
-            self._locks.release(self._user)
             if self._in_memory:
+                _remove_if_unused(self._locks)
+            self._locks.release(self._user)
+            if self._in_memory:  # Another user may have left at the same moment.
                 _remove_if_unused(self._locks)
         self.forget()
 
@@ -178,7 +202,8 @@ class Store:
         if len(kept) == len(latest):
             return
         totals = self._totals()
-        gone = [size for key, (_, size) in latest.items() if key not in kept]
+        places = (place for key, place in latest.items() if key not in kept)
+        gone = [size for offset, size in places if self._pack.read(offset, len(_NOTE)) != _NOTE]
         with tempfile.TemporaryFile(dir=self.folder) as spare:
             spare.writelines(self._pack.read(*place) for place in kept.values())
             spare.seek(0)
@@ -231,7 +256,7 @@ class Store:
 def remove_if_abandoned(folder: str) -> None:
     """Remove a store that no process uses. This process must not have it open."""
     with contextlib.suppress(OSError):
-        locks = LockFile(os.path.join(folder, _LOCKS))
+        locks = LockFile(os.path.join(folder, LOCKS))
         try:
             _remove_if_unused(locks)
         finally:
@@ -239,11 +264,27 @@ def remove_if_abandoned(folder: str) -> None:
 
 
 def _remove_if_unused(locks: LockFile) -> None:
-    if not locks.acquire(_USERS, _USER_COUNT, wait=False) or not locks.is_current():
-        return
-    folder = os.path.dirname(locks.path)
-    with contextlib.suppress(OSError):
-        # The lock file goes last: from then on a newcomer may make the store again.
-        for name in sorted(os.listdir(folder), key=lambda name: name == _LOCKS):
-            os.unlink(os.path.join(folder, name))
-        os.rmdir(folder)
+    if locks.acquire(USERS, USER_COUNT, wait=False) and locks.is_current():
+        janitor.remove(os.path.dirname(locks.path))
+
+
+def _start_janitor(folder: str) -> None:
+    """Without one, the memory of a job that was killed stays taken until the next cache opens."""
+    if hasattr(os, "fork") and sys.executable and not getattr(sys, "frozen", False):
+        quiet = subprocess.DEVNULL
+        command = [sys.executable, "-I", "-S", janitor.__file__, folder]
+        with contextlib.suppress(OSError):
+            subprocess.call(command, stdin=quiet, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
+
+
+def _require_own(folder: str) -> None:
+    """Entries in memory may hold any class, so whoever can write them can run code."""
+    status = os.lstat(folder)
+    # A file system may map owners, so a new file shows who this user is there.
+    with tempfile.TemporaryFile(dir=os.path.dirname(folder)) as new:
+        is_own = os.fstat(new.fileno()).st_uid == status.st_uid
+    if not is_own or os.path.islink(folder):
+        raise EpochwiseError(
+            f"A cache must be in a folder of your own, but {folder} is a link or belongs to another user. Start the "
+            "job again, which picks another name, or use SharedCache(directory=...)."
+        )

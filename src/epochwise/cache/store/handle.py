@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import json
 import os
 import secrets
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from epochwise.cache.keys.describe import digest
+from epochwise.cache.keys.files import stamp
 from epochwise.cache.store import connections
 from epochwise.cache.store.budget import Budget, OverBudget
 from epochwise.cache.store.folder import Store
@@ -19,9 +22,23 @@ from epochwise.utils.messages import Once, is_collecting, warn
 
 FORMAT = 1  # a directory keeps each format in a folder of its own
 ABSENT = object()
+_HEADER_BYTES = 28  # They hold an entry's size and, on disk, its checksum.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+class StoredEntry(NamedTuple):
+    """One writing of an entry. After a `clear`, the same key may have another."""
+
+    key: bytes
+    edition: tuple[object, ...]
+
+
+class Computed(NamedTuple):
+    value: object
+    key: bytes | None  # what to store it under, or None if it is not to be stored
+    opened: Mapping[str, str]  # the stamp of each file that was read for it, and that its key does not cover
 
 
 class Counts(threading.local):
@@ -29,7 +46,7 @@ class Counts(threading.local):
 
     hits = 0
     misses = 0
-    served = False  # whether the latest value came out of a store
+    served: StoredEntry | None = None  # where the latest value came from, if it came out of a store
 
 
 counts = Counts()
@@ -85,43 +102,43 @@ class Handle:
     def fetch(
         self,
         key: bytes,
-        compute: Callable[[], tuple[object, bytes | None]],
+        compute: Callable[[], Computed],
         *,
         wait: bool = True,
         compact: Callable[[object], object] = lambda value: value,
     ) -> object:
         """The entry. This process computes it, unless another has done so or is doing so.
 
-        `compute` returns the value and the key to store it under. Without `wait`, an entry that another
-        process is computing gives `ABSENT`. What is stored, and read back, is `compact(value)`.
+        Without `wait`, an entry that another process is computing gives `ABSENT`. What is stored, and read back, is
+        `compact(value)`.
         """
-        counts.served = False
+        counts.served = None
         store = self._usable_store()
-        value = ABSENT if store is None else self._read(store, key)
+        value = ABSENT if store is None else self._look_up(store, key)
         if value is ABSENT:
             if store is not None and store.refusal is not None and store.refusal.errno in _NO_LOCKS:
                 self._give_up_on(store.refusal)
             if store is None or self.full or store.refusal is not None:
                 self._count(hit=False)
-                value = compute()[0]
-                counts.served = False
+                value = compute().value
+                counts.served = None
                 return value
             with store.claim(key, wait=wait) as claimed:
                 if not claimed:
                     return ABSENT
-                if (value := self._read(store, key)) is ABSENT:
+                if (value := self._look_up(store, key)) is ABSENT:
                     self._count(hit=False)
-                    value, final_key = compute()
-                    counts.served = False  # the transform may have read another cache
-                    return value if final_key is None else self._write(store, final_key, value, compact)
+                    value, final_key, opened = compute()
+                    counts.served = None  # the transform may have read another cache
+                    return value if final_key is None else self._write(store, final_key, value, compact, opened)
         self._count(hit=True)
         return value
 
-    def peek(self, key: bytes) -> object:
-        """The entry, or None if there is none. It counts as neither a hit nor a miss."""
+    def peek(self, entry: StoredEntry) -> object:
+        """The entry again, or None if it has gone. It counts as neither a hit nor a miss."""
         store = self._usable_store()
-        value = ABSENT if store is None else self._read(store, key)
-        return None if value is ABSENT else value
+        value = ABSENT if store is None else self._read(store, entry.key)
+        return value if value is not ABSENT and counts.served == entry else None
 
     def mark(self, fact: str) -> bool:
         """Tell the job's other processes on this machine a fact. False if it was known."""
@@ -130,13 +147,21 @@ class Handle:
         except OSError:
             return True
 
-    def remember(self, key: bytes, fact: str, work_out: Callable[[], bytes]) -> bytes:
-        """A small fact about an entry, which the job's processes on this machine work out once and then share."""
-        key, known = digest(f"{key.hex()} {self.directory} {fact}"), None
+    def remember(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
+        """A small fact, which the job's processes on this machine work out once and then share."""
+        key, known = digest(f"{self.directory} {fact}"), None
         with contextlib.suppress(OSError):
             if (known := self._job().marked(key)) is None:
                 self._job().mark(key, known := work_out())
         return work_out() if known is None else known
+
+    def distrust(self, pipeline: str) -> None:
+        """Note with the entries that some are stale. A later job might check one that is not, and use them all."""
+        with contextlib.suppress(OSError):
+            self.data().set_note(digest(f"stale {pipeline}"), b"")
+
+    def is_distrusted(self, pipeline: str) -> bool:
+        return self.data().note(digest(f"stale {pipeline}")) is not None
 
     def knows(self, fact: str) -> bool:
         try:
@@ -214,6 +239,9 @@ class Handle:
             self._give_up_on(error)
             return None
 
+    def _look_up(self, store: Store, key: bytes) -> object:
+        return self._read(store, _with_files(key, _files_of(store, key)))
+
     def _read(self, store: Store, key: bytes) -> object:
         found = store.read(key)
         if found is None:
@@ -227,13 +255,20 @@ class Handle:
             return ABSENT
         if verify and status is not None:
             self.mark(_verified(key, status))
-        counts.served = True
+        counts.served = StoredEntry(key, (entry[:_HEADER_BYTES].tobytes(), status and status.st_mtime_ns))
         return value
 
-    def _write(self, store: Store, key: bytes, value: object, compact: Callable[[object], object]) -> object:
+    def _write(
+        self, store: Store, key: bytes, value: object, compact: Callable[[object], object], opened: Mapping[str, str]
+    ) -> object:
         self._budget = self._budget or Budget(store.folder, self.max_bytes, in_memory=self.directory is None)
+        known = _files_of(store, key)
+        files, notes_key = known | dict(opened), _notes_key(key)
+        key = _with_files(key, files)
         try:
             store.write(key, encode(compact(value), self._allowed_types), self._budget.admit)
+            if files.keys() != known.keys():
+                store.set_note(notes_key, json.dumps(list(files)).encode())
         except Unstorable as reason:
             self.warn_once(f"A result is not cached: {reason}.")
             return value
@@ -280,6 +315,24 @@ class Handle:
         else:
             self.misses += 1
             counts.misses += 1
+
+
+def _notes_key(key: bytes) -> bytes:
+    return key[::-1]
+
+
+def _files_of(store: Store, key: bytes) -> dict[str, str]:
+    """The files that the transforms have opened for this key before, each with the stamp that it has now."""
+    if not (note := store.note(_notes_key(key))):
+        return {}
+    try:
+        return {path: stamp(path) for path in json.loads(note)}
+    except (ValueError, TypeError):  # The note is damaged, so the entry is computed again.
+        return {}
+
+
+def _with_files(key: bytes, stamps: Mapping[str, str]) -> bytes:
+    return digest(f"{key.hex()}{sorted(stamps.items())}") if stamps else key
 
 
 def _verified(key: bytes, status: os.stat_result) -> str:
