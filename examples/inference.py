@@ -65,7 +65,7 @@ def main(args):
     (args.out / "labels").mkdir(parents=True, exist_ok=True)
 
     voxels = []  # This rank's result for each of its scans. As a part, it comes back after a restart.
-    with epochwise.prepare(loader, uneven="free") as loader, torch.no_grad():
+    with epochwise.prepare(loader, uneven="free", network=model) as loader, torch.no_grad():
         loader.resume(args.out / "progress", every=1, parts={"voxels": voxels})
         for batch in loader:
             batch["labels"] = (

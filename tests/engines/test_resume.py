@@ -312,7 +312,7 @@ def test_what_has_changed_is_shown(source, shuffle, seed, message):
 
 def test_a_newer_or_damaged_position_is_refused_and_changes_nothing():
     checkpoint, engine = stop_at(3, range(10), PipelineHandler()), echo(PipelineHandler())
-    with pytest.raises(ValueError, match=r"has format 7, but this epochwise reads up to format 3"):
+    with pytest.raises(ValueError, match=r"has format 7, but this epochwise reads up to format 4"):
         engine.load_state_dict(checkpoint | {"epochwise": checkpoint["epochwise"] | {"format": 7}})
     with pytest.raises(ValueError, match="damaged"):
         engine.load_state_dict(checkpoint | {"epochwise": {"format": 1}})

@@ -1,5 +1,6 @@
 """`loader.resume`: a loop that is stopped anywhere ends as one that was not."""
 
+import contextlib
 import os
 import signal
 
@@ -111,13 +112,40 @@ def test_a_signal_to_a_rank_and_its_workers_and_a_resume_on_other_ranks(tmp_path
         assert_same(found, train(tmp_path / "whole", **options))
 
 
+def train_with_early_fillers(folder, crash_at=None):
+    """Rank 1 has one short batch, and then runs three fillers. Its masks in the next epoch show what those drew."""
+    torch.manual_seed(0)
+    network, progress = wrapped(nn.Sequential(nn.Dropout(0.3), model())), {"step": 0}
+    optimizer = adam(network)
+    data = DataLoader(Dataset(records(8)[7:] if rank() else records(7), Sample()), batch_size=2)
+    with contextlib.suppress(Crash), prepare(data, network=network, presharded=True) as loader:
+        loader.resume(folder, every=1, parts={"optimizer": optimizer, "progress": progress})
+        for _ in loader.epochs(2):
+            for batch in loader:
+                if progress["step"] == crash_at:
+                    torch.distributed.barrier()
+                    raise Crash
+                optimizer.zero_grad()
+                nn.functional.mse_loss(network(batch["image"]), batch["label"]).backward()
+                optimizer.step()
+                progress["step"] += 1
+    return weights(network)
+
+
+def test_presharded_ranks_of_unlike_lengths_go_on_at_a_filler_and_draw_the_same_masks(tmp_path):
+    run_ranks(2, train_with_early_fillers, tmp_path / "cut", 2, may_fail=True)
+    found, expected = (run_ranks(2, train_with_early_fillers, tmp_path / name)[0] for name in ("cut", "whole"))
+    assert gap(found, expected) == 0
+
+
 def loop_over_range(folder, crash):
     loader = prepare(range(3))
     loader.resume(folder, every=1)
     for epoch in range(3):
-        for step in loader:
-            if (epoch, step) == crash:
-                return
+        for step in loader.steps():
+            with step:
+                if (epoch, step.batch) == crash:
+                    return
 
 
 def test_a_loop_over_range_is_told_that_it_would_run_too_many_epochs(tmp_path):
@@ -125,6 +153,7 @@ def test_a_loop_over_range_is_told_that_it_would_run_too_many_epochs(tmp_path):
     assert ["range(n) would run n more" in text for text in outcome(loop_over_range, tmp_path, None)[1]] == [True]
 
 
+@pytest.mark.filterwarnings("ignore:epochwise")
 def test_signals_are_given_back_when_the_epochs_are_over(tmp_path):
     before, loader = signal.getsignal(signal.SIGINT), prepare(range(2))
     loader.resume(tmp_path)
@@ -142,7 +171,7 @@ SOURCES = {
 def infer(folder, source="map", stop=None, *, keeps_results=True):
     """`stop` is a signal, and after how many cases each rank sends it to itself."""
     loader, ids, metric = prepare(DataLoader(SOURCES[source]()), uneven="free"), [], MAEMetric(reduction="none")
-    loader.resume(folder / "saves", every=2, parts={"ids": ids, "metric": metric} if keeps_results else {})
+    loader.resume(folder / "saves", every=2, parts={"metric": metric} | ({"ids": ids} if keeps_results else {}))
     metric.reset()
     for count, batch in enumerate(loader, 1):
         with open(folder / "log", "a") as file:
@@ -227,7 +256,7 @@ def train_with_more_state(folder, named):
                 teacher.load_state_dict(network.state_dict())
 
 
-@pytest.mark.parametrize("forgotten", [None, "optimizer", "scheduler", "teacher"])
+@pytest.mark.parametrize("forgotten", [None, "scheduler", "teacher"])
 def test_state_that_changes_and_is_in_no_part_is_named(tmp_path, forgotten):
     _, texts = outcome(train_with_more_state, tmp_path, {"optimizer", "scheduler", "teacher"} - {forgotten})
     assert [f"would lack {forgotten!r}, which" in text for text in texts] == [True] * bool(forgotten)
@@ -235,7 +264,7 @@ def test_state_that_changes_and_is_in_no_part_is_named(tmp_path, forgotten):
 
 def test_a_module_inside_a_dict_of_a_free_rank_stays_that_module(tmp_path):
     for _ in range(2):
-        head = nn.Linear(1, 1)
+        head = model()
         held = {"head": head, "seen": []}
         with prepare(range(3), uneven="free") as loader:
             loader.resume(tmp_path, every=1, parts={"held": held})
@@ -250,6 +279,7 @@ def go_through(folder, cases):
         return [batch["id"].item() for _ in loader.epochs(1) for batch in loader]
 
 
+@pytest.mark.filterwarnings("ignore:epochwise")
 def test_a_finished_job_is_told_of(tmp_path, caplog):
     assert (go_through(tmp_path, records(4)), "is finished" in caplog.text) == ([0, 1, 2, 3], False)
     assert (go_through(tmp_path, records(8)[4:]), "is finished" in caplog.text) == ([], True)

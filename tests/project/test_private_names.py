@@ -23,7 +23,7 @@ PINNED = {
     "ignite.metrics.precision": "_BasePrecisionRecall _weight",
     "monai.bundle.config_item": "_target_",
     "monai.bundle.config_parser": "_meta_",
-    "monai.data.dataset": "_cache _load_cache_item _transform",
+    "monai.data.dataset": "_cache _compute_data_idx _load_cache_item _replace_done _replace_mgr _start_pos _transform",
     "monai.data.grid_dataset": "_generate_patches",
     "monai.data.iterable_dataset": "_flattened",
     "monai.data.meta_obj": "_is_batch",

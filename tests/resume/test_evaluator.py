@@ -1,5 +1,6 @@
 """An evaluator whose ranks do not wait for each other is stopped in mid-epoch, and scores as one that was not."""
 
+import contextlib
 import os
 import signal
 from collections import Counter
@@ -12,10 +13,11 @@ from ignite.metrics.metric import sync_all_reduce
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import ClassificationSaver, MeanAbsoluteError, MetricsSaver, from_engine
+from monai.transforms import RandGaussianNoised
 
 from epochwise import PipelineHandler, ResumeHandler, Stream
-from support.ranks import rank, run_ranks, wait_for
-from support.toys import outcome
+from support.ranks import rank, run_ranks, wait_for, world
+from support.toys import Sample, echo, outcome, records, trainer_for
 
 CASES = [{"image": torch.tensor([each, 1.0]), "label": torch.tensor([each**2.0]), "id": each} for each in range(11)]
 SOURCES = {
@@ -120,6 +122,101 @@ def test_scores_and_files_cover_each_case_once(tmp_path, number, steps, ranks, t
     assert_as_undisturbed(run_ranks(ranks, evaluate, folder, **options), folder, **options)
     ran = times_run(folder)
     assert (sorted(ran), ran.total()) == (list(range(11)), 11 + twice)
+
+
+class Crash(Exception):
+    pass
+
+
+def score(folder, factor, crash_at=None, *, loads_on=Events.STARTED, names=("mae",)):
+    network = torch.nn.Linear(2, 1)
+    metrics = {name: MeanAbsoluteError(output_transform=from_engine(["pred", "label"])) for name in names}
+    handlers = [PipelineHandler(), ResumeHandler(folder, every=1)]
+    evaluator = SupervisedEvaluator(
+        "cpu", DataLoader(Dataset(CASES)), network, key_val_metric=metrics, val_handlers=handlers
+    )
+    state = {"weight": torch.tensor([[factor, 0.0]]), "bias": torch.zeros(1)}
+    evaluator.add_event_handler(loads_on, lambda: network.load_state_dict(state))
+
+    @evaluator.on(Events.ITERATION_STARTED)
+    def crash():
+        if evaluator.state.iteration == crash_at:
+            raise Crash
+
+    with contextlib.suppress(Crash):
+        evaluator.run()
+    return evaluator.state.metrics.get("mae")
+
+
+@pytest.mark.parametrize(
+    ("crash_at", "loads_on"), [(3, Events.STARTED), (3, Events.EPOCH_STARTED), (None, Events.STARTED)]
+)
+def test_other_weights_are_an_error(tmp_path, crash_at, loads_on):
+    score(tmp_path, 1.0, crash_at, loads_on=loads_on)
+    assert "Give the new weights another directory" in outcome(score, tmp_path, 2.0, loads_on=loads_on)[0]
+    assert score(tmp_path, 1.0, loads_on=loads_on) == pytest.approx(sum(each**2 - each for each in range(11)) / 11)
+
+
+def test_a_metric_that_has_not_seen_the_earlier_cases_is_an_error(tmp_path):
+    score(tmp_path, 1.0, 3)
+    assert "'new' has not seen" in outcome(score, tmp_path, 1.0, names=("mae", "new"))[0]
+
+
+def train_with_a_sum(folder, crash_at=None):
+    trainer = trainer_for(
+        DataLoader(Dataset(records(12), Sample()), batch_size=4 // world()),
+        PipelineHandler(),
+        ResumeHandler(folder, every=1),
+        epochs=2,
+    )
+    LabelSum(lambda output: (output["pred"], output["label"])).attach(trainer, "sum")
+    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: 1 / (trainer.state.iteration != crash_at))
+    trainer.run()
+    return trainer.state.metrics["sum"]
+
+
+def test_a_metric_with_its_own_compute_needs_all_its_ranks_in_mid_epoch_only(tmp_path):
+    total = sum(Sample()(each)["label"].item() for each in records(12))
+    for name, crash_at in (("between", 4), ("inside", 5)):
+        run_ranks(2, train_with_a_sum, tmp_path / name, crash_at, may_fail=True)
+    assert train_with_a_sum(tmp_path / "between") == pytest.approx(total)
+    assert "Finish this epoch on 2 ranks" in outcome(train_with_a_sum, tmp_path / "inside")[0]
+    assert run_ranks(2, train_with_a_sum, tmp_path / "inside") == pytest.approx([total] * 2)
+
+
+def noisy_evaluator(by_monai, passes):
+    data = DataLoader(Dataset(CASES[:2], RandGaussianNoised("image", prob=1.0)), batch_size=2)
+    evaluator = SupervisedEvaluator("cpu", data, torch.nn.Identity(), decollate=False) if by_monai else echo()
+    PipelineHandler(uneven="free", seed=0).attach(evaluator)
+    evaluator.add_event_handler(
+        Events.ITERATION_STARTED, lambda: passes.append(evaluator.state.batch["image"].sum().item())
+    )
+    return evaluator, data
+
+
+@pytest.mark.parametrize("epoch", ["plain", 0, 1, "the trainer's"])
+def test_an_evaluator_draws_anew_in_each_run_and_a_resume_repeats_that(tmp_path, epoch):
+    def train(folder, crash_at=None):
+        passes = []
+        evaluator, data = noisy_evaluator(epoch != "plain", passes)
+        trainer = echo(PipelineHandler(), ResumeHandler(folder, parts={"passes": passes}))
+
+        @trainer.on(Events.EPOCH_COMPLETED)
+        def validate():
+            for _ in range(2):
+                evaluator.run({"plain": data, "the trainer's": trainer.state.epoch}.get(epoch, epoch))
+                if len(passes) == crash_at:
+                    raise Crash
+
+        trainer.run(range(2), max_epochs=3)
+        return passes
+
+    expected = train(tmp_path / "whole")
+    assert len(set(expected)) == len(expected) == 6
+    for crash_at in (1, 3, 6):
+        with pytest.raises(Crash):
+            train(tmp_path, crash_at)
+    assert train(tmp_path) == expected
 
 
 def test_a_finished_evaluation_gives_its_scores_and_runs_no_case(tmp_path):

@@ -16,6 +16,7 @@ from monai.data import DataLoader, Dataset, MetaTensor
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils.serialization import config
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
 from support.processes import family_of, survivors
@@ -91,22 +92,26 @@ def save_shards(folder):
     network = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
     with prepare(DataLoader(range(4)), network=network) as loader:
         loader.resume(folder)
-        list(loader)
+        for step in loader.steps():
+            with step:
+                pass
+
+
+def load_shards(folder):
+    network = model().apply(lambda layer: getattr(layer, "reset_parameters", int)())
+    with prepare(DataLoader(range(4)), network=network) as loader:
+        loader.resume(folder)
+    return weights(network)
 
 
 def test_the_metadata_of_shards_can_run_no_code(tmp_path):
-    def restored():
-        network = model().apply(lambda layer: getattr(layer, "reset_parameters", int)())
-        with prepare(DataLoader(range(4)), network=network) as loader:
-            loader.resume(tmp_path)
-        return weights(network)
-
     run_ranks(2, save_shards, tmp_path)
-    assert torch.equal(restored(), weights(model()))
+    with config.patch({"load.mmap": True, "load.calculate_storage_offsets": True, "save.storage_alignment": 4096}):
+        assert torch.equal(load_shards(tmp_path), weights(model()))
     (metadata,) = tmp_path.glob("shards-*/.metadata")
     metadata.write_bytes(pickle.dumps(MakesAFolder(tmp_path / "made")))
     with pytest.raises(EpochwiseError, match="No checkpoint in"):
-        restored()
+        load_shards(tmp_path)
     assert not (tmp_path / "made").exists()
 
 
@@ -117,7 +122,10 @@ def load_patient(record):
     return record | {"image": image, "label": torch.full((1,), LABEL, dtype=torch.float64)}
 
 
-def clinic(folder, decollate=True, asks=False):
+WITH_RECORDS = ("MetricsSaver", "EpochOutputStore", "pixels", "state.kept")
+
+
+def clinic(folder, decollate=True, asks=False, left_out=WITH_RECORDS):
     def patients():
         listed = [{"id": index, "name": f"{NAME} {index}"} for index in range(7)]
         return DataLoader(Dataset(listed, load_patient), batch_size=2)
@@ -133,7 +141,8 @@ def clinic(folder, decollate=True, asks=False):
     saver = H.MetricsSaver(
         str(folder / "csv"), None, "*", batch_transform=lambda batch: [each["image"].meta for each in samples(batch)]
     )
-    resume = ResumeHandler(folder / "resume", every=1, parts={"saver": saver} if asks else {"state.kept": None})
+    left_out = dict.fromkeys(left_out)
+    resume = ResumeHandler(folder / "resume", every=1, parts=left_out | ({"saver": saver} if asks else {}))
     handlers = [PipelineHandler(max_skipped=1), H.ValidationHandler(1, evaluator), saver, resume]
     options = {"train_handlers": handlers, "decollate": decollate}
     trainer = SupervisedTrainer("cpu", 2, patients(), network, adam(network), torch.nn.MSELoss(), **options)
@@ -159,6 +168,14 @@ def test_no_checkpoint_holds_a_record_unless_it_is_asked_for(tmp_path, decollate
     evaluator.add_event_handler(Events.STARTED, lambda: found.update(content_in(tmp_path / "resume")))
     trainer.run()
     assert found | content_in(tmp_path / "resume") == ({"name"} if asks else set())
+
+
+@pytest.mark.parametrize("name", WITH_RECORDS)
+def test_what_would_lack_records_after_a_resume_is_an_error_until_it_is_left_out(tmp_path, name):
+    trainer, _ = clinic(tmp_path, left_out=set(WITH_RECORDS) - {name})
+    with pytest.raises(EpochwiseError, match=f"pass parts={{'{name}': None}}"):
+        trainer.run()
+    assert trainer.state.iteration <= 1
 
 
 def test_a_handler_after_an_interrupted_validation_gets_the_real_last_step(tmp_path):

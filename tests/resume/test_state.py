@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import enum
 import fractions
-import pathlib
 import threading
 
 import numpy as np
@@ -13,13 +11,12 @@ import torch
 from ignite import handlers as I
 from ignite.engine import Engine, Events
 from monai import handlers as H
-from monai.data import DataLoader, Dataset
+from monai.data import DataLoader, Dataset, SmartCacheDataset
 from monai.engines import SupervisedEvaluator
 from torch.optim import lr_scheduler
-from torch.utils.serialization import config
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
-from support.toys import Sample, model, outcome, records, trainer_for, weights
+from support.toys import Sample, model, outcome, plain, records, trainer_for, weights
 
 STEPS = 3  # in each epoch
 
@@ -240,8 +237,9 @@ def draw_in_a_job(folder, names, by_engine, crash_at=None):
     else:
         with prepare(range(4)) as numbers:
             numbers.resume(folder, every=1, parts=parts)
-            for number in numbers:
-                step(number)
+            for each in numbers.steps():
+                with each:
+                    step(each.batch)
     return drawn
 
 
@@ -362,35 +360,6 @@ def test_every_handler_of_ignite_and_monai_that_holds_training_state(tmp_path):
     assert_resumes(build_with_every_handler, tmp_path)
 
 
-class Colour(enum.Enum):
-    RED = 1
-
-
-Point = collections.namedtuple("Point", "x y")
-
-
-def test_state_comes_back_with_its_types(tmp_path):
-    def values():
-        return {
-            "keys": {Colour.RED: Colour.RED, (1, 2): None, 3: b"x"},
-            "kinds": [Point(1, 2), {1}, frozenset({2}), collections.deque([1], 3), pathlib.Path("a"), torch.float16],
-            "dicts": [collections.Counter("aab"), collections.OrderedDict(a=1), collections.defaultdict(list, a=[1])],
-            "numpy": [np.float32(0.5), np.int64(3), np.array(["a", "bc"]), np.arange(600).reshape(2, -1).T, np.ones(0)],
-        }
-
-    def go_through(state):
-        with prepare(range(2)) as numbers:
-            numbers.resume(tmp_path, parts={"state": state, "large": [np.random.rand(10**6)]})
-            list(numbers)
-
-    go_through(values())
-    inner = []
-    go_through(found := {"kinds": inner})
-    assert {key: repr(value) for key, value in found.items()} == {key: repr(value) for key, value in values().items()}
-    assert found["kinds"] is inner
-    assert (tmp_path / "resume.pt").stat().st_size < 8.1e6
-
-
 class Marked(torch.Tensor):
     pass
 
@@ -408,16 +377,6 @@ def test_a_tensor_that_could_not_be_read_back_is_an_error_and_replaces_no_checkp
     with pytest.raises(EpochwiseError, match=r"the state of 'held' does not: it holds a .*Marked"):
         start(when)
     assert start() == [15, 15]
-
-
-def test_the_scripts_settings_for_torchs_files_change_nothing(tmp_path):
-    def build(folder):
-        trainer = trainer_for(loader(), PipelineHandler(seed=0), ResumeHandler(folder, every=1), epochs=4)
-        return trainer, lambda: weights(trainer.network).tolist()
-
-    with config.patch({"save.compute_crc32": False, "load.mmap": True}), torch.serialization.safe_globals([dict]):
-        assert_resumes(build, tmp_path)
-        assert (config.save.compute_crc32, dict in torch.serialization.get_safe_globals()) == (False, True)
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -460,3 +419,112 @@ def test_only_a_handler_that_really_ran_an_engine_is_left_out(tmp_path):
         return ran
 
     assert [start(2), start(3), start(4)] == [["name", "validation"], ["name"], ["name"]]
+
+
+@pytest.mark.parametrize("kind", ["lazy", "channels last"])
+def test_an_open_window_of_a_fused_optimizer(tmp_path, kind):
+    def build(folder):
+        torch.manual_seed(0)
+        if kind == "lazy":
+            network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(3), torch.nn.LazyBatchNorm1d())
+            network[1].unused = torch.nn.LazyLinear(1)
+        else:
+            network = torch.nn.Conv3d(3, 2, 2).to(memory_format=torch.channels_last_3d)
+        optimizer = torch.optim.Adam(network.parameters(), 0.05, fused=kind != "lazy")
+
+        def step(engine, batch):
+            images = batch["image"].float().repeat(1, 4, 1).cumsum(1).sin().view(2, 3, 2, 2, 2)
+            network(images).cos().mean().backward()
+            if engine.state.iteration % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        trainer = Engine(step)
+        PipelineHandler(network=network, seed=0).attach(trainer)
+        ResumeHandler(folder, every=1, parts={"optimizer": optimizer, "network": network}).attach(trainer)
+        return trainer, lambda: next(network.parameters()).tolist()
+
+    assert_resumes(build, tmp_path, crashes=(4, 7, 8))
+
+
+def rotate(folder, by_engine, crash_at=None):
+    dataset, seen = SmartCacheDataset(records(11), Sample(), 0.5, cache_num=4, progress=False), []
+    data = DataLoader(dataset, batch_size=2)
+
+    def step(batch):
+        if len(seen) == crash_at:
+            raise Crash
+        seen.append(plain(batch))
+
+    try:
+        if by_engine:
+            engine = Engine(lambda engine, batch: step(batch))
+            for each in (H.SmartCacheHandler(dataset), *([PipelineHandler()] if folder else [])):
+                each.attach(engine)
+            if folder:
+                ResumeHandler(folder, every=1, parts={"seen": seen}).attach(engine)
+            engine.run(data, max_epochs=7)
+            return seen
+        dataset.start()
+        with prepare(data) as prepared:
+            prepared.resume(folder, every=1, parts={"seen": seen})
+            for _ in prepared.epochs(7):
+                for batch in prepared:
+                    step(batch)
+                dataset.update_cache()
+        return seen
+    finally:
+        dataset.shutdown()
+
+
+@pytest.mark.parametrize("by_engine", [False, True])
+def test_a_smart_cache_goes_on_with_the_records_that_it_held(tmp_path, by_engine):
+    for crash_at in (3, 4, 11):
+        with pytest.raises(Crash):
+            rotate(tmp_path, by_engine, crash_at)
+    assert rotate(tmp_path, by_engine) == rotate(None, by_engine=True)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_an_optimizer_that_replaces_another_is_an_error_until_it_is_left_out(tmp_path, kind):
+    def start(**parts):
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, every=1, parts=parts))
+
+        @trainer.on(Events.EPOCH_STARTED(once=2))
+        def replace():
+            trainer.optimizer = kind(trainer.network.parameters(), 0.01)
+
+        trainer.run()
+        return trainer.state.iteration
+
+    with pytest.raises(EpochwiseError, match=f"one of class {kind.__name__} has stepped.*'other optimizers': None"):
+        start()
+    assert torch.load(tmp_path / "resume.pt")["parts"]["optimizer"]["state"][0]["step"] == STEPS
+    assert start(**{"other optimizers": None}) == 3 * STEPS
+
+
+@pytest.mark.parametrize(("momentum", "is_refused"), [(0, False), (0.9, True)])
+def test_an_optimizer_that_is_in_no_part_is_an_error_if_it_has_a_state(tmp_path, momentum, is_refused):
+    def train():
+        network = model()
+        optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum)
+        with prepare(loader(), network=network) as prepared:
+            prepared.resume(tmp_path)
+            for batch in prepared:
+                network(batch["image"]).sum().backward()
+                optimizer.step()
+        return "done"
+
+    assert ("add it to parts=" in outcome(train)[0]) == is_refused
+
+
+def test_a_metric_that_cannot_be_saved_is_an_error_until_it_is_left_out(tmp_path):
+    def start(**parts):
+        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, parts=parts))
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: trainer.state.metrics.update(table=Tally(), dice=0.5))
+        trainer.run()
+
+    with pytest.raises(EpochwiseError, match=r"state.metrics.table cannot be saved: it holds a .*Tally"):
+        start()
+    start(**{"state.metrics.table": None})
+    assert torch.load(tmp_path / "resume.pt")["parts"]["scores"]["metrics"] == {"dice": 0.5}

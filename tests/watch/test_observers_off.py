@@ -20,17 +20,19 @@ def data():
 
 
 def loop(folder, batches):
-    """It forgets its optimizer, and draws from a global generator, so that observers have something to say."""
+    """It forgets its scheduler, and draws from a global generator, so that observers have something to say."""
     network = wrapped(nn.Sequential(nn.Dropout(0.3), model(norm=True)))
     optimizer = adam(network)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     for stop_after in (6, None):
         with prepare(data(), network=network, invariant=True, cache=True) as loader:
-            loader.resume(folder, every=2)
+            loader.resume(folder, every=2, parts={"optimizer": optimizer})
             for batch in itertools.islice((each for _ in loader.epochs(3) for each in loader), stop_after):
                 batches.append((plain(batch), batch["image"].sum().item()))
                 optimizer.zero_grad()
                 (network(batch["image"]).square().mean() * torch.rand(())).backward()
                 optimizer.step()
+                scheduler.step()
     return weights(network)
 
 

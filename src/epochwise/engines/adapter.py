@@ -272,7 +272,7 @@ class Adapter:
         self._stops = 0
         self._announced = False
         run = feed.begin_run(state.dataloader, role, engine.logger)
-        feed.start_at(state.iteration)
+        feed.start_at(state.epoch, state.iteration)
         if not shows_loss(engine):
             self._require_no_loss()
         self.counters.begin_run()

@@ -7,12 +7,13 @@ import torch
 from ignite.engine import Engine
 from ignite.handlers import EpochOutputStore
 from ignite.metrics import Metric
+from monai.data import SmartCacheDataset
 from monai.engines import Workflow
 from monai.handlers import ClassificationSaver, MetricsSaver
 from torch.utils.data import DataLoader, Dataset
 
 from epochwise.engines.internals import all_handlers, own_step
-from epochwise.engines.parts import SCHEDULERS, Outputs, Scores, Setter, part_of, wrapped_scheduler
+from epochwise.engines.parts import SCHEDULERS, Outputs, Runs, Scores, Setter, part_of, wrapped_scheduler
 from epochwise.engines.values import Values
 from epochwise.saving.generators import Drawing, is_generator
 from epochwise.saving.parts import Part
@@ -68,12 +69,16 @@ class _Inventory:
         self._add(thing, name, part)
 
     def _search(self, engine: Engine, prefix: str) -> None:
+        for scores in [each for each in self.parts.values() if isinstance(each, Scores) and each.thing is engine]:
+            scores.prefix, scores.left_out = prefix, self.left_out
         self.parts.setdefault(f"{prefix}values", Values(engine, prefix, self.left_out, self._seen))
         held = {name: each for name, each in (vars(engine.state) | vars(engine)).items() if name not in _WITHOUT_STATE}
         step = own_step(engine)
         # A step that is a method of the engine can draw from all that the engine's public attributes hold.
         public = [each for name, each in vars(engine).items() if name[0] != "_" and name != "state"]
         roots = [*held.values(), *(public if step is None else [step])]
+        if prefix and (feed := getattr(vars(engine).get("_epochwise"), "feed", None)) is not None:
+            self.parts[f"{prefix}runs"] = Runs(feed)
         for each in filter(is_generator, _within(roots)):
             kind = "torch.Generator" if isinstance(each, torch.Generator) else type(each).__name__
             self.generators[self._numbered("named generator" if id(each) in self._given else prefix + kind)] = each
@@ -84,7 +89,8 @@ class _Inventory:
                 if not isinstance(thing, Engine):
                     self._add(thing, prefix + name, part_of(thing))
         for thing in _within([*(roots if isinstance(engine, Workflow) else ()), *all_handlers(engine)]):
-            if not isinstance(thing, Metric | DataLoader | Dataset) and id(thing) not in self._seen:
+            is_part = isinstance(thing, SmartCacheDataset) or not isinstance(thing, Metric | DataLoader | Dataset)
+            if is_part and id(thing) not in self._seen:
                 self._add(thing, None, part_of(thing), prefix)
 
     def _add(self, thing: object, name: str | None, part: Part | None, prefix: str = "") -> None:

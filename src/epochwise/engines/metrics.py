@@ -85,9 +85,24 @@ class EpochMetrics:
         pooled = {name: pool.pooled([part[name] for part in parts]) for name, pool in self._pools.items() if parts}
         return {"pooled": pooled, "others": [others for _, others in everyone]}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Restore the metrics. Rank 0 takes all pooled state, and each rank its own state of the other metrics."""
-        rank = self._control.rank
+    def unseen_in(self, saved: dict[str, Any]) -> list[str]:
+        """The metrics that have no state in a checkpoint from mid-epoch."""
+        are_alike = len(saved["others"][0]) == len(self._others)
+        return [*(name for name in self._pools if name not in saved["pooled"]), *(() if are_alike else self._unknown)]
+
+    def load_state_dict(self, saved: dict[str, Any], *, has_seen: bool) -> None:
+        """Restore the metrics. Rank 0 takes all pooled state, and each rank its own state of the other metrics.
+
+        `has_seen` says that they were saved in mid-epoch, with some of its records.
+        """
+        rank, before = self._control.rank, len(saved["others"])
+        if has_seen and self._unknown and before > self._control.ranks:
+            name, metric = next(iter(self._unknown.items()))
+            raise EpochwiseError(
+                f"A metric must cover the whole epoch, but {name!r} ({type(metric).__name__}) was saved in parts for "
+                f"{before} ranks, which only its own compute() can join, and this job has {self._control.ranks}. "
+                f"Finish this epoch on {before} ranks, or without that metric."
+            )
         for name, pool in self._pools.items():
             if rank == 0 and name in saved["pooled"]:
                 pool.take(saved["pooled"][name])

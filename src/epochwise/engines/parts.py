@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from ignite.engine import Engine
@@ -11,10 +12,12 @@ from ignite.handlers.param_scheduler import BaseParamScheduler, ParamGroupSchedu
 from monai.handlers import ParamSchedulerHandler
 
 from epochwise.engines.values import holds_numbers_only
-from epochwise.formats.plain import KEPT, Devices, drop, from_plain, refuse, to_plain
+from epochwise.feed.feed import DataFeed
+from epochwise.formats.plain import KEPT, Devices, Unloadable, from_plain, refuse, to_plain
+from epochwise.order.position import Position
 from epochwise.saving import state
 from epochwise.saving.parts import TORCH_SCHEDULERS, Part, Schedule
-from epochwise.utils.messages import Once
+from epochwise.utils.messages import EpochwiseError, Once
 
 SCHEDULERS = (*TORCH_SCHEDULERS, BaseParamScheduler)
 
@@ -22,18 +25,45 @@ SCHEDULERS = (*TORCH_SCHEDULERS, BaseParamScheduler)
 class Scores(Part[Engine]):
     """An engine's best score and latest metrics."""
 
+    prefix = ""  # how the names of this engine's parts begin
+    left_out: Collection[str] = ()
+
     @property
     def is_optional(self) -> bool:
         return getattr(self.thing.state, "key_metric_name", None) is None
 
     def save(self) -> object:
         held = vars(self.thing.state)
-        return to_plain(
-            {name: held[name] for name in ("best_metric", "best_metric_epoch", "metrics") if name in held}, drop
-        )
+        metrics = {}
+        for key, value in held["metrics"].items():
+            if (name := f"{self.prefix}state.metrics.{key}") not in self.left_out:
+                try:
+                    metrics[key] = to_plain(value)
+                except Unloadable as error:
+                    raise EpochwiseError(
+                        f"A checkpoint must hold each metric, but {name} cannot be saved: {error}. Let it be a "
+                        f"number or an array. To leave it out, pass parts={{{name!r}: None}} to ResumeHandler."
+                    ) from None
+        best = {name: held[name] for name in ("best_metric", "best_metric_epoch") if name in held}
+        return to_plain(best | {"metrics": metrics})
 
     def load(self, saved: object, devices: Devices) -> None:
         vars(self.thing.state).update(from_plain(saved, None, devices))
+
+
+class Runs(Part[DataFeed]):
+    """How often an evaluator has gone through its data, which decides what its random transforms draw next."""
+
+    @property
+    def is_optional(self) -> bool:
+        return True
+
+    def save(self) -> object:
+        position = self.thing.position
+        return {"run": position.run, "epoch": position.epoch, "seed": position.seed}
+
+    def load(self, saved: object, devices: Devices) -> None:
+        self.thing.progress.position = Position(**from_plain(saved))
 
 
 class Saver(Part[Checkpoint]):
@@ -112,7 +142,7 @@ class Outputs(Part[EpochOutputStore]):
 
     def save(self) -> object:
         may_be_saved = self._is_asked_for or holds_numbers_only(self.thing.data)
-        return {"data": to_plain(self.thing.data, drop) if may_be_saved else None}
+        return {"data": to_plain(self.thing.data) if may_be_saved else None}
 
     def load(self, saved: object, devices: Devices) -> None:
         data = from_plain(saved, None, devices)["data"]

@@ -6,7 +6,7 @@ those of EPOCH_STARTED. What they change of the saved state is undone, and then 
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 from ignite.engine import Engine, Events
 from ignite.handlers import EarlyStopping, EpochOutputStore
@@ -28,14 +28,18 @@ from epochwise.engines.metrics import EpochMetrics
 from epochwise.engines.starts import Starts, name_of
 from epochwise.engines.values import Values, holds_numbers_only
 from epochwise.feed.feed import DataFeed
-from epochwise.formats.plain import drop, has_state, to_plain
+from epochwise.formats.plain import has_state
 from epochwise.formats.resume import Job, Place
 from epochwise.order.steps import Step, StopRequest
 from epochwise.saving.checkpointer import Checkpointer
+from epochwise.saving.optimizers import Optimizer
+from epochwise.saving.parts import Network
 from epochwise.saving.policy import FirstStepIsNext, Policy
 from epochwise.saving.preemption import signal_in
+from epochwise.saving.weights import checksums_of, require_same_weights
 from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, warn
+from epochwise.utils.walk import leaves_of
 
 
 class Host(Protocol):
@@ -80,6 +84,13 @@ class EngineSaver:
             )
         parts = self._checkpointer.state.parts
         self._values = [part for part in parts.values() if isinstance(part, Values)]
+        # An inference's networks are the script's own. They are compared with those of the checkpoint, and not saved.
+        is_fixed = self._infers and not any(isinstance(part, Optimizer) for part in parts.values())
+        fixed = [name for name, part in parts.items() if is_fixed and isinstance(part, Network)]
+        self._fixed = {name: parts[name].thing for name in fixed}
+        self._checkpointer.state.left_out += map(parts.pop, fixed)
+        self._networks = [*self._fixed.values(), *(run.role.networks if is_fixed else ())]
+        self._weights: set[int] = set()
         self._starts = Starts(engine, parts)
         self._unfired: tuple[str, int] | None = None
         self._has_stepped = False  # since the run began, or since the end of the last epoch was saved
@@ -107,6 +118,7 @@ class EngineSaver:
 
     def epoch_entered(self) -> bool:
         """Called after the metrics have been reset. Returns whether it has given them all that they had seen."""
+        self._take_weights()
         if (loaded := self._checkpointer.loaded) is None:
             self._policy.begin_epoch(self._place)
             return False
@@ -125,7 +137,7 @@ class EngineSaver:
             self._own_place if self._apart else lambda: self._place() | {"is_fetched": True},
             steps=self._engine.state.iteration if self._has_stepped else None,
             cases=step.records,
-            is_last=is_last,
+            is_last=is_last and not self._infers,
             signal=0 if self._run.in_lockstep else self._policy.signals.heard(),
         )
         self._has_stepped = True
@@ -164,6 +176,14 @@ class EngineSaver:
     def close(self, *, failed: bool) -> None:
         self._policy.close(failed=failed)
 
+    def _take_weights(self) -> None:
+        """Call it after the handlers that may load the weights."""
+        self._weights = checksums_of(dict.fromkeys(self._networks))
+        if (loaded := self._checkpointer.loaded) is not None:
+            held = leaves_of([loaded["parts"].get(name) for name in self._fixed])
+            saved = loaded["place"].get("weights") or checksums_of(held)
+            require_same_weights(self._weights, saved, self._checkpointer.folder.path)
+
     def _place(self) -> Place:
         """Where all ranks stand. This is a collective."""
         metrics = self._host.epoch_metrics()
@@ -181,9 +201,11 @@ class EngineSaver:
                 incomplete.append(name)
                 del saved["pooled"][name]
         return Place(
+            weights=sorted(self._weights),
+            sources=self._host.feed.sources(self._run.control),
             trainer=self._host.exact_state(),
             starts=self._run.control.exchange(self._starts.notes),
-            metrics=cast(dict[str, Any], to_plain(saved, drop)),
+            metrics=saved,
             incomplete_metrics=incomplete,
         )
 
@@ -193,7 +215,7 @@ class EngineSaver:
             trainer=self._host.exact_state(),
             is_fetched=True,
             starts=[self._starts.notes],
-            own_metrics=cast(dict[str, Any], to_plain(metrics.own_state(), drop)),
+            own_metrics=metrics.own_state(),
             metric_names=sorted(metrics.owners),
         )
 
@@ -207,7 +229,7 @@ class EngineSaver:
         self._unfired = place.get("unfired")
         if everyone := place.get("starts"):
             self._starts.notes = (everyone[self._run.control.rank :] or everyone)[0]
-        self._restore_position(place["trainer"])
+        self._restore_position(place)
         checkpointer.restore()
         engine.logger.info(f"epochwise: resuming from {checkpointer.folder.path} at iteration {engine.state.iteration}")
         stoppers = [each.thing for each in checkpointer.state.parts.values() if isinstance(each.thing, EarlyStopping)]
@@ -218,16 +240,18 @@ class EngineSaver:
         self._starts.fire_again(Events.STARTED, fire)
         # A handler may have loaded a checkpoint of its own.
         if self._host.feed.position is not position or (engine.state.epoch, engine.state.iteration) != counters:
-            self._restore_position(place["trainer"])
+            self._restore_position(place)
         checkpointer.undo_changes()
         if has_stopped:
             engine.terminate()
         if self._host.feed.position.epoch_done:
+            if self._host.is_done():
+                self._take_weights()
             self._restore_metrics(place)
             checkpointer.loaded = None
 
-    def _restore_position(self, saved: Mapping[str, object]) -> None:
-        state = self._engine.state
+    def _restore_position(self, place: Place) -> None:
+        state, saved = self._engine.state, place["trainer"]
         # Keep this job's limits, because it may ask for more epochs than the one that saved.
         limits = {"max_epochs": state.max_epochs, "max_iters": state.max_iters}
         own_parts = {name: each for name, each in vars(state).items() if name in saved and has_state(each)}
@@ -237,6 +261,7 @@ class EngineSaver:
             gained | {name: None if name in limits else saved[name] for name in saved} | own_parts
         )
         vars(state).update(limits)
+        self._host.feed.restore_source(place.get("sources", []), self._run.control)
 
     def _restore_metrics(self, place: Place) -> bool:
         if "own_metrics" in place:
@@ -244,7 +269,14 @@ class EngineSaver:
             return True
         if "metrics" not in place:
             return False
-        self._host.epoch_metrics().load_state_dict(place["metrics"])
+        position = self._host.feed.position
+        metrics, has_seen = self._host.epoch_metrics(), position.steps > 0 and not position.epoch_done
+        if has_seen and self._infers and (unseen := metrics.unseen_in(place["metrics"])):
+            raise EpochwiseError(
+                f"A metric must cover all cases, but {unseen[0]!r} has not seen those that are done according to "
+                f"{self._checkpointer.folder.path}. Build the job as it was, or give another directory."
+            )
+        metrics.load_state_dict(place["metrics"], has_seen=has_seen)
         if (incomplete := place.get("incomplete_metrics", [])) and self._run.control.rank == 0:
             warn(
                 f"A checkpoint holds no record's content, so for this one epoch {', '.join(map(repr, incomplete))} "
@@ -264,10 +296,11 @@ class EngineSaver:
         return True
 
     def _check_collectors(self) -> None:
-        """An inference's scores and files must cover all cases, so it keeps its progress only if they are saved too."""
-        if not self._infers or not self._policy.saves_in_epoch:
+        """Scores and files must cover all of an epoch's cases. An inference can start again instead of saving them."""
+        if not self._policy.saves_in_epoch:
             return
-        if not (withheld := sorted({name for name, owner in self._collectors if _collects_records(owner)})):
+        names = {name for name, owner in self._collectors if _collects_records(owner)}
+        if not (withheld := sorted(names if self._infers else names - self._checkpointer.state.unwanted)):
             return
         self._policy.saves_in_epoch = False
         rule = (
@@ -275,6 +308,10 @@ class EngineSaver:
             "names or images of all cases"
         )
         remedy = f"To have them saved, pass parts={{{withheld[0]!r}: that_object}} to ResumeHandler."
+        if not self._infers:
+            raise EpochwiseError(
+                f"{rule}. {remedy} To let it lack those from before a resume, pass parts={{{withheld[0]!r}: None}}."
+            )
         if self._every is not None and self._apart:
             raise EpochwiseError(f"{rule}, so every={self._every} cannot keep each rank's progress. {remedy}")
         if self._run.control.rank == 0:

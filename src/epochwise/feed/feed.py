@@ -16,7 +16,7 @@ from epochwise.feed.options import Options, Request, resolve
 from epochwise.feed.run import Role, Run, ranks_of
 from epochwise.formats.position import write_position
 from epochwise.loading.pool import close_all_pools
-from epochwise.order.position import OwnProgress, PassPosition, Position
+from epochwise.order.position import Facts, OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.roll_call import roll_call
 from epochwise.utils.distributed import gloo_groups, has_group, is_broken, users_groups
@@ -85,10 +85,11 @@ class DataFeed:
         self.fetcher.use(data)
         return self._run
 
-    def start_at(self, iteration: int) -> None:
-        """Set the position for a run that starts at `iteration`.
+    def start_at(self, epoch: int, iteration: int) -> None:
+        """Set the position for a run that starts after `epoch` and `iteration`.
 
-        At iteration 0 the position is reset. A trainer that has run before then gets a new order of records.
+        At iteration 0 the position is reset. An engine that comes back to an epoch's number then gets a new order of
+        records and new draws. An evaluator that is told its trainer's epoch needs none, as that number seeds it.
         """
         position = self.position
         is_open = self.fetcher.state is PassState.OPEN
@@ -96,7 +97,8 @@ class DataFeed:
             return
         position.current.done |= not is_open
         if iteration == 0:
-            run = position.run + (self.run.role.trains and position.epoch > 0)
+            has_run = position.epoch > 0 or (position.seed is not None and not self.run.role.trains)
+            run = position.run + (has_run and epoch < position.epoch)
             self.progress.position = Position(run=run, current=position.current if is_open else PassPosition())
             self.progress.is_restored = False
             self.fetcher.saved_source = {}
@@ -169,6 +171,14 @@ class DataFeed:
         self.progress.position = position
         self.progress.is_restored = True
         self.epoch_length = position.epoch_length or self.epoch_length
+
+    def sources(self, control: ControlGroup) -> list[Facts]:
+        """What each presharded rank's data is like, which a position says of one rank only. This is a collective."""
+        return control.exchange(self.position.current.source) if self.options.presharded else []
+
+    def restore_source(self, sources: list[Facts], control: ControlGroup) -> None:
+        if len(sources) == control.ranks:
+            self.position.current.source = self.fetcher.saved_source = sources[control.rank]
 
     def fail(self, error: BaseException) -> BaseException | None:
         """Stop the other ranks.

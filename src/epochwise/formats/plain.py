@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeGuard, cast
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from torch.utils.serialization import config
 
 from epochwise.utils.tensors import is_sharded, plain
 from epochwise.utils.walk import defines
@@ -34,6 +35,11 @@ KEPT = {_TAG: "kept"}  # stands for an object that the new job has built for its
 class Unloadable(TypeError):
     """A value that no checkpoint can hold."""
 
+    place = ""  # the keys that lead to it
+
+    def __str__(self) -> str:
+        return super().__str__() + (f" at {self.place}" if self.place else "")
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
@@ -45,13 +51,20 @@ def has_state(thing: object) -> TypeGuard[Stateful]:
     return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def default_file_settings() -> contextlib.AbstractContextManager[object]:
+    """Set aside what the script has chosen for its own files, where that would keep ours from being read."""
+    settings = {"save.compute_crc32": True, "load.mmap": False, "load.calculate_storage_offsets": False}
+    return getattr(config, "patch")(settings)  # noqa: B009
+
+
 def refuse(value: object) -> object:
     """Raise, unless torch itself can load the value, as it can a dtype."""
     file = io.BytesIO()
     try:
-        torch.save(value, file)
-        file.seek(0)
-        torch.load(file, weights_only=True, mmap=False)
+        with default_file_settings():
+            torch.save(value, file)
+            file.seek(0)
+            torch.load(file, weights_only=True)
     except Exception:
         raise Unloadable(f"it holds a {'.'.join(_name_of(type(value)))}") from None
     return value
@@ -62,14 +75,20 @@ def drop(value: object) -> None:
 
 
 def to_plain(value: object, unknown: Convert = refuse, *, with_devices: bool = True) -> object:
-    """Convert a value to plain types, without copying tensors. `unknown` is called for values of any other type."""
-    if type(value) in _BASIC or (type(value) is dict and _TAG in value):  # A tagged value is plain already.
+    """Convert a value to plain types. It copies no tensor but a view. `unknown` gets the values of any other type."""
+    if _is_basic(value) or (type(value) is dict and _TAG in value):  # A tagged value is plain already.
         return value
+    if type(value) is bytes:
+        return _tagged("bytes", value.hex())
+    if type(value) is int:
+        return _tagged("int", hex(value))
     inner = functools.partial(to_plain, unknown=unknown, with_devices=with_devices)
     if isinstance(value, torch.Tensor):
         return _plain_tensor(value, with_devices)
     if isinstance(value, enum.Enum):
         return _tagged("enum", inner(value.value), kind=_name_of(type(value)))
+    if _has_attributes(value):
+        return unknown(value)
     if isinstance(value, np.ndarray | np.generic):
         return _plain_array(value, inner)
     if isinstance(value, pathlib.PurePath):
@@ -79,7 +98,7 @@ def to_plain(value: object, unknown: Convert = refuse, *, with_devices: bool = T
     if isinstance(value, Mapping):
         return _plain_mapping(value, inner)
     if isinstance(value, list | tuple | deque | set | frozenset):
-        return _plain_collection(value, inner)
+        return _plain_collection(value, inner) if _can_be_rebuilt(value) else unknown(value)
     if is_late_number(value):
         return _tagged("step loss", float(cast(float, value)))
     # An object with a state may be nested in another's, as a scheduler is in a warm-up. Engines are left out.
@@ -98,6 +117,45 @@ def on_device(tensor: torch.Tensor, kind: str, *, has_meta: bool = False) -> obj
     return _tagged("tensor", tensor, device=kind, has_meta=has_meta)
 
 
+def _is_basic(value: object) -> bool:
+    """torch's safe loader reads neither empty bytes nor a number of more than 255 bytes."""
+    if type(value) is int:
+        return value.bit_length() < 2000
+    return type(value) in _BASIC and not (type(value) is bytes and not value)
+
+
+def _has_attributes(value: object) -> bool:
+    """Whether an array or a container holds more than its items, as a masked array does."""
+    if not isinstance(value, np.ndarray | dict | list | tuple | deque | set | frozenset) or isinstance(
+        value, np.memmap
+    ):
+        return False
+    # A dict may show its items as attributes too, and a module's `state_dict` has versions that loading can do without.
+    items = value if isinstance(value, dict) else ()
+    return any(name not in items and name != "_metadata" for name in getattr(value, "__dict__", ()))
+
+
+def _rebuilt(kind: Any, items: list[object]) -> Any:
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def _can_be_rebuilt(value: Collection[object]) -> bool:
+    if type(value) in (list, tuple, set, frozenset, deque):
+        return True
+    try:
+        return [*map(id, _rebuilt(type(value), list(value)))] == [*map(id, value)] or isinstance(value, torch.Size)
+    except Exception:
+        return False
+
+
+def _each_under(key: object, value: object, inner: Convert) -> object:
+    try:
+        return inner(value)
+    except Unloadable as error:
+        error.place = f"[{key!r}]{error.place}"
+        raise
+
+
 def _tagged(tag: str, value: object, **details: object) -> dict[str, object]:
     return {_TAG: tag, "value": value, **details}
 
@@ -114,6 +172,8 @@ def _plain_tensor(tensor: torch.Tensor, with_devices: bool) -> object:
         return bare
     if type(bare) is not torch.Tensor:
         refuse(bare)
+    elif bare.layout == torch.strided and not bare.is_nested and bare.untyped_storage().nbytes() > bare.nbytes:
+        bare = bare.clone()  # torch would write all the memory that it is a view of, which may be a record's image.
     if with_devices and (has_meta or bare.device.type != "cpu"):
         return on_device(bare, bare.device.type, has_meta=has_meta)
     return bare
@@ -121,6 +181,8 @@ def _plain_tensor(tensor: torch.Tensor, with_devices: bool) -> object:
 
 def _plain_array(value: np.ndarray | np.generic, inner: Convert) -> object:
     array, is_scalar = np.asarray(value), isinstance(value, np.generic)
+    if array.dtype.names and (array.dtype.hasobject or np.dtype(array.dtype.descr) != array.dtype):
+        raise Unloadable("it holds a structured array with objects or padding")
     if array.dtype.hasobject:
         return _tagged("objects", inner(array.ravel().tolist()), shape=array.shape)
     dtype = array.dtype.descr if array.dtype.names else array.dtype.str
@@ -131,16 +193,16 @@ def _plain_array(value: np.ndarray | np.generic, inner: Convert) -> object:
 
 
 def _plain_mapping(value: Mapping[object, object], inner: Convert) -> object:
-    if type(value) is dict and all(type(key) in _BASIC for key in value):
-        return {key: inner(each) for key, each in value.items()}
+    if type(value) is dict and all(map(_is_basic, value)):
+        return {key: _each_under(key, each, inner) for key, each in value.items()}
     factory = getattr(value.default_factory, "__name__", None) if isinstance(value, defaultdict) else None
     # The values are in a dict, so that sharded tensors among them are found.
-    values = dict(enumerate(map(inner, value.values())))
+    values = {at: _each_under(key, each, inner) for at, (key, each) in enumerate(value.items())}
     return _tagged("mapping", values, keys=list(map(inner, value)), kind=_name_of(type(value)), factory=factory)
 
 
 def _plain_collection(value: Collection[object], inner: Convert) -> object:
-    items = [each if type(each) in _BASIC else inner(each) for each in value]
+    items = [each if _is_basic(each) else _each_under(at, each, inner) for at, each in enumerate(value)]
     if type(value) in (list, tuple):
         return items if type(value) is list else tuple(items)
     if isinstance(value, deque):
@@ -196,9 +258,16 @@ class _PlainReader:
                 return deque(self._items(value, current), saved["maxlen"])
             case "list" | "tuple" | "set" | "frozenset":
                 base = next(each for each in (list, tuple, set, frozenset) if each.__name__ == saved[_TAG])
-                kind, items = self._class_named(saved["kind"], base), self._items(value, current)
-                return kind(*items) if hasattr(kind, "_fields") else kind(items)
-            case "scheduler" if has_state(current):
+                return _rebuilt(self._class_named(saved["kind"], base), self._items(value, current))
+            case "bytes":
+                return bytes.fromhex(value)
+            case "int":
+                return int(value, 16)
+            case "scheduler":
+                if not has_state(current):
+                    raise LookupError(
+                        "It holds an object with a state_dict, which this job must build before it loads."
+                    )
                 current.load_state_dict(self.read(value, current.state_dict()))
         return current
 

@@ -29,8 +29,10 @@ class StartNote(TypedDict):
 
 
 class Place(TypedDict, total=False):
-    """Where the job stands. A plain loop has the first two keys, and an engine has the others."""
+    """Where the job stands. A plain loop has the first four keys, and an engine all but the third and fourth."""
 
+    weights: list[int]  # a checksum of each tensor that an inference has run with
+    sources: list[dict[str, object]]  # for each presharded rank, what its data must still be like
     position: dict[str, Any]
     seen: list[tuple[int, Sequence[int]]] | None  # the steps that this rank has run, for `gather`
     trainer: Mapping[str, Any]  # the engine's `state_dict`

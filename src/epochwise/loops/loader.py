@@ -22,6 +22,7 @@ from epochwise.loops.gather import gather
 from epochwise.loops.resume import LoopSaver, MetricRows
 from epochwise.loops.steps import FetchedStep, Loop
 from epochwise.order.position import KEY
+from epochwise.saving.parts import entries_of
 from epochwise.saving.policy import checked_arguments
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
@@ -223,9 +224,14 @@ class PreparedLoader:
         if self._epochs.resumer is not None or self._running_loop() is not None:
             raise ValueError(f"Call resume once, before the loop, but {self._name} has had it or is inside a step.")
         parts = {name: each for name, each in parts.items() if each is not self}
-        resumer = LoopSaver(self._feed, self._role(), folder, every, parts)
-        if (position := resumer.open()) is not None:
-            self._epochs.restore(position)
+        held = [
+            x
+            for each in parts.values()
+            for x in (entries_of(each).values() if isinstance(each, dict | list) else [each])
+        ]
+        others = {each._name for each in held if isinstance(each, PreparedLoader)}
+        resumer = LoopSaver(self._feed, self._role(), folder, every, parts, others)
+        resumer.open(self._epochs.restore)
         self._epochs.resumer = resumer
 
     def gather(self, values: Any) -> Any:

@@ -230,7 +230,7 @@ class Lockstep:
     def _step(self, batch: Batch, statuses: list[_Status], last: bool, empty_after: int) -> Step:
         counts = tuple(each.samples for each in statuses)
         if len(counts) > 1 and any(counts):
-            self._keep_a_batch(batch, statuses, is_last=last)
+            self._keep_a_batch(batch, statuses)
         own, failed = counts[self.control.rank], any(each.failures for each in statuses)
         failures = self.control.exchange(batch.failures) if failed else []
         return Step(
@@ -253,14 +253,14 @@ class Lockstep:
             empty_after=empty_after,
         )
 
-    def _keep_a_batch(self, batch: Batch, statuses: list[_Status], *, is_last: bool) -> None:
+    def _keep_a_batch(self, batch: Batch, statuses: list[_Status]) -> None:
         if batch.loaded:
             self._held = [shallow_copy(batch.data)]
         holders = [rank for rank, each in enumerate(statuses) if each.state == _State.LOADED]
         if self._lacking.difference(holders):
             borrowed = self.control.broadcast(batch.data, holders[0])
             self._held = self._held or [borrowed]
-        elif is_last and self.dealt and len(holders) < len(statuses):
+        elif len(holders) < len(statuses):
             # A job that resumes at this step has to borrow. Do the same, so that both draw for as many samples.
             is_offered = self.control.rank == holders[0] and can_be_sent(batch.data)
             borrowed = self.control.broadcast(batch.data if is_offered else None, holders[0])

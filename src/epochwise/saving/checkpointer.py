@@ -130,7 +130,9 @@ class Checkpointer:
     @property
     def devices(self) -> Devices:
         """This rank's devices, by type."""
-        of_parts = {each.device.type: each.device for each in reversed(self.state.tensors().values())}
+        parts = [*self.state.parts.values(), *self.state.left_out]
+        tensors = [each for part in parts for each in part.tensors().values()]
+        of_parts = {each.device.type: each.device for each in reversed(tensors)}
         return of_parts | self.control.devices
 
     def _read(self, job: Job) -> None:
@@ -198,6 +200,6 @@ def _plain(place: Place) -> Place:
         return cast(Place, to_plain(place))
     except Unloadable as error:
         raise EpochwiseError(
-            f"A checkpoint must load with weights_only=True, but this job's own state does not: {error}. Let it hold "
-            "tensors, arrays, numbers, strings, lists and dicts only."
+            f"A checkpoint must load with weights_only=True, but the engine's or a metric's state does not: {error}. "
+            "Let it hold tensors, arrays, numbers, strings, lists and dicts only."
         ) from None

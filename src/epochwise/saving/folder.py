@@ -13,10 +13,12 @@ from typing import Any, cast
 import torch
 
 from epochwise.cache.store.locks import LockFile
+from epochwise.formats.plain import default_file_settings
 from epochwise.formats.resume import Job, RankFile, ResumeFile
 from epochwise.formats.upgrade import classes_to_allow, upgrade
 from epochwise.ranks.control import wait_until
 from epochwise.utils.messages import EpochwiseError, summary, warn
+from epochwise.utils.walk import map_leaves
 
 _PATIENCE = 2.0  # A job that has just been killed may take a moment to die.
 # The offset of the locked byte. It lies past the file's text, because Windows lets nobody read a locked byte.
@@ -110,12 +112,11 @@ class Folder:
 
 def _write_beside(path: Path, content: Mapping[str, object]) -> Path:
     """Write a file for the caller to rename to `path`."""
-    unfinished, had_checksums = path.with_suffix(".part"), torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)  # The script may have turned them off for its own files.
+    unfinished = path.with_suffix(".part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(unfinished, "wb") as file:
-            torch.save(content, file)
+        with open(unfinished, "wb") as file, default_file_settings():
+            torch.save(_with_one_dtype_a_storage(content), file)
             file.flush()
             os.fsync(file.fileno())
     except (OSError, RuntimeError) as error:
@@ -126,9 +127,19 @@ def _write_beside(path: Path, content: Mapping[str, object]) -> Path:
             f"The checkpoint could not be written to {path.parent} ({summary(reason)}). The earlier ones are "
             "intact. Make room or mend the folder, and start the job again."
         ) from error
-    finally:
-        torch.serialization.set_crc32_options(had_checksums)
     return unfinished
+
+
+def _with_one_dtype_a_storage(content: Mapping[str, object]) -> object:
+    """torch refuses to write two tensors that view the same memory as different types."""
+    dtypes: dict[int, torch.dtype] = {}
+
+    def apart(leaf: object) -> object:
+        if type(leaf) is not torch.Tensor or leaf.layout != torch.strided:
+            return leaf
+        return leaf if dtypes.setdefault(leaf.untyped_storage().data_ptr(), leaf.dtype) == leaf.dtype else leaf.clone()
+
+    return map_leaves(content, apart)
 
 
 def _read(path: Path, job: Job) -> dict[str, Any]:
@@ -137,8 +148,11 @@ def _read(path: Path, job: Job) -> dict[str, Any]:
             raise ValueError("a checksum is wrong")
     # torch forgets the classes when the block ends, also those that the script had allowed before.
     allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([each for each in classes_to_allow(job) if each not in allowed]):
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
+    with (
+        torch.serialization.safe_globals([each for each in classes_to_allow(job) if each not in allowed]),
+        default_file_settings(),
+    ):
+        content = torch.load(path, map_location="cpu", weights_only=True)
     if "format" not in content:
         raise ValueError("it is not a checkpoint of epochwise")
     return content

@@ -81,8 +81,10 @@ class Optimizer(Part[torch.optim.Optimizer]):
         # Without this, a scheduler that steps next warns that it ran before the optimizer.
         vars(self.thing)["_opt_called"] = True
         for index, parameter in enumerate(self.trained):
+            own = self.thing.state.get(parameter, {})
+            own.update({key: _laid_out_like(parameter, each) for key, each in own.items() if torch.is_tensor(each)})
             if index in gradients:
-                parameter.grad = gradients[index].to(parameter.device, copy=True)
+                parameter.grad = _laid_out_like(parameter, gradients[index].to(parameter.device, copy=True))
             else:
                 parameter.grad = torch.zeros_like(parameter) if index in zeros else None
 
@@ -145,6 +147,14 @@ class AppliedGradients:
             return reference() is gradient and version == _version(gradient)
 
         return all(is_untouched(each) or _is_zero(each) for each in _gradients(optimizer))
+
+
+def _laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A fused optimizer takes for granted that gradients and moments lie in memory as their parameter does."""
+    is_dense = tensor.layout == parameter.layout == torch.strided and type(tensor) is torch.Tensor
+    if not is_dense or tensor.shape != parameter.shape or tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -4,13 +4,15 @@ import functools
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
+from monai.data import SmartCacheDataset
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from epochwise.formats.plain import KEPT, Devices, Stateful, from_plain, has_state, refuse, to_plain
+from epochwise.formats.plain import KEPT, Devices, Stateful, Unloadable, from_plain, has_state, refuse, to_plain
 from epochwise.utils.tensors import local_part
 from epochwise.utils.walk import map_leaves
 
@@ -86,14 +88,21 @@ class Network(Part[torch.nn.Module]):
         return not self.tensors()
 
     def save(self) -> object:
-        state = {self.bare(key): value for key, value in self.thing.state_dict().items()}
+        state = {self.bare(key): value for key, value in self.thing.state_dict().items() if not is_lazy(value)}
         # A module puts its tensors on their devices by itself, but not those of its extra state.
         return {key: to_plain(value, with_devices=not torch.is_tensor(value)) for key, value in state.items()}
+
+    def prepare(self, saved: object, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Give lazy parameters their shapes, which an optimizer needs before it loads."""
+        for name, parameter in self.tensors().items():
+            if is_lazy(parameter) and isinstance(saved, dict) and name in saved:
+                cast(torch.nn.UninitializedParameter, parameter).materialize(saved[name].shape)
 
     def load(self, saved: object, devices: Devices) -> None:
         own = self.thing.state_dict()
         keys = {self.bare(key): key for key in own}
-        state = OrderedDict((keys.get(key, key), value) for key, value in from_plain(saved, None, devices).items())
+        state = OrderedDict((key, value) for key, value in own.items() if is_lazy(value))  # They have yet to run.
+        state.update((keys.get(key, key), value) for key, value in from_plain(saved, None, devices).items())
         vars(state)["_metadata"] = getattr(own, "_metadata", None)
         self.thing.load_state_dict(state)
 
@@ -188,6 +197,31 @@ class Container(Part[dict | list]):
             self.thing.update({key: filled(self.thing.get(key), each) for key, each in entries.items()})
         else:
             filled(self.thing, list(entries.values()))
+
+
+class Rotation(Part[SmartCacheDataset]):
+    """Which of its records a `SmartCacheDataset` holds."""
+
+    @property
+    def is_optional(self) -> bool:
+        return True
+
+    def save(self) -> object:
+        if self.thing._replace_mgr is not None and not self.thing.is_started():
+            raise Unloadable("its shutdown() has made it forget which records it holds")
+        return {"start": self.thing._start_pos}
+
+    def load(self, saved: object, devices: Devices) -> None:
+        dataset, start = self.thing, from_plain(saved)["start"]
+        if start == dataset._start_pos:
+            return
+        was_started = dataset.is_started()
+        dataset.shutdown()
+        dataset._cache = [dataset._load_cache_item((start + at) % len(dataset.data)) for at in range(len(dataset))]
+        dataset._start_pos, dataset._replace_done, dataset._replace_mgr = start, False, None
+        dataset._compute_data_idx()
+        if was_started:
+            dataset.start()
 
 
 def checksum(state: object) -> int:

@@ -18,7 +18,7 @@ from epochwise.formats.resume import Job, Place
 from epochwise.saving.checkpointer import Checkpointer
 from epochwise.saving.optimizers import AppliedGradients
 from epochwise.saving.preemption import Preemption
-from epochwise.saving.state import JobState, require_savable
+from epochwise.saving.state import JobState, OtherOptimizers, require_savable
 from epochwise.utils.events import emit
 from epochwise.utils.generators import own_turn
 from epochwise.utils.messages import EpochwiseError, brief, is_path, require_count
@@ -84,6 +84,7 @@ class Policy:
         self._apart = apart
         self._by_engine = by_engine
         self._applied: AppliedGradients | None = None
+        self._strangers: OtherOptimizers | None = None
         self._is_due = False
         self._unsaved_cases = 0
         self._next_look = 0.0
@@ -92,6 +93,7 @@ class Policy:
         """Where the job stood at its latest checkpoint, if there is one. The parts are not restored yet."""
         self.checkpointer.open(job, each_rank_writes=self._apart)
         self._applied = AppliedGradients(self.checkpointer.state.parts)
+        self._strangers = OtherOptimizers(self.checkpointer.state)
         self.signals.listen()
         return self.checkpointer.loaded["place"] if self.checkpointer.loaded else None
 
@@ -114,13 +116,15 @@ class Policy:
             describe: For the kind of file that this policy saves inside an epoch.
             steps: Those of the whole job so far, or None before the first of an epoch.
             cases: Those of the next step.
-            is_last: Whether the next step ends the epoch.
+            is_last: Whether the next step ends the epoch, and a restart is to run it again.
             signal: One that the ranks have agreed on.
         """
-        assert self._applied is not None
+        assert self._applied is not None and self._strangers is not None
+        self._strangers.require_none()
         if self._counts_cases:
             unsaved = self._unsaved_cases
-            self._save_cases(describe, is_due=self._every is not None and unsaved > 0 and unsaved + cases > self._every)
+            is_full = self._every is not None and unsaved + cases > self._every
+            self._save_cases(describe, is_due=unsaved > 0 and (is_full or is_last))
             self._unsaved_cases += cases
         elif self.saves_in_epoch:
             if steps is not None:
@@ -129,8 +133,8 @@ class Policy:
                 self.save(describe)
         self._applied.begin_step()
 
-    def after_steps(self, describe: Describe) -> None:
-        """Called when this rank has run all steps of the epoch, before it waits for the others."""
+    def after_steps(self, describe: Describe | None) -> None:
+        """Called when this rank has run all steps of the epoch, before it waits for the others. None saves nothing."""
         if self._apart:
             self._save_cases(describe, is_due=True)
             self.signals.close()  # While this rank waits for the others, a signal may end it at once.
@@ -152,8 +156,9 @@ class Policy:
         finally:
             self.signals.close()
             self.checkpointer.folder.unlock()
-            if self._applied is not None:
+            if self._applied is not None and self._strangers is not None:
                 self._applied.close()
+                self._strangers.close()
 
     def _waits_for_optimizer(self, applied: AppliedGradients) -> bool:
         """A loop's own count of the gradients that it has accumulated would be lost."""
@@ -161,14 +166,15 @@ class Policy:
         return not self._by_engine and any(control.numbers(applied.is_accumulating(), "to save a checkpoint"))
 
     def _save_together(self, describe: Describe) -> None:
-        assert self._applied is not None
+        assert self._applied is not None and self._strangers is not None
+        self._strangers.require_none()
         if self.checkpointer.control.rank == 0:
             emit(AboutToSave(self.checkpointer.state))
         with self.signals.saving(), own_turn():
             self.checkpointer.save(describe(), self._applied.stepped(self.checkpointer.control))
         self._is_due, self._unsaved_cases = False, 0
 
-    def _save_cases(self, describe: Describe, *, is_due: bool) -> None:
+    def _save_cases(self, describe: Describe | None, *, is_due: bool) -> None:
         try:
             number = self._signal_of_any_rank()
         except EpochwiseError:
@@ -179,12 +185,14 @@ class Policy:
         if number:
             self.signals.exit(number)
 
-    def _save_progress(self, describe: Describe) -> None:
-        if self.saves_in_epoch and self._apart:
+    def _save_progress(self, describe: Describe | None) -> None:
+        if describe is None or not self.saves_in_epoch:
+            return
+        if self._apart:
             with self.signals.saving():
                 self.checkpointer.save_own(describe(), with_networks=not self._by_engine)
             self._unsaved_cases = 0
-        elif self.saves_in_epoch:
+        else:
             self._save_together(describe)
 
     def _signal_of_any_rank(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from epochwise.formats.plain import default_file_settings
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import Part
 from epochwise.utils.distributed import group_of
@@ -46,7 +47,8 @@ def save_shards(states: dict[str, object], folder: Path, control: ControlGroup) 
         return states, None
     name = control.exchange(f"shards-{secrets.token_hex(6)}")[0]
     try:
-        _checkpointing().save(spread, checkpoint_id=folder / name, **_ranks_of(control))
+        with default_file_settings():
+            _checkpointing().save(spread, checkpoint_id=folder / name, **_ranks_of(control))
     except _checkpointing().CheckpointException as error:
         shutil.rmtree(folder / name, ignore_errors=True)
         raise EpochwiseError(
@@ -72,7 +74,8 @@ def load_shards(
     states = _map(states, (), put_in)
     if wanted and folder is not None:
         try:
-            _checkpointing().load(wanted, storage_reader=_reader_of(folder), **_ranks_of(control))
+            with default_file_settings():
+                _checkpointing().load(wanted, storage_reader=_reader_of(folder), **_ranks_of(control))
         except _checkpointing().CheckpointException as error:
             raise OSError(f"its shards in {folder} cannot be read") from error
     return states

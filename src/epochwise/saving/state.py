@@ -1,10 +1,13 @@
 """`JobState`: the parts and random generators of one job, by name."""
 
 import contextlib
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
+from monai.data import SmartCacheDataset
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from epochwise.formats.plain import Devices, Unloadable, has_state
 from epochwise.ranks.control import ControlGroup
@@ -15,6 +18,7 @@ from epochwise.saving.parts import (
     Container,
     Network,
     Part,
+    Rotation,
     Schedule,
     StateDict,
     Switches,
@@ -22,8 +26,9 @@ from epochwise.saving.parts import (
     entries_of,
     is_part_of_its_own,
 )
+from epochwise.step.running import Hook
 from epochwise.utils.messages import EpochwiseError, brief, summary, warn
-from epochwise.utils.walk import map_leaves
+from epochwise.utils.walk import map_leaves, reachable
 
 Settings = dict[str, dict[str, float]]  # by scheduler
 
@@ -36,6 +41,8 @@ def part_of(thing: object) -> Part | None:
         return Optimizer(thing)
     if isinstance(thing, TORCH_SCHEDULERS):
         return Schedule(thing)
+    if isinstance(thing, SmartCacheDataset):
+        return Rotation(thing)
     return StateDict(thing) if has_state(thing) else None
 
 
@@ -113,10 +120,11 @@ class JobState:
     def state_of(self, name: str) -> object:
         try:
             return self.parts[name].save()
-        except Unloadable as error:
+        except (Unloadable, RecursionError) as error:
             raise EpochwiseError(
                 f"A checkpoint must load with weights_only=True, but the state of {name!r} does not: {error}. "
-                "Let it hold tensors, arrays, numbers, strings, lists and dicts only."
+                "Let it hold tensors, arrays, numbers, strings, lists and dicts only, or leave it out by passing "
+                f"parts={{{name!r}: None}}."
             ) from None
 
     def prepare(self, states: Mapping[str, object], path: Path) -> None:
@@ -138,7 +146,9 @@ class JobState:
         if generators is not None:
             lacking += [name for name in self.generators if name not in generators and name not in self._found]
         if lacking:
-            held = [name for name in (*states, *(generators or ())) if not name.endswith(("/switches", "values"))]
+            held = [
+                name for name in (*states, *(generators or ())) if not name.endswith(("/switches", "/runs", "values"))
+            ]
             raise EpochwiseError(
                 f"{path} holds no state for {', '.join(map(repr, lacking))}, which would start afresh in the "
                 f"middle of training. It holds {', '.join(map(repr, held))}. Build the job as it "
@@ -167,6 +177,40 @@ class JobState:
                     f"in no network that is saved, the first of shape {tuple(lost[0].shape)}. Add their module, or "
                     "the parameter itself, to parts=."
                 )
+
+
+class OtherOptimizers:
+    """Notices an optimizer that is no part, but trains a saved parameter. A resumed job would lack its state."""
+
+    def __init__(self, state: JobState) -> None:
+        self._state = state
+        self._harmless: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._found: str | None = None
+        self.close = weakref.finalize(self, register_optimizer_step_post_hook(Hook(self._note)).remove)
+        if state.unwanted & {"optimizer", "other optimizers"}:
+            self.close()
+
+    def require_none(self) -> None:
+        if self._found is not None:
+            raise EpochwiseError(
+                f"A checkpoint must hold each optimizer that trains, but one of class {self._found} has stepped that "
+                "is in no part. Build it before the job starts, add it to parts=, and choose it by the epoch's number "
+                "in each epoch. To leave it out, pass parts={'other optimizers': None}."
+            )
+
+    def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if optimizer in self._harmless:
+            return
+        parts = [*self._state.parts.values(), *self._state.left_out]
+        # A wrapper, such as ZeRO's, saves the optimizer inside it.
+        holders = [part.thing for part in parts if isinstance(part, Optimizer) or type(part) is StateDict]
+        if not any(each is optimizer for each in reachable(holders, lambda each: isinstance(each, torch.nn.Module))):
+            # One without a state, such as plain SGD, matters only if it takes over from a saved one.
+            saved = [each for part in parts if isinstance(part, Optimizer) for each in part.trained]
+            saved += self._state.tensors().values() if any(optimizer.state.values()) else ()
+            if not set(map(id, saved)).isdisjoint(map(id, Optimizer(optimizer).trained)):
+                self._found = type(optimizer).__name__
+        self._harmless.add(optimizer)
 
 
 @contextlib.contextmanager

@@ -187,6 +187,6 @@ class Hook:
         return Hook, ()
 
     @uncompiled
-    def __call__(self, module: torch.nn.Module, *passed: object) -> None:
+    def __call__(self, module: object, *passed: object) -> None:
         if self._method is not None and (method := self._method()) is not None:
             method(module, *passed)

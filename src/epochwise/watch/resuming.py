@@ -9,10 +9,8 @@ from monai.handlers import CheckpointSaver
 
 from epochwise.engines.checkpoints import PositionTaken, is_scheduler
 from epochwise.engines.internals import handlers_on, owner_of
-from epochwise.loops.loader import PreparedLoader
-from epochwise.loops.resume import LoopResumed, LoopSaves
+from epochwise.loops.resume import LoopResumed
 from epochwise.saving.parts import Container
-from epochwise.step.running import open_steps
 from epochwise.utils.events import on
 from epochwise.utils.walk import leaves_of
 
@@ -30,22 +28,6 @@ def _scheduler_after_the_saver(event: PositionTaken) -> None:
             f"The checkpoint is taken before {type(late).__name__} has run, so a resumed run would miss one of "
             "its steps. Attach the scheduler first and the checkpoint handler after it."
         )
-
-
-@on(LoopSaves)
-def _other_loaders(event: LoopSaves) -> None:
-    saved = {part.thing._name for part in event.state.parts.values() if isinstance(part.thing, PreparedLoader)}
-    for other in open_steps():
-        name = other.setting.loader
-        if other.setting.uneven == "free":
-            continue
-        if name not in saved:
-            event.once.warn(f"{name} is read beside the one that saves, and would start anew. Add it to parts=.")
-        elif not other.is_touched:
-            event.once.warn(
-                f"A checkpoint is saved when {name} has given a batch that is not trained yet, so a restart "
-                "would leave that out. Call resume on the loader that comes first in a step."
-            )
 
 
 @on(LoopResumed)

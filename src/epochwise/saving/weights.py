@@ -1,0 +1,31 @@
+"""The weights that an inference runs with. Its progress holds their checksums, so that no two models' results mix."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from epochwise.saving.parts import checksum
+from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.tensors import is_sharded
+
+
+def checksums_of(things: Iterable[object]) -> set[int]:
+    """A checksum for each tensor among the things, and for each of a module's. For sharded ones, it is a collective."""
+    found = set()
+    for thing in things:
+        held = [*thing.parameters(), *thing.buffers()] if isinstance(thing, torch.nn.Module) else [thing]
+        for each in held:
+            if isinstance(each, torch.Tensor) and not is_lazy(each) and not each.is_meta:
+                found.add(checksum(getattr(each.detach(), "full_tensor")() if is_sharded(each) else each))  # noqa: B009
+    return found
+
+
+def require_same_weights(now: set[int], saved: Collection[int] | None, folder: Path, more: str = "") -> None:
+    if saved and (others := now.difference(saved)):
+        raise EpochwiseError(
+            f"All results of an inference must come from the same weights, but {len(others)} of this job's tensors are "
+            f"not among those that the progress in {folder} was made with. Give the new weights another directory."
+            + more
+        )
