@@ -178,15 +178,17 @@ def test_a_transform_that_draws_from_a_shared_generator_gives_what_it_gives_in_p
     assert draws_under(ThreadLoader(dataset, num_workers=2)) == draws_under(D.DataLoader(dataset, num_workers=2))
 
 
-def test_a_step_that_draws_does_not_stop_the_threads():
-    dataset = D.Dataset(range(12), Stateful())
-    assert outcome(draws_under, ThreadLoader(dataset, num_workers=3)) == (draws_under(D.DataLoader(dataset)), [])
+def test_a_step_that_draws_does_not_hide_a_later_draw_of_a_transform():
+    dataset = D.Dataset(range(40), lambda record: time.sleep(0.01) or (torch.rand(()).item() if record == 35 else 0.0))
+    found, said = outcome(draws_under, ThreadLoader(dataset, num_workers=2))
+    assert found == draws_under(D.DataLoader(dataset))
+    assert ["the training step draws" in text for text in said] == [True]
 
 
 def test_a_draw_that_comes_only_later_is_an_error():
     dataset = D.Dataset(range(12), lambda record: np.random.rand() if record == 7 else 0.0)
     with pytest.raises(EpochwiseError, match=r"draws from a global generator.*self\.R"):
-        draws_under(ThreadLoader(dataset, num_workers=2))
+        list(ThreadLoader(dataset, num_workers=2))
 
 
 @pytest.mark.filterwarnings("ignore:.*set_track_meta is one flag")

@@ -10,9 +10,9 @@ import torch
 from monai.data import Dataset
 from monai.utils import set_determinism
 
-from epochwise import SharedCache, SharedCacheDataset
+from epochwise import SharedCache, SharedCacheDataset, Stream
 from support.ranks import rank, run_ranks
-from support.released_data import COUNT, DEALT, PRESHARDED, STOP, cached_job, run
+from support.released_data import COUNT, DEALT, PRESHARDED, STOP, cached_job, loader, run
 from support.toys import outcome
 from support.volumes import assert_same
 
@@ -46,6 +46,25 @@ def test_presharded_ranks_go_on_with_the_seeds_that_they_had_however_the_script_
             # In the second epoch, 0.3.0 overruled the number that the script gives its sampler.
             steps = COUNT // 4 - STOP if name == "set_epoch" else None
             assert result[1][:steps] == saved[name]["rest"][:steps], name
+
+
+def go_on_in_format_2():
+    """It has the fields of format 3, but does not say which seeds shards had."""
+    state = SAVED["presharded"][rank()]["own shards"]["state"]
+    old = {name: value for name, value in state["epochwise"].items() if name != "seeds_by_names"} | {"format": 2}
+
+    def in_order():
+        return loader(Stream.from_shards([6 * rank()], lambda first: range(first, first + 6)))
+
+    own = run(in_order, presharded=True)[0]["epochwise"]["current"]
+    plain = run(in_order, state | {"epochwise": old | {"current": own}}, presharded=True)[1][0]
+    return plain, outcome(run, PRESHARDED["own shards"], state | {"epochwise": old}, presharded=True)[0]
+
+
+def test_presharded_shards_of_format_2_go_on_unless_the_used_records_depend_on_the_seeds():
+    for own, (plain, shuffled) in enumerate(run_ranks(2, go_on_in_format_2)):
+        assert plain == [6 * own + 4, 6 * own + 5]
+        assert "does not say which seeds" in shuffled
 
 
 def go_on_in_format_4(saved):

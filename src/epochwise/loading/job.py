@@ -35,7 +35,7 @@ class WorkerJob:
         self.stage = stage  # If there is a stage, the training process finishes the records and collates them.
         self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
-        self.last_fetch: tuple[Sequence[object], Sequence[Place], int] | None = None  # kept only in a thread
+        self.last_fetch: Task | None = None  # kept only in a thread
         self._epoch = spec.epoch
 
     @property
@@ -73,7 +73,7 @@ class WorkerJob:
         return result
 
     def fetch(self, keys: Sequence[object], places: Sequence[Place], seed: int) -> Items | Collated:
-        self.last_fetch = (keys, places, seed) if self.in_thread else None
+        self.last_fetch = Task(keys, places, seed) if self.in_thread else None
         if self.stage is not None:
             self.stage.seeder = self.loader.seeder if self.seeds_records else None
         if not keys:

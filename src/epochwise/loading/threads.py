@@ -2,6 +2,7 @@
 
 Threads share the global generators with the training step, so they cannot seed them. A pass's first batch is therefore
 loaded while the caller waits, with those seeded as in a worker process. If it draws from one, so is every batch.
+So is the rest of the pass if the step draws, as that would hide the draws of a transform.
 """
 
 import copy
@@ -9,7 +10,7 @@ import logging
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from types import FunctionType
 from typing import NamedTuple
@@ -21,7 +22,6 @@ from torch.utils.data import Dataset
 
 from epochwise.loading.job import WorkerJob
 from epochwise.loading.workers import StackOf, Workers, run_here
-from epochwise.order.steps import Place
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.tasks import Result, Task, Whereabouts
@@ -34,12 +34,15 @@ _DRAWS = (
     "transform or collate_fn draws from a global generator, which all threads share. Let it draw from the self.R of a "
     "monai.transforms.RandomizableTransform, or load with worker processes."
 )
+_STEP_DRAWS = (
+    "the training step draws from a global generator of the CPU, which would hide such draws by a transform. Let the "
+    "step use a generator of its own, or load with worker processes."
+)
 
 
 class _Done(NamedTuple):
     result: Result
-    moved: frozenset[str] = frozenset()  # the global generators that some thread has drawn from meanwhile
-    fetch: tuple[Sequence[object], Sequence[Place], int] | None = None  # to load the same batch again
+    suspect: Task | None = None  # It loads the same batch again, if a global generator has moved meanwhile.
 
 
 class ThreadWorkers(Workers):
@@ -60,41 +63,42 @@ class ThreadWorkers(Workers):
             name = f"epochwise-{index}"
             self._threads.append(threading.Thread(target=_work, args=(*boxes, gpu), name=name, daemon=True))
             self._threads[-1].start()
-        waiting: deque[int] = deque()
         numbered = enumerate(tasks)
         for number, task in numbered:
             result, has_drawn = self._run_alone(number % self.count, task)
             if has_drawn and not self._takes_turns:
-                self._takes_turns = True
-                warn(f"Threads load one batch at a time, and none ahead, as a {_DRAWS}")
-            if not self._takes_turns:
-                break
-            yield result
-        else:
-            return
+                self._take_turns(f"a {_DRAWS}")
+            yield from [result] if self._takes_turns else self._run_ahead(result, numbered)
+
+    def _run_ahead(self, first: Result, numbered: Iterator[tuple[int, Task]]) -> Iterator[Result]:
+        """Run the tasks side by side, until they end or the threads have to take turns."""
+        waiting: deque[int] = deque()
+        arrived: deque[_Done] = deque()  # the results of the first of `waiting`
 
         def hand_out() -> None:
-            for number, task in islice(numbered, self._ahead - len(waiting)):
+            for number, task in islice(numbered, 0 if self._takes_turns else self._ahead - len(waiting)):
                 self._inboxes[number % self.count].put(task)
                 waiting.append(number % self.count)
 
         at_first = GlobalState.capture()
         hand_out()
-        yield result
-        arrived: deque[_Done] = deque()
-        of_the_step: frozenset[str] = frozenset()
+        yield first
         while waiting:
             done = arrived.popleft() if arrived else self._outboxes[waiting[0]].get()
             waiting.popleft()
-            if done.moved - of_the_step and done.fetch is not None:
+            if done.suspect is not None:
                 # The step or a transform has drawn. The same batch shows which, once no other thread is at work.
                 arrived.extend(self._outboxes[worker].get() for worker in islice(waiting, len(arrived), None))
-                for each in (done, *arrived):
-                    if each.moved and each.fetch is not None and self._run_alone(0, Task(*each.fetch))[1]:
-                        raise EpochwiseError(f"A seed must repeat a job, but under loader threads a {_DRAWS}")
-                of_the_step |= done.moved & at_first.movers()  # A sampler only borrows them.
+                if self._run_alone(0, done.suspect)[1]:
+                    raise EpochwiseError(f"A seed must repeat a job, but under loader threads a {_DRAWS}")
+                if not self._takes_turns and at_first.moved():  # If not, a sampler has only borrowed the generators.
+                    self._take_turns(_STEP_DRAWS)
             hand_out()
             yield done.result
+
+    def _take_turns(self, reason: str) -> None:
+        self._takes_turns = True
+        warn(f"Threads load one batch at a time, and none ahead, as {reason}")
 
     def _run_alone(self, worker: int, task: Task) -> tuple[Result, bool]:
         """The result while no other thread runs, and whether it has drawn from a global generator."""
@@ -138,7 +142,7 @@ def _work(
         try:
             before, job.last_fetch = GlobalState.capture(), None
             result = run_here(job, task)
-            outbox.put(_Done(result, before.movers(), job.last_fetch))
+            outbox.put(_Done(result, job.last_fetch if before.moved() else None))
         except BaseException as error:  # This catches `sys.exit` in a transform too, which would end only this thread.
             outbox.put(_Done(Result(error=error)))
     job.reader = iter(())

@@ -38,16 +38,11 @@ class GlobalState(NamedTuple):
 
     def moved(self, *, but_for_the_seed: bool = False) -> bool:
         """Whether anything has drawn from a global generator since this state was captured."""
-        return bool(self.movers(but_for_the_seed=but_for_the_seed))
-
-    def movers(self, *, but_for_the_seed: bool = False) -> frozenset[str]:
-        """The names of the generators that have moved."""
         now = self.capture()
         same_numpy = self.numpy[2:] == now.numpy[2:] and self.numpy[1].tobytes() == now.numpy[1].tobytes()
         start = _SEED_BYTES if but_for_the_seed else 0
         same_torch = self.torch[start:].tobytes() == now.torch[start:].tobytes()
-        sames = (self.python == now.python, same_numpy, same_torch)
-        return frozenset(name for name, is_same in zip(self._fields, sames) if not is_same)
+        return not (same_numpy and same_torch and self.python == now.python)
 
 
 def device_states() -> list[bytes]:
