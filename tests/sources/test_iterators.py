@@ -2,10 +2,12 @@
 
 import logging
 
+import numpy as np
 import pytest
+import torch
 from ignite.engine import Events
 
-from epochwise import EpochwiseError, PipelineHandler
+from epochwise import EpochwiseError, PipelineHandler, prepare
 from support.toys import echo, flat, watch
 
 
@@ -49,3 +51,16 @@ def test_an_iterator_that_rewinds_is_an_error_whose_remedy_works():
     with pytest.raises(EpochwiseError, match=r"starts again when it is iterated.*restart="):
         cut_after_two_steps(data, PipelineHandler())
     assert cut_after_two_steps(data, PipelineHandler(restart=lambda: data)) == [[1, 2], [1, 2, 3, 4]]
+
+
+def refilled(buffer, copy):
+    for number in range(4):
+        buffer[:] = number
+        yield {"image": copy(buffer)}
+
+
+@pytest.mark.parametrize("buffer", [torch.zeros(2), np.zeros(2)])
+def test_a_source_that_reuses_its_buffer_is_an_error(buffer):
+    assert [int(batch["image"][0]) for batch in prepare(refilled(buffer, lambda each: each + 0))] == [0, 1, 2, 3]
+    with pytest.raises(EpochwiseError, match="Yield a copy"):
+        list(prepare(refilled(buffer, lambda each: each[:])))

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import torch
 from monai.data import ThreadDataLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.sources.epochs import set_epoch
 from epochwise.sources.indexed import records_in
 from epochwise.sources.iterables import source_of_iterable
@@ -17,9 +20,10 @@ from epochwise.sources.samplers import Sampling, samplers_of
 from epochwise.sources.scanned import Scanned
 from epochwise.utils.batches import samples_of_ready_made
 from epochwise.utils.generators import isolated
-from epochwise.utils.messages import warn
-from epochwise.utils.walk import inherits, length_of
+from epochwise.utils.messages import EpochwiseError, warn
+from epochwise.utils.walk import inherits, leaves_of, length_of
 
+_WATCHED = 3
 _WORKER_OPTIONS = (
     *("pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("prefetch_factor", "persistent_workers"),
@@ -101,7 +105,7 @@ def _ready_made(data: Any, split: Split, serve: Serve) -> Scanned:
         # A subclass of `DataLoader` that iterates in its own way may still have samplers.
         for each in (data, *(samplers_of(data) if isinstance(data, DataLoader) else ())):
             set_epoch(each, order.epoch)
-        return isolated(data, order.seeds) if split.seeded and not is_plain else data
+        return data if is_plain else _kept_intact(isolated(data, order.seeds) if split.seeded else data)
 
     if data is not None:
         serve(data)  # This only warns that the data cannot be cached.
@@ -114,6 +118,27 @@ def _ready_made(data: Any, split: Split, serve: Serve) -> Scanned:
         size=_size_of,
         ready_made=True,
     )
+
+
+def _kept_intact(batches: Iterable[object]) -> Iterator[object]:
+    """Batches are read ahead of their steps. Raise if reading one of the first few overwrites the one before."""
+    rest = (batch for batch in batches)
+    earlier, before = None, _contents(None)
+    for batch in itertools.islice(rest, _WATCHED):
+        if _contents(earlier) != before:
+            raise EpochwiseError(
+                "Batches are read ahead of their steps, so each needs memory of its own, but reading one has changed "
+                "the one before. Yield a copy of the buffer, as with batch.clone()."
+            )
+        yield batch
+        earlier, before = batch, _contents(batch)
+    earlier = batch = None
+    yield from rest
+
+
+def _contents(batch: object) -> str:
+    data = (each for each in leaves_of(batch) if isinstance(each, torch.Tensor | np.ndarray | str | int | float))
+    return Fingerprinter().text(list(data))
 
 
 def _size_of(batch: object) -> int:
