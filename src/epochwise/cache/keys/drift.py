@@ -97,10 +97,10 @@ def _snapshot(value: object, kept: list[list[object]]) -> list[object]:
     level, seen = [value], set[int]()
     while level:
         kept.append(level)
-        snapshot.append(list(map(id, level)))
+        snapshot.append(ids := list(map(id, level)))  # Each `id` is a call of the audit hook, if there is one.
         if _FIXED.issuperset(map(type, level)):
             break
-        fresh = {id(each): each for each in level if type(each) not in _FIXED and id(each) not in seen}
+        fresh = {key: each for key, each in zip(ids, level) if type(each) not in _FIXED and key not in seen}
         seen.update(fresh)
         snapshot += [_mark_of(each) for each in fresh.values() if isinstance(each, np.ndarray | torch.Tensor)]
         holders = [each for each in fresh.values() if isinstance(each, _CONTAINERS)]
