@@ -13,7 +13,7 @@ from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream, 
 from epochwise.cache.shared import handle_of
 from support.bundles import flat_config, run_bundle
 from support.ranks import rank, run_alone, run_ranks
-from support.stored_jobs import JOBS
+from support.stored_jobs import JOBS, sharded
 from support.toys import gap, resume
 from support.values import Pair, odd_values
 from support.volumes import assert_same
@@ -105,6 +105,16 @@ def test_a_stopped_job_goes_on_from_its_folder(tmp_path, version, name):
         if version == 2:  # It did not save the values on the state, which are the last five.
             found, expected = found[:-5], expected[:-5]
         assert found == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_folder_of_format_3_with_sharded_tensors(tmp_path, ranks):
+    shutil.unpack_archive(FIXTURES / "resume-3-sharded.tar.gz", tmp_path)
+    saved = torch.load(tmp_path / "sharded/resume.pt")
+    assert (saved["format"], (tmp_path / "sharded" / saved["shards"]).is_dir()) == (3, True)
+    _, expected = sharded(tmp_path / "whole", None)
+    for steps, found in run_ranks(ranks, sharded, tmp_path / "sharded", None):
+        assert (steps, found) == (5, pytest.approx(expected, abs=1e-9))
 
 
 def test_a_cache_directory_of_format_1(tmp_path, monkeypatch):

@@ -503,6 +503,17 @@ def test_an_optimizer_that_replaces_another_is_an_error_until_it_is_left_out(tmp
     assert start(**{"other optimizers": None}) == 3 * STEPS
 
 
+def test_a_trainer_goes_on_with_the_optimizer_that_it_had_switched_to(tmp_path):
+    def build(folder):
+        trainer = trainer_for(loader(), PipelineHandler(seed=0), epochs=4)
+        second = torch.optim.SGD(trainer.network.parameters(), 0.01, momentum=0.9)
+        ResumeHandler(folder, every=1, parts={"second": second}).attach(trainer)
+        trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: setattr(trainer, "optimizer", second))
+        return trainer, lambda: weights(trainer.network).tolist()
+
+    assert_resumes(build, tmp_path)
+
+
 @pytest.mark.parametrize(("momentum", "is_refused"), [(0, False), (0.9, True)])
 def test_an_optimizer_that_is_in_no_part_is_an_error_if_it_has_a_state(tmp_path, momentum, is_refused):
     def train():

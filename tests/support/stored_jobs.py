@@ -15,6 +15,8 @@ from ignite.engine import Events
 from monai import handlers as H
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from epochwise import PipelineHandler, ResumeHandler, prepare
 from support.ranks import rank, run_ranks, world
@@ -117,6 +119,26 @@ def evaluation(folder, stop):
     evaluator.add_event_handler(Events.ITERATION_STARTED, lambda: crash_if(len(steps) == stop) or steps.append(1))
     evaluator.run()
     return len(steps), [evaluator.state.metrics["mae"]]
+
+
+def sharded(folder, stop):
+    """Its folder is in `fixtures/resume-3-sharded.tar.gz`, from two ranks that stopped after four steps."""
+    network, progress = model(), {"step": 0}
+    if world() > 1:
+        fully_shard(network, mesh=init_device_mesh("cpu", (world(),)))
+    optimizer, steps = adam(network), 0
+    with prepare(training_data(), network=network, seed=0) as loader:
+        loader.resume(folder, every=1, parts={"optimizer": optimizer, "progress": progress})
+        for _ in loader.epochs(3):
+            for batch in loader:
+                crash_if(progress["step"] == stop)
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(network(batch["image"]), batch["label"]).backward()
+                optimizer.step()
+                progress["step"] += 1
+                steps += 1
+    whole = [each.full_tensor() if world() > 1 else each for each in network.parameters()]
+    return steps, torch.cat([each.flatten() for each in whole]).tolist()
 
 
 JOBS = {  # the job, its ranks, and where it is stopped

@@ -13,9 +13,10 @@ from monai.handlers import ClassificationSaver, MetricsSaver
 from torch.utils.data import DataLoader, Dataset
 
 from epochwise.engines.internals import all_handlers, own_step
-from epochwise.engines.parts import SCHEDULERS, Outputs, Runs, Scores, Setter, part_of, wrapped_scheduler
+from epochwise.engines.parts import SCHEDULERS, Choices, Outputs, Runs, Scores, Setter, part_of, wrapped_scheduler
 from epochwise.engines.values import Values
 from epochwise.saving.generators import Drawing, is_generator
+from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Part
 from epochwise.saving.state import JobState
 from epochwise.utils.walk import reachable
@@ -35,6 +36,8 @@ def state_of(trainer: Engine, given: Mapping[str, object]) -> JobState:
     # Setters load first. What they set may also be saved in another part, whose value is exact and must win.
     parts = {name: part for name, part in found.parts.items() if isinstance(part, Setter)} | found.parts
     left_out = [parts.pop(name) for name in found.left_out if name in parts]
+    if sum(isinstance(part, Optimizer) for part in parts.values()) > 1:
+        parts["optimizers/switches"] = Choices(trainer, parts)
     things = parts | dict.fromkeys(found.left_out)
     return JobState(things, found.generators, [each for each in left_out if isinstance(each, Part)])
 

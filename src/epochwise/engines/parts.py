@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ignite.engine import Engine
@@ -16,6 +16,7 @@ from epochwise.feed.feed import DataFeed
 from epochwise.formats.plain import KEPT, Devices, Unloadable, from_plain, refuse, to_plain
 from epochwise.order.position import Position
 from epochwise.saving import state
+from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import TORCH_SCHEDULERS, Part, Schedule
 from epochwise.utils.messages import EpochwiseError, Once
 
@@ -64,6 +65,26 @@ class Runs(Part[DataFeed]):
 
     def load(self, saved: object, devices: Devices) -> None:
         self.thing.progress.position = Position(**from_plain(saved))
+
+
+class Choices(Part[Engine]):
+    """Which of the saved optimizers each attribute of the trainer holds, as a handler may switch to another."""
+
+    def __init__(self, engine: Engine, parts: Mapping[str, object]) -> None:
+        super().__init__(engine)
+        self._optimizers = {name: part.thing for name, part in parts.items() if isinstance(part, Optimizer)}
+
+    @property
+    def is_optional(self) -> bool:
+        return True
+
+    def save(self) -> object:
+        names = {id(each): name for name, each in self._optimizers.items()}
+        return {attribute: names[id(each)] for attribute, each in vars(self.thing).items() if id(each) in names}
+
+    def load(self, saved: object, devices: Devices) -> None:
+        chosen = {attribute: self._optimizers.get(name) for attribute, name in from_plain(saved).items()}
+        vars(self.thing).update({attribute: each for attribute, each in chosen.items() if each is not None})
 
 
 class Saver(Part[Checkpoint]):

@@ -194,8 +194,8 @@ class OtherOptimizers:
         if self._found is not None:
             raise EpochwiseError(
                 f"A checkpoint must hold each optimizer that trains, but one of class {self._found} has stepped that "
-                "is in no part. Build it before the job starts, add it to parts=, and choose it by the epoch's number "
-                "in each epoch. To leave it out, pass parts={'other optimizers': None}."
+                "is in no part. Build it before the job starts, and add it to parts=. To leave it out, "
+                "pass parts={'other optimizers': None}."
             )
 
     def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
