@@ -275,7 +275,7 @@ def test_a_cell_that_prepares_its_loader_can_run_again(tmp_path):
     loader, seen = DataLoader(range(4)), []
     for stop_at in (2, None):
         loader = prepare(loader, seed=0)
-        loader.resume(tmp_path, every=1)
+        loader.resume(tmp_path, every=1, parts={"seen": seen})
         with contextlib.suppress(KeyboardInterrupt):
             for _ in loader.epochs(1):
                 for batch in loader:
