@@ -10,7 +10,7 @@ import pytest
 from ignite.engine import Events
 from monai.data import DataLoader, Dataset
 
-from epochwise import PipelineHandler, ResumeHandler
+from epochwise import PipelineHandler, ResumeHandler, prepare
 from epochwise.saving import deadline
 from support.processes import family_of, survivors
 from support.ranks import run_alone, start_ranks, wait_for
@@ -41,6 +41,34 @@ def open_pools(folder):
 
 def test_a_child_has_the_handlers_that_it_would_have_had(tmp_path):
     assert run_alone(open_pools, tmp_path) == (True, True)
+
+
+def load_and_signal(number):
+    if number == 3:
+        time.sleep(0.3)  # The loop is now waiting for this record.
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(1)
+    return number
+
+
+def stop_with_forkserver_workers(folder):
+    """The signal ends the fork server too, which is the worker's parent."""
+    os.setpgrp()
+    data = DataLoader(Dataset(range(12), load_and_signal), num_workers=1, multiprocessing_context="forkserver")
+    with prepare(data) as loader:
+        loader.resume(folder, parts={"seen": (seen := [])})
+        for batch in loader:
+            seen.append(batch.item())
+
+
+@pytest.mark.slow
+def test_sigterm_to_a_whole_group_with_forkserver_workers_saves(tmp_path):
+    run_alone(stop_with_forkserver_workers, tmp_path, may_fail=True)
+    with prepare(DataLoader(Dataset(range(12)))) as loader:
+        loader.resume(tmp_path, parts={"seen": (seen := [])})
+        assert 0 < len(seen) < 12
+        seen.extend(batch.item() for batch in loader)
+    assert seen == list(range(12))
 
 
 def hang_in_c():

@@ -66,7 +66,8 @@ class Lifeline:
         # Unlike the thread below, this works even while C code holds the GIL.
         if sys.platform == "linux" and self._by_kernel:
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        parent = self._parent if self._is_child and sys.platform != "win32" else os.getppid()
+        # A fork server is no sign of the job's life, because a SIGTERM that the job outlives ends that server.
+        parent = self._parent if self._is_child and sys.platform != "win32" else None
         threading.Thread(target=_follow, args=(parent,), name="epochwise-lifeline", daemon=True).start()
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -77,10 +78,10 @@ class Lifeline:
             signal.raise_signal(number)
 
 
-def _follow(parent: int) -> None:
+def _follow(parent: int | None) -> None:
     """Exit once the parent has died. torch's own check would first write batches into a pipe that nobody reads."""
     starter = multiprocessing.parent_process()
-    while os.getppid() == parent and (starter is None or starter.is_alive()):
+    while parent in (None, os.getppid()) and (starter is None or starter.is_alive()):
         time.sleep(0.5)
     os._exit(1)
 
