@@ -7,7 +7,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "src/epochwise"
 # A cache key is a hash of the user's code, which is no guess. `utils/code.py` lists what a function refers to.
-EXEMPT = ("watch/", "cache/keys/", "utils/code.py")
+# `formats/old_seeds.py` repeats what an old release did, so that its checkpoints open.
+EXEMPT = ("watch/", "cache/keys/", "utils/code.py", "formats/old_seeds.py")
 
 MODULES = {"dis", "gc", "opcode"}
 NAMES = re.compile(

@@ -12,7 +12,7 @@ from monai.utils import set_determinism
 
 from epochwise import SharedCache, SharedCacheDataset, Stream
 from support.ranks import rank, run_ranks
-from support.released_data import COUNT, DEALT, PRESHARDED, STOP, cached_job, loader, run
+from support.released_data import COUNT, DEALT, PRESHARDED, SPLIT_ALREADY, STOP, cached_job, loader, run
 from support.toys import outcome
 from support.volumes import assert_same
 
@@ -61,10 +61,20 @@ def go_on_in_format_2():
     return plain, outcome(run, PRESHARDED["own shards"], state | {"epochwise": old}, presharded=True)[0]
 
 
-def test_presharded_shards_of_format_2_go_on_unless_the_used_records_depend_on_the_seeds():
+def test_presharded_shards_of_format_2_go_on_with_the_seeds_that_they_had():
     for own, (plain, shuffled) in enumerate(run_ranks(2, go_on_in_format_2)):
         assert plain == [6 * own + 4, 6 * own + 5]
-        assert "does not say which seeds" in shuffled
+        assert shuffled[1] == SAVED["presharded"][own]["own shards"]["rest"]
+
+
+def go_on_with_own_lists(saved):
+    return {name: run(make, saved[rank()][name]["state"], presharded=True)[1] for name, make in SPLIT_ALREADY.items()}
+
+
+def test_opaque_data_that_is_whole_under_any_seeds_goes_on_with_those_that_it_had():
+    saved = torch.load(FIXTURES / "sources-3-split.pt", weights_only=True)
+    expected = [{name: each["rest"] for name, each in own.items()} for own in saved]
+    assert run_ranks(2, go_on_with_own_lists, saved) == expected
 
 
 def go_on_in_format_4(saved):

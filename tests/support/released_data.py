@@ -1,4 +1,4 @@
-"""The jobs behind the fixtures `sources-3.pt` and `cache-2-own.tar.gz`, which epochwise 0.3.0 has written.
+"""The jobs behind the fixtures `sources-3*.pt` and `cache-2-own.tar.gz`, which epochwise 0.3.0 has written.
 
 With that version installed, `python -m support.released_data FOLDER` writes them. The tests run the same jobs, so a
 change to a job needs a new fixture. `sources-4.pt` holds the result of `run_seeded_alike` on two ranks, in format 4.
@@ -119,6 +119,29 @@ PRESHARDED = {
 }
 
 
+class OwnList(U.IterableDataset):
+    """It shuffles records that are its rank's alone, and may also know the ranks."""
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes, records=own_part())
+
+    def __iter__(self):
+        return (self.records[index] for index in torch.randperm(len(self.records)))
+
+
+class SplitAsItGoes(U.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(own_part(), COUNT // world()))
+
+
+SPLIT_ALREADY = {
+    "own list": lambda: loader(OwnList()),
+    "own list and rank": lambda: loader(OwnList(part=rank())),
+    "own list, rank and world size": lambda: loader(OwnList(rank=rank(), world_size=world())),
+    "split as it goes": lambda: loader(SplitAsItGoes()),
+}
+
+
 def run(make, state=None, **options):
     """The position after `STOP` steps, and the batches of two epochs. With `state`, the job goes on from there."""
     prepared = prepare(make(), seed=5, network=torch.nn.Identity(), **options)
@@ -149,6 +172,10 @@ def run_presharded():
     return stop_and_go_on(PRESHARDED, presharded=True)
 
 
+def run_split_already():
+    return stop_and_go_on(SPLIT_ALREADY, presharded=True)
+
+
 def run_seeded_alike():
     set_determinism(0)
     return stop_and_go_on({name: PRESHARDED[name] for name in ("opaque", "set_epoch")}, presharded=True)
@@ -177,6 +204,7 @@ def cached_job():
 def write(folder):
     saved = {"dealt": stop_and_go_on(DEALT), "presharded": run_ranks(2, run_presharded)}
     torch.save(saved, folder / "sources-3.pt")
+    torch.save(run_ranks(2, run_split_already), folder / "sources-3-split.pt")
     with tempfile.TemporaryDirectory() as directory:
         with SharedCache(directory=directory) as cache:
             list(SharedCacheDataset(*cached_job(), cache))

@@ -227,9 +227,10 @@ class Fetcher:
             shared = next((tuple(saved) for saved, _, _ in everyone if saved is not None), None)
             seen = seeded_alike([marks for _, marks, _ in everyone])
             is_begun = any(each for _, _, each in everyone)
-        if shared is None and is_begun and not spec.source.has_fingerprint:
+        version = epoch.journal.ahead.seeding.upgraded_from
+        if shared is None and is_begun and version and not spec.source.has_fingerprint:
             watched = functools.partial(TimedBatches, once=self._opener.once, activity=epoch.run.activity)
-            shared = seeds_that_it_had(spec, config, epoch.control, watched)
+            shared = seeds_that_it_had(spec, config, epoch.control, watched, version)
         if shared is not None or not config.start.begun:
             shared = shared if shared is not None else seen or ()
             return self._open(epoch, spec, with_rank_seeds(spec, config, shared)), shared

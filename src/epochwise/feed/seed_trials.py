@@ -13,6 +13,7 @@ from typing import Any
 from epochwise.cache.checks import private_copy
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.feed.sameness import ALL_SHARED, Watched, with_rank_seeds
+from epochwise.formats.old_seeds import shared_one_seed
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.reader import BatchReader
 from epochwise.order.position import PassPosition
@@ -26,7 +27,9 @@ from epochwise.utils.walk import leaves_of
 Column = Sequence[Sequence[int]]  # one field of the records, by rank
 
 
-def seeds_that_it_had(spec: LoaderSpec, config: PassConfig, control: ControlGroup, watched: Watched) -> tuple[str, ...]:
+def seeds_that_it_had(
+    spec: LoaderSpec, config: PassConfig, control: ControlGroup, watched: Watched, version: int
+) -> tuple[str, ...]:
     """The seeds that the ranks shared in a pass whose position has neither them nor a fingerprint: all, or none."""
     trials = []
     for shared in (ALL_SHARED, ()):
@@ -48,11 +51,8 @@ def seeds_that_it_had(spec: LoaderSpec, config: PassConfig, control: ControlGrou
     counts = [[count for count, _ in trial] for trial in trials]
     if common == own or any(_starts(one, counts[0]) == _starts(apart, counts[1]) for one, apart in ids):
         return ()  # The same records have been used under either.
-    raise EpochwiseError(
-        "This checkpoint is from inside a pass over presharded data, and does not say which seeds the ranks had. The "
-        "records that it has used depend on them, so some could be lost. Finish that epoch with the epochwise that "
-        "saved it, or resume from a checkpoint at the end of an epoch."
-    )
+    rank = control.members[control.rank]
+    return ALL_SHARED if shared_one_seed(version, spec.data, rank, Fingerprinter().text, control.exchange) else ()
 
 
 def require_one_shuffle(spec: LoaderSpec, config: PassConfig, watched: Watched, control: ControlGroup) -> None:

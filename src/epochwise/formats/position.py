@@ -51,7 +51,7 @@ def upgrade_position(stored: Mapping[str, Any]) -> dict[str, Any]:
         rank_seeds, by_names = fields.pop("rank_seeds", version > 1), fields.pop("seeds_by_names", version < 3)
         shared = _shared_seeds(fields["current"], rank_seeds=rank_seeds, by_names=by_names)
         # These formats numbered the passes without regard to the user's `set_epoch`.
-        return fields | {"seeding": {"shared": shared, "offset": 0, "shift": None}}
+        return fields | {"seeding": {"shared": shared, "offset": 0, "shift": None, "upgraded_from": version}}
 
 
 def _shared_seeds(current: Mapping[str, Any], *, rank_seeds: bool, by_names: bool) -> tuple[str, ...] | None:

@@ -41,6 +41,7 @@ class Seeding:
     # What presharded ranks share a seed for: fields of `Seeds`, and "shuffle" for the shuffles of epochwise itself.
     shared: tuple[str, ...] | None = None
     offset: int | None = None  # from a pass's number to its epoch, as the user's `set_epoch` began to count
+    upgraded_from: int | None = None  # the format of a position that left `shared` open, for `formats/old_seeds.py`
     shift: int | None = None  # from the number that the user gives a `DistributedSampler` to that of the order
 
 
