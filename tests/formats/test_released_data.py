@@ -12,7 +12,7 @@ from monai.utils import set_determinism
 
 from epochwise import SharedCache, SharedCacheDataset, Stream
 from support.ranks import rank, run_ranks
-from support.released_data import COUNT, DEALT, PRESHARDED, SPLIT_ALREADY, STOP, cached_job, loader, run
+from support.released_data import DEALT, PRESHARDED, SPLIT_ALREADY, STOP, cached_job, loader, run
 from support.toys import outcome
 from support.volumes import assert_same
 
@@ -43,9 +43,7 @@ def go_on_presharded(seeds_alike):
 def test_presharded_ranks_go_on_with_the_seeds_that_they_had_however_the_script_is_seeded(seeds_alike):
     for found, saved in zip(run_ranks(2, go_on_presharded, seeds_alike), SAVED["presharded"]):
         for name, result in found.items():
-            # In the second epoch, 0.3.0 overruled the number that the script gives its sampler.
-            steps = COUNT // 4 - STOP if name == "set_epoch" else None
-            assert result[1][:steps] == saved[name]["rest"][:steps], name
+            assert result[1] == saved[name]["rest"], name
 
 
 def go_on_in_format_2():

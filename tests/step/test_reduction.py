@@ -89,6 +89,33 @@ def test_what_cannot_be_exact_is_an_error_as_soon_as_it_is_known(count, options,
         assert message in error
 
 
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = model(norm=True).eval()  # DDP broadcasts its buffers, which is no collective of the user's.
+
+    def forward(self, batch, loss_of):
+        return loss_of((self.inner(batch["image"]) - batch["label"]).square(), batch)
+
+
+def compute_the_loss_inside(loss_of, compiled):
+    network = wrapped(Detector())
+
+    def step(batch):
+        network(batch, loss_of).backward()
+
+    step = torch.compile(step, backend="eager") if compiled else step
+    return outcome(lambda: [step(batch) for batch in prepare(data(17), network=network)])[0]
+
+
+def test_a_collective_inside_the_network_is_seen_too():
+    assert all("pass reduction='global'" in each for each in run_ranks(2, compute_the_loss_inside, by_boxes, False))
+
+
+def test_a_compiled_step_without_a_collective_runs():
+    assert run_ranks(2, compute_the_loss_inside, summed, True, seconds=120) == [[None] * 3] * 2
+
+
 def over_all_ranks(errors, batch):
     return GlobalLoss(torch.sum)(errors)
 

@@ -5,13 +5,15 @@ Ranks that share a source must hold the same records, and presharded ranks must 
 
 import contextlib
 import functools
-import random
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from monai.data.utils import worker_init_fn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.loading.pool import WorkerPool
@@ -25,6 +27,7 @@ from epochwise.sources.protocol import Identify, PassConfig, Source, Split
 from epochwise.sources.samplers import samplers_of
 from epochwise.sources.spec import LoaderSpec, uses_processes
 from epochwise.utils.events import emit
+from epochwise.utils.generators import GlobalState
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import map_leaves
@@ -49,9 +52,42 @@ def generator_marks(spec: LoaderSpec) -> list[int]:
     holders = [spec.data] if in_workers else samplers_of(spec.data)
     own = (each for holder in holders if isinstance(each := getattr(holder, "generator", None), torch.Generator))
     seed = derive(next(own, torch.default_generator).initial_seed())
-    if in_workers:  # A loader seeds all generators of its workers from torch's.
+    if not in_workers:
+        return [*_states()[:-1], seed]
+    if spec.options["worker_init_fn"] in (None, worker_init_fn):  # A loader seeds its workers from torch's generator.
         return [seed] * len(Seeds._fields)
-    return [derive(Fingerprinter().text(state)) for state in (random.getstate(), np.random.get_state())] + [seed]
+    return _states_in_a_worker(spec, seed)
+
+
+def _states() -> list[int]:
+    return [derive(Fingerprinter().text(each)) for each in GlobalState.capture()]
+
+
+class _HasStarted(Exception):
+    """Ends a worker before it reads anything."""
+
+
+def _states_in_a_worker(spec: LoaderSpec, seed: int) -> list[int]:
+    """Start one stock worker, to see how the user's `worker_init_fn` leaves the generators."""
+    context = spec.options["multiprocessing_context"]
+    states = (context or multiprocessing).SimpleQueue()
+    loader = DataLoader(
+        cast(Dataset[object], spec.source.dataset),
+        num_workers=1,
+        worker_init_fn=functools.partial(_report_states, spec.options["worker_init_fn"], states.put),
+        multiprocessing_context=context,
+        generator=torch.Generator().manual_seed(seed),
+    )
+    with contextlib.closing(states):
+        with contextlib.suppress(_HasStarted):
+            next(iter(loader))
+        return states.get()
+
+
+def _report_states(init: Callable[[int], None], send: Callable[[list[int]], None], worker: int) -> None:
+    init(worker)
+    send(_states())
+    raise _HasStarted
 
 
 def seeded_alike(everyone: Sequence[Sequence[int]]) -> tuple[str, ...]:

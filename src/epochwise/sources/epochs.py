@@ -78,6 +78,8 @@ class EpochNumbers:
         if number is not None and isinstance(told, DistributedSampler):
             shift = start.number + (seeding.offset or 0) - number if seeding.shift is None else seeding.shift
             seeding, order_number = replace(seeding, shift=shift), number + shift
+            if seeding.upgraded_from:  # That job's sampler got the number of the pass, so its count must go on.
+                number = order_number
         return replace(position, seeding=seeding, current=replace(start, users_epoch=number, order_number=order_number))
 
     def tell_datasets(self, position: Position) -> int | None:

@@ -57,7 +57,8 @@ def _name_changed(event: AboutToSave) -> None:
         job.marks = {name: each for name, each in job.marks.items() if name not in changed}
         warn(
             f"A checkpoint should hold all that training changes, but it would lack {', '.join(map(repr, changed))}, "
-            "which a resumed job builds afresh. If training depends on that, add it to parts=."
+            "which a resumed job builds afresh. If training depends on that, build it before the loop, and add it to "
+            "parts=."
         )
 
 
