@@ -13,7 +13,8 @@ from monai import data as D
 from monai import transforms as T
 from monai.data import set_track_meta
 
-from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
+from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader, prepare
+from epochwise.cache.checks import checking
 from support.toys import Log, Numbers, batches_of, echo, flat, logged, outcome, plain, records, reports, watch
 from support.volumes import assert_same, loading, write_volumes
 
@@ -225,3 +226,21 @@ def test_each_prediction_is_restored_while_threads_load(tmp_path, cache):
     engine.add_event_handler(Events.ITERATION_COMPLETED, restore)
     engine.run(ThreadLoader(D.Dataset(data, steps), num_workers=3), max_epochs=4)
     assert shapes == [(1, 28, 30, 26)] * 48
+
+
+class Disturbed(T.Transform):
+    """While record 3 loads, another thread happens to draw."""
+
+    def __call__(self, number):
+        if number == 3 and not checking.is_on:
+            other = threading.Thread(target=np.random.rand)
+            other.start()
+            other.join()
+        return number
+
+
+def test_the_draw_of_another_thread_does_not_end_caching():
+    loader = prepare(ThreadLoader(D.Dataset(range(5), Disturbed())), cache=True)
+    _, said = outcome(lambda: [list(loader) for _ in range(2)])
+    assert not any("Caching ends" in text for text in said)
+    assert loader.report["cache_hits"] == 5

@@ -19,10 +19,11 @@ ROUNDING = 1e-5
 
 
 class _Checking(threading.local):
-    is_on = False
+    is_on = False  # whether this thread computes a record only to compare it
+    shares_generators = False  # whether other threads may move the global generators meanwhile
 
 
-checking = _Checking()  # whether this thread computes a record only to compare it
+checking = _Checking()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from monai.data import get_track_meta
 from monai.transforms import Compose, RandomizableTrait, Transform
 
-from epochwise.cache.checks import ROUNDING, are_alike, as_a_check, private_copy
+from epochwise.cache.checks import ROUNDING, are_alike, as_a_check, checking, private_copy
 from epochwise.cache.crops.narrow import widened
 from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
@@ -301,10 +301,14 @@ class CachedTransform:
             if stretch.trusted and not stretch.is_watched:
                 value = stretch.run(value)
                 continue
-            spare, has_spare = (None, False) if stretch.trusted else private_copy(value)
+            needs_spare = checking.shares_generators or not stretch.trusted
+            spare, has_spare = private_copy(value) if needs_spare else (None, False)
             generators = GlobalState.capture()
             value = stretch.run(value)
-            if (stretch.is_watched and generators.moved()) or (has_spare and not self._repeats(stretch, spare, value)):
+            has_drawn = stretch.is_watched and generators.moved()
+            if has_drawn and has_spare and checking.shares_generators:
+                has_drawn = all(_moves_generators(stretch, spare) for _ in range(3))
+            if has_drawn or (has_spare and not stretch.trusted and not self._repeats(stretch, spare, value)):
                 self._handle.mark(self._draws(stretch.stop))
                 self._end_before(stretch.start, stretch.names)
                 return value, stretch.stop
@@ -322,6 +326,14 @@ class CachedTransform:
             return b"same" if are_alike(first, second) else b"random"
 
         return self._handle.remember(f"a second run of {self._prefix(stretch.stop)}", compare) == b"same"
+
+
+def _moves_generators(stretch: _Stretch, given: object) -> bool:
+    """Run it again. A transform that draws does so each time, while another thread's draw was a coincidence."""
+    generators = GlobalState.capture()
+    with as_a_check():
+        release_traces(stretch.run(private_copy(given)[0]))
+    return generators.moved()
 
 
 def _contents(sequence: Compose) -> dict[str, object]:

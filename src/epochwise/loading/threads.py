@@ -20,6 +20,7 @@ from monai.data import set_track_meta
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset
 
+from epochwise.cache.checks import checking
 from epochwise.loading.job import WorkerJob
 from epochwise.loading.workers import StackOf, Workers, run_here
 from epochwise.sources.load import Load, Loadable
@@ -141,6 +142,7 @@ def _work(
     while (task := inbox.get()) is not None and not job.loader.stopping:
         try:
             before, job.last_fetch = GlobalState.capture(), None
+            checking.shares_generators = job.loader.in_thread
             result = run_here(job, task)
             outbox.put(_Done(result, job.last_fetch if before.moved() else None))
         except BaseException as error:  # This catches `sys.exit` in a transform too, which would end only this thread.

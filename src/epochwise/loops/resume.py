@@ -263,7 +263,7 @@ class LoopSaver:
         self._require_same_weights(found)
 
     def _require_same_weights(self, found: set[int]) -> None:
-        more = " If the case decides which network runs, pass them all to prepare as network=."
+        more = " If only the case decides which modules run or what they hold, name the model as network=."
         require_same_weights(found, self._saved_weights, self._checkpointer.folder.path, more * self._has_found_weights)
 
     def _go_on(self) -> None:

@@ -26,5 +26,6 @@ def require_same_weights(now: set[int], saved: Collection[int] | None, folder: P
     if saved and (others := now.difference(saved)):
         raise EpochwiseError(
             f"All results of an inference must come from the same weights, but {len(others)} of this job's tensors are "
-            f"not among those that the progress in {folder} was made with. Give the new weights another directory." + more
+            f"not among those that the progress in {folder} was made with. Give the new weights another directory."
+            + more
         )
