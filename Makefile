@@ -71,4 +71,5 @@ $(BIN)/python:
 $(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) $$(grep '^torch==' $(CONSTRAINTS))
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[$*]'
+	$(BIN)/python -m compileall -q src  # Tests start many interpreters, and these may be told to write no bytecode.
 	touch $@
