@@ -7,8 +7,7 @@ from epochwise.cache.shared import SharedCache
 from epochwise.cache.wrapper import cached
 from epochwise.check import check
 from epochwise.feed.thread_loader import ThreadLoader
-from epochwise.handlers.parts import CacheHandler, EpochHandler, ShardHandler, StallHandler
-from epochwise.handlers.pipeline import PipelineHandler
+from epochwise.handlers.pipeline import CacheHandler, EpochHandler, PipelineHandler, ShardHandler, StallHandler
 from epochwise.handlers.resume import ResumeHandler
 from epochwise.loops.loader import prepare, steps_per_epoch
 from epochwise.ranks.rendezvous import register_rendezvous

@@ -21,7 +21,6 @@ from epochwise.engines.internals import Fire
 from epochwise.engines.metrics import EpochMetrics, without_metrics
 from epochwise.engines.resume import EngineSaver
 from epochwise.engines.roles import loss_in, role_of, shows_loss
-from epochwise.engines.stopping import set_stop, stop_of
 from epochwise.feed.epoch import Epoch
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.run import pass_config, ranks_of
@@ -327,11 +326,11 @@ class Adapter:
             self._hold_back_stop(fire)
         if self._saver is not None:
             self._saver.pass_on_signal()
-        stop = stop_of(self._engine)
+        stop = _stop_of(self._engine)
         if feed.run.in_lockstep:
             stop = feed.run.agree() if state.iteration == state.max_iters else self.epoch.agree_after_step()
             if stop:  # `_hold_back_stop` has cleared the engine's own request.
-                set_stop(self._engine, stop)
+                _set_stop(self._engine, stop)
         if self._saver is not None:
             self._saver.after_step(stop, was_last=self.epoch.is_over)
         if not feed.run.in_lockstep:
@@ -339,16 +338,16 @@ class Adapter:
 
     def _hold_back_stop(self, fire: Fire) -> None:
         fire()
-        if self.feed.run.in_lockstep and (stop := stop_of(self._engine)):
+        if self.feed.run.in_lockstep and (stop := _stop_of(self._engine)):
             self.feed.run.request_stop(stop)
-            set_stop(self._engine, 0)
+            _set_stop(self._engine, 0)
 
     def _agree(self) -> int:
-        stop = stop_of(self._engine)
+        stop = _stop_of(self._engine)
         if self.feed.run.control.ranks > 1:
             self.feed.run.request_stop(stop)
             stop = self.feed.run.agree()
-            set_stop(self._engine, stop)
+            _set_stop(self._engine, stop)
         return stop
 
     def _epoch_terminated(self, fire: Fire) -> None:
@@ -367,12 +366,12 @@ class Adapter:
             self._step = None
             self.counters.end_epoch()
             vars(engine.state)["filler"] = False
-            is_cut = stop_of(engine) or engine.state.iteration == engine.state.max_iters
+            is_cut = _stop_of(engine) or engine.state.iteration == engine.state.max_iters
             if self._saver is not None and self.epoch.is_over and not is_cut:
                 self._saver.after_steps()
-            self._stops = self.epoch.end(stop_of(engine), needs_steps=engine.state.max_iters is not None)
+            self._stops = self.epoch.end(_stop_of(engine), needs_steps=engine.state.max_iters is not None)
             if self._stops >= StopRequest.SKIP_EPOCH_COMPLETED:
-                set_stop(engine, self._stops)
+                _set_stop(engine, self._stops)
             vars(engine.state)["data_report"] = self.epoch.report
         return self._stops
 
@@ -425,3 +424,19 @@ _ROUTES: dict[object, Callable[[Adapter, Fire], None]] = {
 
 def _skip_scheduler(handler: object) -> Callable[..., None] | None:
     return internals.skip if is_scheduler(internals.owner_of(handler)) else None
+
+
+def _stop_of(engine: Engine) -> int:
+    """`terminate` and `terminate_epoch` as a request that ranks can agree on."""
+    if engine.should_terminate:
+        return StopRequest.SKIP_COMPLETED if engine.should_terminate == "skip_completed" else StopRequest.END_RUN
+    if engine.should_terminate_single_epoch == "skip_epoch_completed":
+        return StopRequest.SKIP_EPOCH_COMPLETED
+    return StopRequest.END_EPOCH if engine.should_terminate_single_epoch else 0
+
+
+def _set_stop(engine: Engine, stop: int) -> None:
+    stop &= StopRequest.OF_ENGINE
+    engine.should_terminate = "skip_completed" if stop & StopRequest.SKIP_COMPLETED else stop >= StopRequest.END_RUN
+    ends_epoch = "skip_epoch_completed" if stop & StopRequest.SKIP_EPOCH_COMPLETED else bool(stop)
+    engine.should_terminate_single_epoch = not engine.should_terminate and ends_epoch

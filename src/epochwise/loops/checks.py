@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.loops.origins import note_end, origins_of
 from epochwise.order.steps import Weights
 from epochwise.step.running import Hook, Running, Setting, open_steps
 from epochwise.step.weights import modules_of
 from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError
-from epochwise.utils.tensors import hookable
+from epochwise.utils.tensors import hookable, plain
 from epochwise.utils.walk import leaves_of
 
 USE_STEPS = "Fetch ahead with loader.steps(): `for step in prefetch(loader.steps()): with step: train(step.batch)`."
+_BATCHES_BEFORE_A_SWEEP = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,26 @@ class BackwardOutsideStep:
     """A loader's networks have had a backward pass, on a batch that is not known, while none of its steps was open."""
 
     setting: Setting
+
+
+class _EndedBatches:
+    """The weights of the step of each batch that the script still holds.
+
+    A batch is known by its memory, also after it is sliced or viewed.
+    """
+
+    def __init__(self) -> None:
+        self.weights: dict[StorageWeakRef, Weights] = {}
+        self._sweep_at = _BATCHES_BEFORE_A_SWEEP
+
+    def add(self, batch: object, weights: Weights) -> None:
+        self.weights.update(dict.fromkeys(_storages(batch), weights))
+        if len(self.weights) > self._sweep_at:
+            self.weights = {storage: each for storage, each in self.weights.items() if not storage.expired()}
+            self._sweep_at = 2 * len(self.weights) + _BATCHES_BEFORE_A_SWEEP
+
+
+_ended = _EndedBatches()
 
 
 class StepChecks:
@@ -70,7 +91,8 @@ class StepChecks:
         try:
             yield
         finally:
-            note_end(running)
+            if running.setting.weighs:
+                _ended.add(running.step.data, running.weights)
             self._running = None
             self._began_untouched |= self._steps == 1 and not running.is_touched
             self.trains_late |= self._steps == 2 and self._began_untouched and running.is_trained
@@ -97,7 +119,7 @@ class StepChecks:
             _check_backward,
             setting.loader,
             None if built_in is None else (weakref.ref(built_in), built_in.weights),
-            origins_of(arguments, setting),
+            _origins_of(arguments, setting),
         )
         for node in nodes:
             node.register_prehook(check)
@@ -158,3 +180,24 @@ def _weighed_step() -> Running | None:
 def _call_weakly(method: Callable[[], Callable[[], None] | None], _: torch.Tensor) -> None:
     if (alive := method()) is not None:
         alive()
+
+
+def _origins_of(arguments: object, setting: Setting) -> list[Weights]:
+    """The weights of the ended steps that the arguments come from. It warns if they come from an evaluation."""
+    given = _storages(arguments)
+    if _ended.weights.keys().isdisjoint(given) and all(each.setting.uneven != "free" for each in open_steps()):
+        return []  # This is the usual case, which needs no look at the open steps' batches.
+    for running in open_steps():
+        own = given & _storages(running.step.data)
+        given -= own
+        if own and running.setting.uneven == "free" and any(each.training for each in setting.networks):
+            setting.once.warn(
+                f"A batch of {running.setting.loader} is trained on, but with uneven='free' its samples are not "
+                "weighed, so the result depends on the number of ranks. Prepare a loader that trains with network=."
+            )
+    return [_ended.weights[each] for each in given if each in _ended.weights]
+
+
+def _storages(value: object) -> set[StorageWeakRef]:
+    tensors = (each for each in leaves_of(value) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    return {StorageWeakRef(plain(each).untyped_storage()) for each in tensors}

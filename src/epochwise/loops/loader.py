@@ -18,10 +18,11 @@ from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.feed.signatures import function_with
 from epochwise.formats.position import read_position
 from epochwise.loops.epochs import Epochs
-from epochwise.loops.gather import gather
 from epochwise.loops.resume import LoopSaver, MetricRows
-from epochwise.loops.steps import FetchedStep, Loop
+from epochwise.loops.steps import FetchedStep, Loop, Seen
 from epochwise.order.position import KEY
+from epochwise.order.steps import in_record_order
+from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import entries_of
 from epochwise.saving.policy import checked_arguments
 from epochwise.sources.spec import spec_of
@@ -251,7 +252,7 @@ class PreparedLoader:
             if self._feed.options.uneven == "free":
                 raise EpochwiseError(text)
             self._feed.opener.once.warn(text)
-        return gather(values, latest.outcome.seen if latest else [], control)
+        return _gathered(values, latest.outcome.seen if latest else [], control)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position in the data, for a saver of your own. A step that is running counts as done."""
@@ -336,3 +337,31 @@ def _step_count(feed: DataFeed, uneven: str) -> int | None:
     if len(known) < len(everyone):
         return None
     return min(known) if uneven == "drop" else max(known)
+
+
+
+def _gathered(values: Any, seen: Seen, control: ControlGroup) -> Any:
+    if not isinstance(values, Cumulative):
+        return _in_order(list(values), seen, control)
+    rows = _in_order(list(zip(*values._buffers or ())), seen, control)
+    # Mark the metric as synced, so that `aggregate` does not gather again. This rank's own rows stay as they are.
+    values._synced_tensors = [torch.stack(column) for column in zip(*rows)] or None
+    values._synced = True
+    return values
+
+
+def _in_order(values: list[Any], seen: Seen, control: ControlGroup) -> list[Any]:
+    samples = [(step, row) for step, rows in seen for row in rows]
+    records = list(dict.fromkeys(samples))
+    everyone = control.exchange(
+        (samples if len(values) == len(samples) else records, values), "in gather", any_class=True
+    )
+    for rank, (places, theirs) in enumerate(everyone):
+        if len(places) != len(theirs):
+            raise EpochwiseError(
+                f"gather takes one value for each record of this epoch, but {control.name([rank])} has had "
+                f"{len(places)} records and gives {len(theirs)} values. Leave out steps in which loader.filler is "
+                "true, and reset a metric before each epoch. With resume, name the list or the metric in parts=."
+            )
+    order = in_record_order([places for places, _ in everyone])
+    return [everyone[rank][1][index] for rank, index in order]

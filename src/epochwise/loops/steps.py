@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 from epochwise.feed.epoch import Epoch
 from epochwise.feed.run import Run
 from epochwise.loops.checks import StepChecks
-from epochwise.loops.gather import Seen
 from epochwise.loops.supply import Supply
 from epochwise.order.position import Position
 from epochwise.order.steps import Step, StopRequest
@@ -21,6 +20,8 @@ from epochwise.step.running import Running
 from epochwise.utils.events import emit
 from epochwise.utils.generators import Turn
 from epochwise.utils.messages import EpochwiseError
+
+Seen = list[tuple[int, Sequence[int]]]  # for each step that a rank has run: its number, and the batch's `rows`
 
 _SECONDS_FOR_AN_ANSWER = 1.0
 
