@@ -105,7 +105,7 @@ class _Adapted(Engine):
         return super()._get_data_length(data) or None
 
     def _is_done(self, state: State) -> bool:  # type: ignore[override]
-        return self._epochwise.is_done()
+        return self._epochwise.counters.is_done()
 
 
 class Adapter:
@@ -119,7 +119,6 @@ class Adapter:
         self.checkpoints = Checkpoints(self._engine, self.feed, self.counters)
         self.metrics: EpochMetrics | None = None
         self.make_saver: Callable[[Engine, Adapter], EngineSaver | None] | None = None
-        self.syncs_each_step = False  # whether the ranks hear a request to stop before another step runs
         self._saver: EngineSaver | None = None
         self._epoch: Epoch | None = None  # the latest of this run
         self._running: Running | None = None
@@ -175,9 +174,8 @@ class Adapter:
             self._epoch.journal.drop_waiting()
 
     def set_data(self, data: object) -> None:
-        is_in_epoch = self._epoch is not None and self._stops is None
-        if is_in_epoch:
-            self.epoch.replace_data(data)
+        if self._epoch is not None and self._stops is None:
+            self._epoch.replace_data(data)
         else:
             self.feed.replace_data(data)
         self.feed.fetcher.saved_source = {}
@@ -237,9 +235,6 @@ class Adapter:
         """The engine's `state_dict`, with the position as it is now, also inside a window of accumulation."""
         return self.checkpoints.exact(self._engine._stock_state_dict())
 
-    def is_done(self) -> bool:
-        return self.counters.is_done()
-
     def epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run
         return self.metrics or EpochMetrics(self._engine, run.control, in_lockstep=run.in_lockstep)
@@ -292,7 +287,7 @@ class Adapter:
         engine, feed, run = self._engine, self.feed, self.feed.run
         resumed = feed.resumes(engine.state.epoch)
         start = feed.start_of(engine.state.epoch, engine.state.iteration, feed.position)
-        self._epoch = feed.begin_epoch(start, syncs_each_step=self.syncs_each_step)
+        self._epoch = feed.begin_epoch(start, syncs_each_step=self.make_saver is not None)
         self._step = None
         self._epoch.journal.begin(start.iteration)
         self._stops = None
@@ -342,13 +337,10 @@ class Adapter:
             self.feed.run.request_stop(stop)
             _set_stop(self._engine, 0)
 
-    def _agree(self) -> int:
-        stop = _stop_of(self._engine)
+    def _agree(self) -> None:
         if self.feed.run.control.ranks > 1:
-            self.feed.run.request_stop(stop)
-            stop = self.feed.run.agree()
-            _set_stop(self._engine, stop)
-        return stop
+            self.feed.run.request_stop(_stop_of(self._engine))
+            _set_stop(self._engine, self.feed.run.agree())
 
     def _epoch_terminated(self, fire: Fire) -> None:
         self.epoch.cut_short()

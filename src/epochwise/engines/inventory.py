@@ -19,6 +19,7 @@ from epochwise.saving.generators import Drawing, is_generator
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Part
 from epochwise.saving.state import JobState
+from epochwise.saving.weights import weights_in
 from epochwise.utils.walk import reachable
 
 SAVERS = (MetricsSaver, ClassificationSaver)
@@ -101,7 +102,7 @@ class _Inventory:
             return
         self._seen.add(id(thing))
         if isinstance(thing, torch.nn.Module):
-            if not (tensors := {id(each) for each in (*thing.parameters(), *thing.buffers())} - self._seen):
+            if not (tensors := set(map(id, weights_in(thing))) - self._seen):
                 return
             self._seen.update(tensors)
         if name is None:

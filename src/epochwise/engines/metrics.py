@@ -5,7 +5,7 @@ pool the state on epochwise's group, and each then computes as if it were alone.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -148,13 +148,8 @@ class EpochMetrics:
         if average.src is not None and pool is None:
             update(output)
             return
-        if pool:
-            own = pool.own()
-        elif torch.is_tensor(output):
-            own = output.detach()
-        else:
-            own = output
-        everyone = self._control.exchange(own)
+        output = output.detach() if pool is None and torch.is_tensor(output) else output
+        everyone = self._control.exchange(pool.own() if pool else output)
         real: list[tuple[int, Any]] = [(count, each) for count, each in zip(counts, everyone) if count]
         if pool is None:
             _as_if_alone(update)(sum(count * each for count, each in real) / sum(counts))
@@ -173,7 +168,7 @@ class EpochMetrics:
         parts = [each for each in everyone if each is not None]
         if self._unknown and not self._in_lockstep and 0 < len(parts) < len(everyone):
             self._refuse_unknown([rank for rank, each in enumerate(everyone) if each is None])
-        savers: dict[int, Callable[[EventHandler], EventHandler | None]] = {}
+        savers: dict[int, Attributes] = {}  # the pooled state of each, by its id
         with ExitStack() as stack:
             for name, pool in self._pools.items():
                 state = pool.pooled([part[name] for part in parts]) if parts else {}
@@ -181,13 +176,11 @@ class EpochMetrics:
                     compute = _as_if_alone(pool.owner.compute, pool.holder, state)
                     stack.enter_context(overridden(pool.owner, {"compute": compute}))
                 else:
-                    savers[id(pool.owner)] = functools.partial(self._saving, pool.owner, state)
+                    savers[id(pool.owner)] = state
             if self._control.ranks == 1:
                 for metric in self._unknown.values():
                     stack.enter_context(overridden(metric, {"compute": _as_if_alone(metric.compute)}))
-            stack.enter_context(
-                rerouted(self._engine, Events.EPOCH_COMPLETED, lambda each: savers.get(id(owner_of(each)), _none)(each))
-            )
+            stack.enter_context(rerouted(self._engine, Events.EPOCH_COMPLETED, functools.partial(self._saving, savers)))
             yield
         self._compare_unknown()
 
@@ -205,7 +198,10 @@ class EpochMetrics:
         elif isinstance(owner, Metric) and not isinstance(owner, RunningAverage):
             self._unknown[name] = owner
 
-    def _saving(self, saver: Any, state: Attributes, handler: EventHandler) -> EventHandler:
+    def _saving(self, savers: dict[int, Attributes], handler: EventHandler) -> EventHandler | None:
+        saver: Any = owner_of(handler)
+        if (state := savers.get(id(saver))) is None:
+            return None
         mine = self._control.ranks == 1 or self._control.members[self._control.rank] == saver.save_rank
         return _as_if_alone(handler, saver, state | {"save_rank": 0}) if mine else skip
 
@@ -255,7 +251,3 @@ def _as_if_alone(function: EventHandler, holder: object = None, state: Attribute
             return function(*args, **kwargs)
 
     return call
-
-
-def _none(handler: object) -> None:
-    return None

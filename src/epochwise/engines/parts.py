@@ -55,9 +55,7 @@ class Scores(Part[Engine]):
 class Runs(Part[DataFeed]):
     """How often an evaluator has gone through its data, which decides what its random transforms draw next."""
 
-    @property
-    def is_optional(self) -> bool:
-        return True
+    is_optional = True
 
     def save(self) -> object:
         position = self.thing.position
@@ -70,13 +68,11 @@ class Runs(Part[DataFeed]):
 class Choices(Part[Engine]):
     """Which of the saved optimizers each attribute of the trainer holds, as a handler may switch to another."""
 
+    is_optional = True
+
     def __init__(self, engine: Engine, parts: Mapping[str, object]) -> None:
         super().__init__(engine)
         self._optimizers = {name: part.thing for name, part in parts.items() if isinstance(part, Optimizer)}
-
-    @property
-    def is_optional(self) -> bool:
-        return True
 
     def save(self) -> object:
         names = {id(each): name for name, each in self._optimizers.items()}
@@ -136,12 +132,10 @@ def wrapped_scheduler(thing: object) -> object:
 class Setter(Part[ParamSchedulerHandler]):
     """MONAI's `ParamSchedulerHandler`. The parameter that it sets may be anywhere, so it sets its last value again."""
 
+    is_optional = True
+
     def save(self) -> object:
         return {key: each for key, each in self.thing._vc_kwargs.items() if key == "current_step"}
-
-    @property
-    def is_optional(self) -> bool:
-        return True
 
     def load(self, saved: object, devices: Devices) -> None:
         if saved:
@@ -152,14 +146,12 @@ class Setter(Part[ParamSchedulerHandler]):
 class Outputs(Part[EpochOutputStore]):
     """Ignite's `EpochOutputStore`. Unless the user asks, it is saved only if it holds numbers and not records."""
 
+    is_optional = True
+
     def __init__(self, thing: EpochOutputStore, *, is_asked_for: bool = False) -> None:
         super().__init__(thing)
         self._is_asked_for = is_asked_for
         self._once = Once()
-
-    @property
-    def is_optional(self) -> bool:
-        return True
 
     def save(self) -> object:
         may_be_saved = self._is_asked_for or holds_numbers_only(self.thing.data)

@@ -13,6 +13,7 @@ from ignite.handlers import EarlyStopping, EpochOutputStore
 from ignite.metrics import EpochMetric
 from monai.handlers import ClassificationSaver, MetricsSaver
 
+from epochwise.engines.counters import Counters
 from epochwise.engines.internals import (
     Fire,
     all_handlers,
@@ -36,7 +37,7 @@ from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Network
 from epochwise.saving.policy import FirstStepIsNext, Policy
 from epochwise.saving.preemption import signal_in
-from epochwise.saving.weights import checksums_of, require_same_weights
+from epochwise.saving.weights import checksums_of, require_same_weights, weights_in
 from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import leaves_of
@@ -46,12 +47,11 @@ class Host(Protocol):
     """The engine's adapter."""
 
     feed: DataFeed
+    counters: Counters
 
     def exact_state(self) -> Mapping[str, object]: ...
 
     def epoch_metrics(self) -> EpochMetrics: ...
-
-    def is_done(self) -> bool: ...
 
 
 class EngineSaver:
@@ -74,31 +74,33 @@ class EngineSaver:
         self._infers = run.role.uneven == "free" and not run.role.trains
         # A single rank saves whole checkpoints, so that any number of ranks can go on from them.
         self._apart = self._infers and run.control.ranks > 1
-        self._checkpointer = Checkpointer(folder, state_of(engine, given), run.control)
-        self._policy = Policy(self._checkpointer, every, counts_cases=self._infers, apart=self._apart, by_engine=True)
-        self._policy.saves_in_epoch = self._infers or run.in_lockstep or run.control.ranks == 1
-        if every is not None and not self._policy.saves_in_epoch:
+        saves_in_epoch = self._infers or run.in_lockstep or run.control.ranks == 1
+        if every is not None and not saves_in_epoch:
             raise EpochwiseError(
                 f"To train with every={every}, ranks must keep in step, but they run with uneven='free'. Leave out "
                 "either of the two."
             )
-        parts = self._checkpointer.state.parts
-        self._values = [part for part in parts.values() if isinstance(part, Values)]
+        state = state_of(engine, given)
+        self._values = [part for part in state.parts.values() if isinstance(part, Values)]
         # An inference's networks are the script's own. They are compared with those of the checkpoint, and not saved.
-        is_fixed = self._infers and not any(isinstance(part, Optimizer) for part in parts.values())
-        fixed = [name for name, part in parts.items() if is_fixed and isinstance(part, Network)]
-        self._fixed = {name: parts[name].thing for name in fixed}
-        self._checkpointer.state.left_out += map(parts.pop, fixed)
+        is_fixed = self._infers and not state.things(Optimizer)
+        self._fixed = state.things(Network) if is_fixed else {}
+        state.left_out += map(state.parts.pop, self._fixed)
         self._networks = [*self._fixed.values(), *(run.role.networks if is_fixed else ())]
         self._weights: set[int] = set()
-        self._starts = Starts(engine, parts)
+        self._starts = Starts(engine, state)
         self._unfired: tuple[str, int] | None = None
         self._has_stepped = False  # since the run began, or since the end of the last epoch was saved
         self._has_checked_values = False
         metrics = host.epoch_metrics()
         stores = [("EpochOutputStore", each) for each in all_handlers(engine) if isinstance(each, EpochOutputStore)]
         self._collectors = [each for each in (*metrics.owners.items(), *stores) if id(each[1]) not in self._asked_for]
-        self._policy.open(Job(handlers=_handlers_of(engine), metric_devices=metrics.device_types(), config=config))
+        job = Job(handlers=_handlers_of(engine), metric_devices=metrics.device_types(), config=config)
+        self._checkpointer = Checkpointer(folder, state, run.control)
+        self._policy = Policy(
+            self._checkpointer, job, every, counts_cases=self._infers, apart=self._apart, by_engine=True
+        )
+        self._policy.saves_in_epoch = saves_in_epoch
 
     def started(self, fire: Fire) -> None:
         self._check_collectors()
@@ -178,7 +180,7 @@ class EngineSaver:
 
     def _take_weights(self) -> None:
         """Call it after the handlers that may load the weights."""
-        self._weights = checksums_of(dict.fromkeys(self._networks))
+        self._weights = checksums_of(weights_in(*dict.fromkeys(self._networks)))
         if (loaded := self._checkpointer.loaded) is not None:
             held = leaves_of([loaded["parts"].get(name) for name in self._fixed])
             saved = loaded["place"].get("weights") or checksums_of(held)
@@ -221,11 +223,6 @@ class EngineSaver:
 
     def _resume(self, place: Place, fire: Fire) -> None:
         engine, checkpointer = self._engine, self._checkpointer
-        if "trainer" not in place:
-            raise EpochwiseError(
-                f"An engine can go on only from its own checkpoints, but {checkpointer.folder.path} holds a plain "
-                "loop's. Give another directory."
-            )
         self._unfired = place.get("unfired")
         if everyone := place.get("starts"):
             self._starts.notes = (everyone[self._run.control.rank :] or everyone)[0]
@@ -234,7 +231,7 @@ class EngineSaver:
         engine.logger.info(f"epochwise: resuming from {checkpointer.folder.path} at iteration {engine.state.iteration}")
         stoppers = [each.thing for each in checkpointer.state.parts.values() if isinstance(each.thing, EarlyStopping)]
         has_stopped = self._unfired is None and any(each.counter >= each.patience for each in stoppers)
-        if has_stopped or self._host.is_done():
+        if has_stopped or self._host.counters.is_done():
             self._policy.report_finished()
         position, counters = self._host.feed.position, (engine.state.epoch, engine.state.iteration)
         self._starts.fire_again(Events.STARTED, fire)
@@ -245,7 +242,7 @@ class EngineSaver:
         if has_stopped:
             engine.terminate()
         if self._host.feed.position.epoch_done:
-            if self._host.is_done():
+            if self._host.counters.is_done():
                 self._take_weights()
             self._restore_metrics(place)
             checkpointer.loaded = None

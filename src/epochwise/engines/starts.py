@@ -3,22 +3,19 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
 
 from ignite.engine import Engine, Events
 from monai.handlers import ValidationHandler
 
-from epochwise.engines.internals import Fire, handlers_on, owner_of, rerouted, skip
+from epochwise.engines.internals import EventHandler, Fire, handlers_on, owner_of, rerouted, skip
 from epochwise.engines.parts import Scores
 from epochwise.engines.values import Values
 from epochwise.formats.resume import StartNote
 from epochwise.saving.optimizers import Optimizer
-from epochwise.saving.parts import Part
-
-Callback = Callable[..., object]
+from epochwise.saving.state import JobState
 
 
-def name_of(handler: Callback) -> str:
+def name_of(handler: EventHandler) -> str:
     owner = owner_of(handler)
     return getattr(owner, "__name__", type(owner).__name__)
 
@@ -26,13 +23,12 @@ def name_of(handler: Callback) -> str:
 class Starts:
     """Notes what each handler did when the event first fired, so that it can do the same again."""
 
-    def __init__(self, trainer: Engine, parts: Mapping[str, Part]) -> None:
+    def __init__(self, trainer: Engine, state: JobState) -> None:
         self.notes: dict[str, dict[str, StartNote]] = {}  # by event, then by the handler's name and number
         self._trainer = trainer
-        self._optimizers = {name: part.thing for name, part in parts.items() if isinstance(part, Optimizer)}
-        self._values = [each for each in parts.values() if isinstance(each, Values) and each.thing is trainer]
-        engines = (each.thing for each in parts.values() if isinstance(each, Scores | Values))
-        self._evaluators = {each for each in engines if each is not trainer}
+        self._optimizers = state.things(Optimizer)
+        self._values = [each for each in state.parts.values() if isinstance(each, Values) and each.thing is trainer]
+        self._evaluators = {*state.things(Scores).values(), *state.things(Values).values()} - {trainer}
 
     def fire_first(self, event: Events, fire: Fire) -> None:
         self.notes[event.name] = {}
@@ -44,7 +40,7 @@ class Starts:
         """Fire the event after a resume, without the handlers that ran another engine the first time."""
         labels, notes = self._labels(event), self.notes.get(event.name, {})
 
-        def choose(handler: Callback) -> Callback | None:
+        def choose(handler: EventHandler) -> EventHandler | None:
             if (note := notes.get(labels[id(handler)])) is None:
                 return skip if isinstance(owner_of(handler), ValidationHandler) else None
             return skip if note["ran_an_engine"] else functools.partial(self._repeat, note, handler)
@@ -59,7 +55,7 @@ class Starts:
             labels[id(handler)] = f"{name} {numbers[name]}"
         return labels
 
-    def _note(self, event: Events, label: str, handler: Callback, /, *args: object, **kwargs: object) -> None:
+    def _note(self, event: Events, label: str, handler: EventHandler, /, *args: object, **kwargs: object) -> None:
         numbers = self._values[0].numbers() if self._values and event == Events.EPOCH_STARTED else {}
         groups, started = self._groups(), list[bool]()
         with contextlib.ExitStack() as stack:
@@ -69,7 +65,7 @@ class Starts:
         added_to = {name: groups[name] for name, count in self._groups().items() if count > groups[name]}
         self.notes[event.name][label] = StartNote(ran_an_engine=bool(started), numbers=numbers, groups=added_to)
 
-    def _repeat(self, note: StartNote, handler: Callback, /, *args: object, **kwargs: object) -> None:
+    def _repeat(self, note: StartNote, handler: EventHandler, /, *args: object, **kwargs: object) -> None:
         """Run a handler with the state's numbers and the optimizers' groups as they were before its first run."""
         for values in self._values:
             values.rewind(note["numbers"])

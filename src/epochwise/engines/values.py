@@ -35,6 +35,8 @@ class Values(Part[Engine]):
         saved_apart: The ids of the objects that are parts of their own.
     """
 
+    is_optional = True
+
     def __init__(self, engine: Engine, prefix: str, left_out: Collection[str], saved_apart: Collection[int]) -> None:
         super().__init__(engine)
         self._prefix = f"{prefix}state."
@@ -43,10 +45,6 @@ class Values(Part[Engine]):
         self._set_up: dict[str, int | None] | None = None  # the mark of each value when training began
         self._texts: set[str] = set()  # those that were there before any record was
         self._changed: set[str] = set()
-
-    @property
-    def is_optional(self) -> bool:
-        return True
 
     def note_set_up(self) -> None:
         values = self._all()

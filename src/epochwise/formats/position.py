@@ -25,7 +25,7 @@ def write_position(position: Position) -> dict[str, Any]:
 
 def read_position(stored: Mapping[str, Any]) -> Position:
     """Reverse `write_position`, for a position of any format."""
-    fields = upgrade_position(stored)
+    fields = _upgraded(stored)
     with _damage_named():
         del fields["format"]
         shards = ShardProgress.from_plain(fields["current"]["shards"])
@@ -37,7 +37,7 @@ def read_position(stored: Mapping[str, Any]) -> Position:
         return Position(**fields)
 
 
-def upgrade_position(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     with _damage_named():
         version = stored["format"]
         if version > FORMAT:

@@ -1,4 +1,4 @@
-"""The one way from whatever a release has stored to the newest format."""
+"""The one way from whatever a release has stored in a checkpoint folder to the newest format."""
 
 from collections import defaultdict, namedtuple
 from collections.abc import Mapping
@@ -11,7 +11,6 @@ from monai.data import MetaTensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from epochwise.formats.plain import drop, from_plain, on_device, to_plain
-from epochwise.formats.position import upgrade_position
 from epochwise.formats.resume import FORMAT, Job
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import map_leaves, reachable
@@ -28,15 +27,13 @@ _PLACE_KEYS = {
 }
 
 
-def upgrade(stored: Mapping[str, Any], job: Job | None = None) -> dict[str, Any]:
-    """A position, or the content of a file in a checkpoint folder, in the newest format. `stored` is not changed."""
-    if "parts" not in stored and "state" not in stored:
-        return upgrade_position(stored)
+def upgrade(stored: Mapping[str, Any], job: Job) -> dict[str, Any]:
+    """The content of a file in the newest format. `stored` is not changed. `read_position` upgrades its position."""
     if (version := stored["format"]) > FORMAT:
         raise ValueError(f"This checkpoint has format {version}, but this epochwise reads up to {FORMAT}. Upgrade it.")
     content = dict(stored)
     for step in (_from_1, _from_2, _from_3)[version - 1 :]:
-        content = step(content, job or Job())
+        content = step(content, job)
     return content | {"format": FORMAT}
 
 

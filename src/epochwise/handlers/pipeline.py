@@ -20,6 +20,7 @@ from epochwise.feed.options import (
 from epochwise.feed.signatures import method_with
 from epochwise.utils.messages import brief
 
+
 class Handler:
     def __init__(self, request: Request) -> None:
         self._request = request

@@ -50,7 +50,6 @@ class ResumeHandler:
         if adapter.make_saver not in (None, self._begin):
             raise ValueError("An engine takes one ResumeHandler, and this one has it already.")
         adapter.make_saver = self._begin
-        adapter.syncs_each_step = True
 
     def _begin(self, engine: Engine, adapter: Adapter) -> EngineSaver | None:
         if any(isinstance(each, FastaiLRFinder) for each in all_handlers(engine)):

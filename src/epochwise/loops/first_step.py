@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from epochwise.loops.steps import Loop
 from epochwise.saving.parts import Part
+from epochwise.saving.weights import weights_in
 from epochwise.step.running import Hook
 
 
@@ -47,7 +48,7 @@ class FirstStep:
         running = self._loop.running  # Between two steps, only the loader's own transforms run.
         if running is None or running.thread != threading.get_ident() or module in self._called:
             return
-        if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
+        if weights_in(module):
             if self._on_module is not None:
                 self._on_module(module)
             self._called.update(module.modules())

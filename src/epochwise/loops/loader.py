@@ -232,7 +232,7 @@ class PreparedLoader:
         ]
         others = {each._name for each in held if isinstance(each, PreparedLoader)}
         resumer = LoopSaver(self._feed, self._role(), folder, every, parts, others)
-        resumer.open(self._epochs.restore)
+        resumer.restore(self._epochs.restore)
         self._epochs.resumer = resumer
 
     def gather(self, values: Any) -> Any:
@@ -337,7 +337,6 @@ def _step_count(feed: DataFeed, uneven: str) -> int | None:
     if len(known) < len(everyone):
         return None
     return min(known) if uneven == "drop" else max(known)
-
 
 
 def _gathered(values: Any, seen: Seen, control: ControlGroup) -> Any:

@@ -23,9 +23,9 @@ from epochwise.saving.checkpointer import Checkpointer
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Container, Network, Part
 from epochwise.saving.policy import FirstStepIsNext, Policy
-from epochwise.saving.preemption import signal_in
+from epochwise.saving.preemption import exit_by, signal_in
 from epochwise.saving.state import JobState
-from epochwise.saving.weights import checksums_of, require_same_weights
+from epochwise.saving.weights import checksums_of, require_same_weights, weights_in
 from epochwise.step.running import open_steps
 from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, Once
@@ -76,14 +76,10 @@ class LoopSaver:
             _rotating(feed.fetcher.data) | dict(_with_networks(parts, role.networks) if role.trains else parts)
         )
         self._checkpointer = Checkpointer(folder, state, feed.meet())
-        self._policy = Policy(
-            self._checkpointer, every, counts_cases=self._is_free, apart=self._is_free, by_engine=False
-        )
-        self._signals = self._policy.signals
+        self._has_optimizer = bool(state.things(Optimizer))
         self._thread = threading.get_ident()
         self._in_epochs = False
         self._has_run = False  # whether the loop has done more than look at the first batch
-        self._goes_on_in_epoch = False
         self._first_step: FirstStep | None = None  # while that step runs
         self._is_in_step: bool | None = None  # whether the loop has been seen to work on a batch inside its step
         self._networks = role.networks
@@ -91,20 +87,19 @@ class LoopSaver:
         self._saved_weights: Sequence[int] = ()  # those of the pass that this job goes on with
         self._has_found_weights = False  # in a step, because the script has not named them
         # A network among the parts is about to be restored, so this is the last chance to see the script's weights.
-        modules = [part.thing for part in state.parts.values() if isinstance(part, Network)]
-        self._weights_in_parts = checksums_of(modules if self._is_free and not self._has_optimizer else ())
-        self._in_parts = {id(each) for module in modules for each in (*module.parameters(), *module.buffers())}
+        in_parts = weights_in(*state.things(Network).values())
+        self._weights_in_parts = checksums_of(in_parts if self._is_free and not self._has_optimizer else ())
+        self._in_parts = set(map(id, in_parts))
+        self._policy = Policy(
+            self._checkpointer, Job(), every, counts_cases=self._is_free, apart=self._is_free, by_engine=False
+        )
+        self._signals = self._policy.signals
 
-    def open(self, go_to: Callable[[Position], None]) -> None:
+    def restore(self, go_to: Callable[[Position], None]) -> None:
         """Restore the state of the latest checkpoint, if there is one, and pass its position to `go_to`."""
-        if (place := self._policy.open(Job())) is None:
+        if self._checkpointer.loaded is None:
             return
-        if "position" not in place:
-            self.close()
-            raise EpochwiseError(
-                f"A plain loop can go on only from its own checkpoints, but {self._checkpointer.folder.path} holds an "
-                "engine's. Give another directory."
-            )
+        place = self._checkpointer.loaded["place"]
         self._saved_weights = place.get("weights", ())
         try:
             self._require_same_weights(self._weights_in_parts)
@@ -113,9 +108,7 @@ class LoopSaver:
             raise
         self._checkpointer.restore()
         self._checkpointer.restore_generators()
-        position = read_position(place["position"])
-        self._goes_on_in_epoch = not position.epoch_done
-        go_to(position)
+        go_to(read_position(place["position"]))
         self._feed.restore_source(place.get("sources", []), self._checkpointer.control)
 
     def epochs(self, numbers: range) -> Iterator[int]:
@@ -149,7 +142,7 @@ class LoopSaver:
         if (loaded := checkpointer.loaded) is not None:
             once = self._feed.opener.once
             emit(LoopResumed(checkpointer.state, once, position.epoch - 1, position.steps, self._in_epochs))
-        goes_on = loaded is not None and self._goes_on_in_epoch
+        goes_on = loaded is not None and not read_position(loaded["place"]["position"]).epoch_done
         self._saved_weights = self._saved_weights if goes_on else ()
         self._weights = set(self._saved_weights)
         self._take_weights(self._named_weights())
@@ -202,7 +195,7 @@ class LoopSaver:
         if self._in_epochs:
             self._signals.listen()
         elif not loop.outcome.was_left and (number := signal_in(loop.outcome.signals) or self._signals.heard()):
-            self._signals.exit(number)  # The checkpoint from before the last step is the one to resume from.
+            exit_by(number)  # The checkpoint from before the last step is the one to resume from.
         else:
             self._stop_listening()
 
@@ -243,10 +236,6 @@ class LoopSaver:
         self._policy.saves_in_epoch = False
         self._feed.opener.once.warn(f"{found}. So after a stop, these cases run again. {remedy}")
 
-    @property
-    def _has_optimizer(self) -> bool:
-        return any(isinstance(part, Optimizer) for part in self._checkpointer.state.parts.values())
-
     def _on_module(self, module: torch.nn.Module) -> None:
         if self._is_free and (found := checksums_of(self._outside_parts([module]))):
             self._has_found_weights = True
@@ -256,7 +245,7 @@ class LoopSaver:
         return self._weights_in_parts | checksums_of(self._outside_parts(self._networks if self._is_free else ()))
 
     def _outside_parts(self, modules: Sequence[torch.nn.Module]) -> list[torch.Tensor]:
-        return [x for each in modules for x in (*each.parameters(), *each.buffers()) if id(x) not in self._in_parts]
+        return [each for each in weights_in(*modules) if id(each) not in self._in_parts]
 
     def _take_weights(self, found: set[int]) -> None:
         self._weights |= found

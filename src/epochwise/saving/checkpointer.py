@@ -114,9 +114,8 @@ class Checkpointer:
 
     def save_own(self, place: Place, *, with_networks: bool) -> None:
         """Save what this rank has done since the latest checkpoint. This is not a collective."""
-        parts = self.state.parts
-        is_needed = with_networks or any(isinstance(part, Optimizer) for part in parts.values())
-        names = [name for name, part in parts.items() if is_needed or not isinstance(part, Network)]
+        is_needed = with_networks or self.state.things(Optimizer)
+        names = [name for name, part in self.state.parts.items() if is_needed or not isinstance(part, Network)]
         content = RankFile(
             format=FORMAT,
             since=self._id,

@@ -13,8 +13,13 @@ from epochwise.step.running import uncompiled
 from epochwise.utils.tensors import is_sharded, local_part, plain
 
 
+def trained_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
 class Optimizer(Part[torch.optim.Optimizer]):
     may_differ_by_rank = False
+    is_optional = False
 
     def __init__(self, thing: torch.optim.Optimizer) -> None:
         super().__init__(thing)
@@ -22,12 +27,8 @@ class Optimizer(Part[torch.optim.Optimizer]):
         self._additions: dict[str, object] = {}
 
     @property
-    def is_optional(self) -> bool:
-        return False
-
-    @property
     def trained(self) -> list[torch.Tensor]:
-        return [each for group in self.thing.param_groups for each in group["params"]]
+        return trained_by(self.thing)
 
     def collect(self, names: Mapping[int, str], control: ControlGroup, *, has_stepped: bool) -> None:
         """Gather the gradients on all ranks, before `save`. `names` maps the ids of saved parameters to their names.
@@ -104,12 +105,10 @@ class AppliedGradients:
     A loop may step before its backward pass, so a gradient counts as applied only if it is unchanged since the step.
     """
 
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> None:
         # A wrapper that has not run `Optimizer.__init__` takes no hooks, so its gradients are always saved.
         self._optimizers = {
-            name: part.thing
-            for name, part in parts.items()
-            if isinstance(part, Optimizer) and "_optimizer_step_post_hooks" in vars(part.thing)
+            name: each for name, each in optimizers.items() if "_optimizer_step_post_hooks" in vars(each)
         }
         self._at_step: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}  # by optimizer, then gradient
         self._has_stepped = False
@@ -158,7 +157,7 @@ def _laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tenso
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+    return [each.grad for each in trained_by(optimizer) if each.grad is not None]
 
 
 def _version(gradient: torch.Tensor) -> int:

@@ -138,13 +138,11 @@ class Switches(Part[Network]):
     Only the switches that the job has flipped are saved. So an edited script can freeze other layers.
     """
 
+    is_optional = True
+
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         self._at_start = self._now()
-
-    @property
-    def is_optional(self) -> bool:
-        return True
 
     def save(self) -> object:
         return {name: value for name, value in self._now().items() if value != self._at_start.get(name)}
@@ -183,9 +181,7 @@ class Tensor(Part[torch.Tensor]):
 class Container(Part[dict | list]):
     """A dict or a list, which is filled in place, and so are the dicts and lists inside it."""
 
-    @property
-    def is_optional(self) -> bool:
-        return False
+    is_optional = False
 
     def save(self) -> object:
         own = {key: KEPT if is_part_of_its_own(each) else each for key, each in entries_of(self.thing).items()}
@@ -202,9 +198,7 @@ class Container(Part[dict | list]):
 class Rotation(Part[SmartCacheDataset]):
     """Which of its records a `SmartCacheDataset` holds."""
 
-    @property
-    def is_optional(self) -> bool:
-        return True
+    is_optional = True
 
     def save(self) -> object:
         if self.thing._replace_mgr is not None and not self.thing.is_started():

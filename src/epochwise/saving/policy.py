@@ -16,8 +16,8 @@ from pathlib import Path
 
 from epochwise.formats.resume import Job, Place
 from epochwise.saving.checkpointer import Checkpointer
-from epochwise.saving.optimizers import AppliedGradients
-from epochwise.saving.preemption import Preemption
+from epochwise.saving.optimizers import AppliedGradients, Optimizer
+from epochwise.saving.preemption import Preemption, exit_by
 from epochwise.saving.state import JobState, OtherOptimizers, require_savable
 from epochwise.utils.events import emit
 from epochwise.utils.generators import own_turn
@@ -64,8 +64,11 @@ def checked_arguments(
 class Policy:
     """Saves a job as it reaches the points that are this class's methods, and then obeys any signal.
 
+    It opens the folder at once, and reads the latest checkpoint. The caller restores the parts.
+
     Args:
         checkpointer: Does the saving.
+        job: What a checkpoint of an earlier format may need to know.
         every: The most steps between two saves, or with `counts_cases` the most cases of one rank.
         counts_cases: Whether the job is an inference.
         apart: Whether each rank saves its progress in a file of its own.
@@ -74,8 +77,23 @@ class Policy:
     """
 
     def __init__(
-        self, checkpointer: Checkpointer, every: int | None, *, counts_cases: bool, apart: bool, by_engine: bool
+        self,
+        checkpointer: Checkpointer,
+        job: Job,
+        every: int | None,
+        *,
+        counts_cases: bool,
+        apart: bool,
+        by_engine: bool,
     ) -> None:
+        checkpointer.open(job, each_rank_writes=apart)
+        if checkpointer.loaded and ("trainer" if by_engine else "position") not in checkpointer.loaded["place"]:
+            checkpointer.folder.unlock()
+            own, other = ("An engine", "a plain loop's") if by_engine else ("A plain loop", "an engine's")
+            raise EpochwiseError(
+                f"{own} can go on only from its own checkpoints, but {checkpointer.folder.path} holds {other}. Give "
+                "another directory."
+            )
         self.checkpointer = checkpointer
         self.signals = Preemption()
         self.saves_in_epoch = True
@@ -83,19 +101,12 @@ class Policy:
         self._counts_cases = counts_cases
         self._apart = apart
         self._by_engine = by_engine
-        self._applied: AppliedGradients | None = None
-        self._strangers: OtherOptimizers | None = None
+        self._applied = AppliedGradients(checkpointer.state.things(Optimizer))
+        self._strangers = OtherOptimizers(checkpointer.state)
         self._is_due = False
         self._unsaved_cases = 0
         self._next_look = 0.0
-
-    def open(self, job: Job) -> Place | None:
-        """Where the job stood at its latest checkpoint, if there is one. The parts are not restored yet."""
-        self.checkpointer.open(job, each_rank_writes=self._apart)
-        self._applied = AppliedGradients(self.checkpointer.state.parts)
-        self._strangers = OtherOptimizers(self.checkpointer.state)
         self.signals.listen()
-        return self.checkpointer.loaded["place"] if self.checkpointer.loaded else None
 
     def report_finished(self) -> None:
         if self.checkpointer.control.rank == 0:
@@ -119,7 +130,6 @@ class Policy:
             is_last: Whether the next step ends the epoch, and a restart is to run it again.
             signal: One that the ranks have agreed on.
         """
-        assert self._applied is not None and self._strangers is not None
         self._strangers.require_none()
         if self._counts_cases:
             unsaved = self._unsaved_cases
@@ -129,7 +139,7 @@ class Policy:
         elif self.saves_in_epoch:
             if steps is not None:
                 self._is_due |= is_last or bool(signal) or (self._every is not None and steps % self._every == 0)
-            if self._is_due and not self._waits_for_optimizer(self._applied):
+            if self._is_due and not self._waits_for_optimizer():
                 self.save(describe)
         self._applied.begin_step()
 
@@ -146,27 +156,25 @@ class Policy:
         """Save now, and end the job if any rank has got a signal. This is a collective."""
         self._save_together(describe)
         if number := max(self.checkpointer.control.numbers(self.signals.heard(), "to save a checkpoint")):
-            self.signals.exit(number)
+            exit_by(number)
 
     def close(self, *, failed: bool) -> None:
         try:
             if (number := self.signals.heard()) and not failed:  # It has arrived after the last checkpoint.
                 self.checkpointer.folder.unlock()
-                self.signals.exit(number)
+                exit_by(number)
         finally:
             self.signals.close()
             self.checkpointer.folder.unlock()
-            if self._applied is not None and self._strangers is not None:
-                self._applied.close()
-                self._strangers.close()
+            self._applied.close()
+            self._strangers.close()
 
-    def _waits_for_optimizer(self, applied: AppliedGradients) -> bool:
+    def _waits_for_optimizer(self) -> bool:
         """A loop's own count of the gradients that it has accumulated would be lost."""
         control = self.checkpointer.control
-        return not self._by_engine and any(control.numbers(applied.is_accumulating(), "to save a checkpoint"))
+        return not self._by_engine and any(control.numbers(self._applied.is_accumulating(), "to save a checkpoint"))
 
     def _save_together(self, describe: Describe) -> None:
-        assert self._applied is not None and self._strangers is not None
         self._strangers.require_none()
         if self.checkpointer.control.rank == 0:
             emit(AboutToSave(self.checkpointer.state))
@@ -183,7 +191,7 @@ class Policy:
         if is_due or number:
             self._save_progress(describe)
         if number:
-            self.signals.exit(number)
+            exit_by(number)
 
     def _save_progress(self, describe: Describe | None) -> None:
         if describe is None or not self.saves_in_epoch:

@@ -52,7 +52,7 @@ class _Handlers:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self.got:
-            _exit(number)
+            exit_by(number)
         self.got[number] = frame
 
 
@@ -100,16 +100,13 @@ class Preemption:
         deadline = self._handlers and self._handlers.deadline
         return deadline.saving() if deadline else contextlib.nullcontext()
 
-    def exit(self, number: int) -> NoReturn:
-        """End the process as the signal demands, after calling the handler that the user had set."""
-        _exit(number)
-
     @property
     def _handlers(self) -> _Handlers | None:
         return self._joined if self._joined is _own_handlers() else None
 
 
-def _exit(number: int) -> NoReturn:
+def exit_by(number: int) -> NoReturn:
+    """End the process as the signal demands, after calling the handler that the user had set."""
     if _is_main_thread() and (handlers := _own_handlers()) is not None:
         handlers.close()
         for each, frame in handlers.got.items():

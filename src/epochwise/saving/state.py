@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from monai.data import SmartCacheDataset
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from epochwise.formats.plain import Devices, Unloadable, has_state
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.generators import Drawing, is_generator
-from epochwise.saving.optimizers import Optimizer
+from epochwise.saving.optimizers import Optimizer, trained_by
 from epochwise.saving.parts import (
     TORCH_SCHEDULERS,
     Container,
@@ -29,6 +30,8 @@ from epochwise.saving.parts import (
 from epochwise.step.running import Hook
 from epochwise.utils.messages import EpochwiseError, brief, summary, warn
 from epochwise.utils.walk import map_leaves, reachable
+
+T = TypeVar("T")
 
 Settings = dict[str, dict[str, float]]  # by scheduler
 
@@ -95,6 +98,10 @@ class JobState:
             for key, entry in entries_of(thing).items():
                 if is_part_of_its_own(entry):
                     self._add(f"{name}[{key!r}]", entry)
+
+    def things(self, kind: type[Part[T]]) -> dict[str, T]:
+        """The objects in the parts of this kind, by name."""
+        return {name: part.thing for name, part in self.parts.items() if isinstance(part, kind)}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The parameters of all parts, under names that are the same in each start of the job."""
@@ -208,7 +215,7 @@ class OtherOptimizers:
             # One without a state, such as plain SGD, matters only if it takes over from a saved one.
             saved = [each for part in parts if isinstance(part, Optimizer) for each in part.trained]
             saved += self._state.tensors().values() if any(optimizer.state.values()) else ()
-            if not set(map(id, saved)).isdisjoint(map(id, Optimizer(optimizer).trained)):
+            if not set(map(id, saved)).isdisjoint(map(id, trained_by(optimizer))):
                 self._found = type(optimizer).__name__
         self._harmless.add(optimizer)
 

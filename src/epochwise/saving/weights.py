@@ -11,15 +11,16 @@ from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import is_sharded
 
 
-def checksums_of(things: Iterable[object]) -> set[int]:
-    """A checksum for each tensor among the things, and for each of a module's. For sharded ones, it is a collective."""
-    found = set()
-    for thing in things:
-        held = [*thing.parameters(), *thing.buffers()] if isinstance(thing, torch.nn.Module) else [thing]
-        for each in held:
-            if isinstance(each, torch.Tensor) and not is_lazy(each) and not each.is_meta:
-                found.add(checksum(getattr(each.detach(), "full_tensor")() if is_sharded(each) else each))  # noqa: B009
-    return found
+def weights_in(*things: object) -> list[torch.Tensor]:
+    """The parameters and buffers of the modules among the things."""
+    modules = (each for each in things if isinstance(each, torch.nn.Module))
+    return [each for module in modules for each in (*module.parameters(), *module.buffers())]
+
+
+def checksums_of(values: Iterable[object]) -> set[int]:
+    """A checksum for each tensor among the values. For sharded ones, it is a collective."""
+    tensors = (each for each in values if isinstance(each, torch.Tensor) and not is_lazy(each) and not each.is_meta)
+    return {checksum(getattr(each.detach(), "full_tensor")() if is_sharded(each) else each) for each in tensors}  # noqa: B009
 
 
 def require_same_weights(now: set[int], saved: Collection[int] | None, folder: Path, more: str = "") -> None:

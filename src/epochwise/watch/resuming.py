@@ -32,7 +32,7 @@ def _scheduler_after_the_saver(event: PositionTaken) -> None:
 
 @on(LoopResumed)
 def _epochs_that_nothing_counts(event: LoopResumed) -> None:
-    containers = [part.thing for part in event.state.parts.values() if isinstance(part, Container)]
+    containers = event.state.things(Container)
     if event.epochs_done > 0 and not event.is_counted and not any(type(each) is int for each in leaves_of(containers)):
         event.once.warn(
             f"The job goes on after {event.epochs_done} whole epochs, but a loop over range(n) would run n more. Loop "

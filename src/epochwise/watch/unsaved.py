@@ -11,6 +11,7 @@ import torch
 from epochwise.saving.parts import TORCH_SCHEDULERS, checksum
 from epochwise.saving.policy import AboutToSave, FirstStepIsNext
 from epochwise.saving.state import JobState
+from epochwise.saving.weights import weights_in
 from epochwise.utils.code import closure_values, global_values, is_library
 from epochwise.utils.events import on
 from epochwise.utils.messages import warn
@@ -36,10 +37,10 @@ def _note_unsaved(event: FirstStepIsNext) -> None:
     things = [part.thing for part in (*state.parts.values(), *state.left_out)]
     schedulers = [each for thing in things if isinstance(thing, TORCH_SCHEDULERS) for each in reachable(thing)]
     seen = {id(each) for each in (*things, *schedulers) if not isinstance(each, torch.optim.Optimizer)}
-    seen |= {id(each) for thing in things for each in (thing, getattr(thing, "optim", None), *_tensors_of(thing))}
+    seen |= {id(each) for thing in things for each in (thing, getattr(thing, "optim", None), *weights_in(thing))}
     for name, thing in _within_reach(event.code):
         is_new = isinstance(thing, _KINDS) and id(thing) not in seen and name not in state.unwanted
-        if is_new and not (isinstance(thing, torch.nn.Module) and seen.issuperset(map(id, _tensors_of(thing)))):
+        if is_new and not (isinstance(thing, torch.nn.Module) and seen.issuperset(map(id, weights_in(thing)))):
             seen.add(id(thing))
             marks[name] = weakref.ref(thing), _mark(thing)
     _jobs[state] = _Suspects(marks)
@@ -81,16 +82,12 @@ def _within_reach(code: Iterable[object]) -> Iterator[tuple[str, object]]:
             yield from ((f"{name}.{key}", each) for key, each in getattr(thing, "__dict__", {}).items())
 
 
-def _tensors_of(thing: object) -> list[torch.Tensor]:
-    return [*thing.parameters(), *thing.buffers()] if isinstance(thing, torch.nn.Module) else []
-
-
 def _mark(thing: object) -> object:
     """It samples values, because a tensor's version would not show a write through `.data`."""
     if isinstance(thing, torch.optim.Optimizer):
         tensors = [each for state in thing.state.values() for each in state.values() if torch.is_tensor(each)]
     else:
-        tensors = _tensors_of(thing)
+        tensors = weights_in(thing)
     readable = [each for each in tensors if not torch.nn.parameter.is_lazy(each) and not each.is_meta]
     flat = [plain(local_part(each)).detach().flatten() for each in readable if each.layout == torch.strided]
     return getattr(thing, "last_epoch", None), checksum([each[:: len(each) // _SAMPLED + 1] for each in flat])
