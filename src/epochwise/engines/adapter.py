@@ -232,8 +232,8 @@ class Adapter:
             saver.close(failed=failed)
 
     def exact_state(self) -> Mapping[str, object]:
-        """The engine's `state_dict`, with the position as it is now, also inside a window of accumulation."""
-        return self.checkpoints.exact(self._engine._stock_state_dict())
+        """The engine's `state_dict` with the true position, for `ResumeHandler`, which saves accumulated gradients."""
+        return self.checkpoints.with_position(self._engine._stock_state_dict(), self.feed.state_dict())
 
     def epoch_metrics(self) -> EpochMetrics:
         run = self.feed.run

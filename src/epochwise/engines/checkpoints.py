@@ -45,10 +45,6 @@ class Checkpoints:
         if window > 1 and self._feed.position.steps % window == 0:
             self._window_start = self._feed.state_dict()
 
-    def exact(self, stock: Mapping[str, object]) -> "OrderedDict[str, object]":
-        """The state with the true position, for `ResumeHandler`, which also saves accumulated gradients."""
-        return self._with_position(stock, self._feed.state_dict())
-
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
         window = accumulation_steps(self._engine)
@@ -59,14 +55,14 @@ class Checkpoints:
             return start
         return self._feed.state_dict()
 
-    def save(self, stock: Mapping[str, object]) -> "OrderedDict[str, object]":
+    def save(self, stock: Mapping[str, object]) -> OrderedDict[str, object]:
         """The state for a saver of the user's own, such as MONAI's `CheckpointSaver`."""
-        saved = self._with_position(stock, self._position())
+        saved = self.with_position(stock, self._position())
         if KEY in saved:
             emit(PositionTaken(self._engine, self._feed.opener.once))
         return saved
 
-    def _with_position(self, stock: Mapping[str, object], position: dict[str, Any]) -> "OrderedDict[str, object]":
+    def with_position(self, stock: Mapping[str, object], position: dict[str, Any]) -> OrderedDict[str, object]:
         saved, length = OrderedDict(stock), self._engine.state.epoch_length
         saved["epoch_length"] = length = None if length is None else int(length)
         if position["epoch"] > 0:

@@ -69,11 +69,8 @@ class EngineSaver:
         self._engine = engine
         self._host = host
         self._run = run = host.feed.run
-        self._every = every
         self._asked_for = {id(each) for each in given.values()}
         self._infers = run.role.uneven == "free" and not run.role.trains
-        # A single rank saves whole checkpoints, so that any number of ranks can go on from them.
-        self._apart = self._infers and run.control.ranks > 1
         saves_in_epoch = self._infers or run.in_lockstep or run.control.ranks == 1
         if every is not None and not saves_in_epoch:
             raise EpochwiseError(
@@ -97,9 +94,7 @@ class EngineSaver:
         self._collectors = [each for each in (*metrics.owners.items(), *stores) if id(each[1]) not in self._asked_for]
         job = Job(handlers=_handlers_of(engine), metric_devices=metrics.device_types(), config=config)
         self._checkpointer = Checkpointer(folder, state, run.control)
-        self._policy = Policy(
-            self._checkpointer, job, every, counts_cases=self._infers, apart=self._apart, by_engine=True
-        )
+        self._policy = Policy(self._checkpointer, job, every, counts_cases=self._infers, by_engine=True)
         self._policy.saves_in_epoch = saves_in_epoch
 
     def started(self, fire: Fire) -> None:
@@ -136,7 +131,7 @@ class EngineSaver:
             self._checkpointer.undo_changes()
             self._checkpointer.loaded = None
         self._policy.before_step(
-            self._own_place if self._apart else lambda: self._place() | {"is_fetched": True},
+            self._own_place if self._policy.apart else lambda: self._place() | {"is_fetched": True},
             steps=self._engine.state.iteration if self._has_stepped else None,
             cases=step.records,
             is_last=is_last and not self._infers,
@@ -159,7 +154,7 @@ class EngineSaver:
         ends_run = stop & (StopRequest.END_RUN | StopRequest.SKIP_COMPLETED) or state.iteration == state.max_iters
         # A job that stops here need not wait for its next batch.
         stops = ends_run or (signal_in(stop) if self._run.in_lockstep else self._policy.signals.heard())
-        if stops and not was_last and self._policy.saves_in_epoch and not self._apart:
+        if stops and not was_last and self._policy.saves_in_epoch and not self._policy.apart:
             self._policy.save(self._place)
 
     def after_steps(self) -> None:
@@ -309,8 +304,8 @@ class EngineSaver:
             raise EpochwiseError(
                 f"{rule}. {remedy} To let it lack those from before a resume, pass parts={{{withheld[0]!r}: None}}."
             )
-        if self._every is not None and self._apart:
-            raise EpochwiseError(f"{rule}, so every={self._every} cannot keep each rank's progress. {remedy}")
+        if self._policy.every is not None and self._policy.apart:
+            raise EpochwiseError(f"{rule}, so every={self._policy.every} cannot keep each rank's progress. {remedy}")
         if self._run.control.rank == 0:
             warn(f"{rule}, so after a stop this evaluation starts its epoch again. {remedy}")
 

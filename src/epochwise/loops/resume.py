@@ -90,9 +90,7 @@ class LoopSaver:
         in_parts = weights_in(*state.things(Network).values())
         self._weights_in_parts = checksums_of(in_parts if self._is_free and not self._has_optimizer else ())
         self._in_parts = set(map(id, in_parts))
-        self._policy = Policy(
-            self._checkpointer, Job(), every, counts_cases=self._is_free, apart=self._is_free, by_engine=False
-        )
+        self._policy = Policy(self._checkpointer, Job(), every, counts_cases=self._is_free, by_engine=False)
         self._signals = self._policy.signals
 
     def restore(self, go_to: Callable[[Position], None]) -> None:

@@ -71,22 +71,17 @@ class Policy:
         job: What a checkpoint of an earlier format may need to know.
         every: The most steps between two saves, or with `counts_cases` the most cases of one rank.
         counts_cases: Whether the job is an inference.
-        apart: Whether each rank saves its progress in a file of its own.
         by_engine: An engine's counters say where an accumulation stands, and its networks stay as they are unless it
             has an optimizer. Neither is known of a plain loop.
     """
 
     def __init__(
-        self,
-        checkpointer: Checkpointer,
-        job: Job,
-        every: int | None,
-        *,
-        counts_cases: bool,
-        apart: bool,
-        by_engine: bool,
+        self, checkpointer: Checkpointer, job: Job, every: int | None, *, counts_cases: bool, by_engine: bool
     ) -> None:
-        checkpointer.open(job, each_rank_writes=apart)
+        # Whether each rank saves its progress in a file of its own. An engine's single rank saves whole checkpoints,
+        # so that any number of ranks can go on from them.
+        self.apart = counts_cases and (checkpointer.control.ranks > 1 or not by_engine)
+        checkpointer.open(job, each_rank_writes=self.apart)
         if checkpointer.loaded and ("trainer" if by_engine else "position") not in checkpointer.loaded["place"]:
             checkpointer.folder.unlock()
             own, other = ("An engine", "a plain loop's") if by_engine else ("A plain loop", "an engine's")
@@ -97,9 +92,8 @@ class Policy:
         self.checkpointer = checkpointer
         self.signals = Preemption()
         self.saves_in_epoch = True
-        self._every = every
+        self.every = every
         self._counts_cases = counts_cases
-        self._apart = apart
         self._by_engine = by_engine
         self._applied = AppliedGradients(checkpointer.state.things(Optimizer))
         self._strangers = OtherOptimizers(checkpointer.state)
@@ -117,7 +111,7 @@ class Policy:
 
     def begin_epoch(self, describe: Describe) -> None:
         """A resumed epoch does not call this."""
-        if self._apart:
+        if self.apart:
             self._save_together(describe)
 
     def before_step(self, describe: Describe, *, steps: int | None, cases: int, is_last: bool, signal: int) -> None:
@@ -133,19 +127,19 @@ class Policy:
         self._strangers.require_none()
         if self._counts_cases:
             unsaved = self._unsaved_cases
-            is_full = self._every is not None and unsaved + cases > self._every
+            is_full = self.every is not None and unsaved + cases > self.every
             self._save_cases(describe, is_due=unsaved > 0 and (is_full or is_last))
             self._unsaved_cases += cases
         elif self.saves_in_epoch:
             if steps is not None:
-                self._is_due |= is_last or bool(signal) or (self._every is not None and steps % self._every == 0)
+                self._is_due |= is_last or bool(signal) or (self.every is not None and steps % self.every == 0)
             if self._is_due and not self._waits_for_optimizer():
                 self.save(describe)
         self._applied.begin_step()
 
     def after_steps(self, describe: Describe | None) -> None:
         """Called when this rank has run all steps of the epoch, before it waits for the others. None saves nothing."""
-        if self._apart:
+        if self.apart:
             self._save_cases(describe, is_due=True)
             self.signals.close()  # While this rank waits for the others, a signal may end it at once.
 
@@ -196,7 +190,7 @@ class Policy:
     def _save_progress(self, describe: Describe | None) -> None:
         if describe is None or not self.saves_in_epoch:
             return
-        if self._apart:
+        if self.apart:
             with self.signals.saving():
                 self.checkpointer.save_own(describe(), with_networks=not self._by_engine)
             self._unsaved_cases = 0
