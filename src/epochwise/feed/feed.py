@@ -10,16 +10,15 @@ from typing import Any
 from epochwise.feed.epoch import Epoch
 from epochwise.feed.fetcher import Fetcher, Fetching, PassState
 from epochwise.feed.journal import Journal, Progress
-from epochwise.feed.networks import remember
 from epochwise.feed.opener import Opener
 from epochwise.feed.options import Options, Request, resolve
-from epochwise.feed.run import Role, Run, ranks_of
+from epochwise.feed.run import Role, Run, ranks_of, remember
 from epochwise.formats.position import write_position
 from epochwise.loading.pool import close_all_pools
 from epochwise.order.position import Facts, OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.roll_call import roll_call
-from epochwise.utils.distributed import gloo_groups, has_group, is_broken, users_groups
+from epochwise.utils.distributed import gloo_groups, has_group, lost_peers, users_groups
 from epochwise.utils.events import emit
 from epochwise.utils.messages import summary
 
@@ -190,7 +189,7 @@ class DataFeed:
         if control is None or control.ranks == 1:
             return None
         close_all_pools()
-        lost_peer = type(error) is RuntimeError and has_group() and any(map(is_broken, gloo_groups(users_groups())))
+        lost_peer = type(error) is RuntimeError and has_group() and any(map(lost_peers, gloo_groups(users_groups())))
         # Whatever the user's code has made of an interrupted wait, the interruption is the cause.
         was_interrupted = isinstance(error, Exception) and control.interruption not in (None, error)
         explained = control.failure() if lost_peer or was_interrupted else None

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -14,7 +14,14 @@ from epochwise.feed.journal import Journal, PassBegan, PassEnded, StepTaken
 from epochwise.feed.opener import Opener
 from epochwise.feed.passes import EpochCounts, Pass, PassSummary, SourceChanged, TimedBatches, require_few
 from epochwise.feed.run import Run, pass_config
-from epochwise.feed.sameness import ALL_SHARED, generator_marks, seeded_alike, with_rank_seeds
+from epochwise.feed.sameness import (
+    ALL_SHARED,
+    compare_items,
+    generator_marks,
+    mark_of_items,
+    seeded_alike,
+    with_rank_seeds,
+)
 from epochwise.feed.seed_trials import seeds_that_it_had
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.reader import BatchReader
@@ -57,6 +64,10 @@ class Fetching:
         if self.length:
             return position.steps >= self.length or self.found_empty_pass
         return position.current.done
+
+    @property
+    def watched(self) -> Callable[[BatchReader], TimedBatches]:
+        return functools.partial(TimedBatches, once=self.run.once, activity=self.run.activity)
 
     @property
     def begins_together(self) -> bool:
@@ -215,9 +226,9 @@ class Fetcher:
     def _open(self, epoch: Fetching, spec: LoaderSpec, config: PassConfig) -> Pass:
         own = epoch.journal.ahead.own
         self._pool = self._pool or WorkerPool(epoch.run.options.device_bytes)
-        batches = TimedBatches(BatchReader(spec, config, self._pool), self._opener.once, epoch.run.activity)
+        reader = BatchReader(spec, config, self._pool)
         is_own = own is not None and not own.common.current.begun
-        return Pass(batches, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
+        return Pass(reader, epoch.watched, epoch.control, syncs_each_step=epoch.syncs_each_step, is_own=is_own)
 
     def _open_presharded(self, epoch: Fetching, spec: LoaderSpec, config: PassConfig) -> tuple[Pass, tuple[str, ...]]:
         """The pass, and the seeds that the ranks share. A job settles those once, as its script has seeded them."""
@@ -229,8 +240,7 @@ class Fetcher:
             is_begun = any(each for _, _, each in everyone)
         version = epoch.journal.ahead.seeding.upgraded_from
         if shared is None and is_begun and version and not spec.source.has_fingerprint:
-            watched = functools.partial(TimedBatches, once=self._opener.once, activity=epoch.run.activity)
-            shared = seeds_that_it_had(spec, config, epoch.control, watched, version)
+            shared = seeds_that_it_had(spec, config, epoch.control, epoch.watched, version)
         if shared is not None or not config.start.begun:
             shared = shared if shared is not None else seen or ()
             return self._open(epoch, spec, with_rank_seeds(spec, config, shared)), shared
@@ -241,11 +251,14 @@ class Fetcher:
         return self._open(epoch, spec, with_rank_seeds(spec, config, ALL_SHARED)), ALL_SHARED
 
     def _compare_new_data(self, epoch: Fetching, opened: Pass) -> None:
-        split, length = opened.config.split, opened.spec.source.length
+        spec, config = opened.spec, opened.config
+        split, length = config.split, spec.source.length
         if split.seeded and split.ranks > 1 and epoch.begins_together:
             is_new = self._compared[0] is not self.data or self._compared[1] != length
             if any(epoch.control.exchange(is_new)):
-                self._compared = self.data, length, opened.compare_data(epoch.control)
+                if split.deal:
+                    compare_items(spec, config, epoch.control, epoch.watched)
+                self._compared = self.data, length, None if split.deal else mark_of_items(spec, config, epoch.watched)
         opened.summary.holding = self._compared[2]
 
     def _warn_of_samplers(self, epoch: Fetching) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from epochwise.feed.sameness import compare_items, mark_of_items
 from epochwise.feed.seed_trials import require_one_shuffle
 from epochwise.loading.reader import BatchReader
 from epochwise.loading.stall import Activity
@@ -74,18 +73,26 @@ class PassSummary:
     starts_workers: bool  # whether each pass starts new worker processes
     is_shared: bool  # whether all ranks have read it from one source, and from the same start
     # If presharded ranks are to compare their records, a number that stands for what this rank's dataset holds.
-    holding: int | None
+    holding: int | None = None
     marks: list[int] = field(default_factory=list)  # as in `Cursor`
     # To be called on all ranks if their marks overlap, unless the data cannot be read again.
     explain_overlap: Callable[[ControlGroup], None] | None = None
 
 
 class Pass:
-    def __init__(self, batches: TimedBatches, control: ControlGroup, *, syncs_each_step: bool, is_own: bool) -> None:
+    def __init__(
+        self,
+        reader: BatchReader,
+        watched: Callable[[BatchReader], TimedBatches],
+        control: ControlGroup,
+        *,
+        syncs_each_step: bool,
+        is_own: bool,
+    ) -> None:
         """`is_own` says that this rank saved the starting position itself, while it was not in lockstep."""
-        self.batches = batches
-        spec = self.spec = batches.reader.spec
-        cursor = self.cursor = batches.reader.cursor
+        batches = self.batches = watched(reader)
+        spec = self.spec = reader.spec
+        cursor = self.cursor = reader.cursor
         config = self.config = cursor.config
         split = config.split
         self.source_facts = spec.source.facts(config)
@@ -105,24 +112,16 @@ class Pass:
             self._check_resume(fingerprint if split.shared else sum(each[1] for each in everyone))
         elif config.start.source:
             self._check_new_pass()
-        starts_workers = spec.workers > 0 and not spec.threads and not batches.reader.workers.lasting
+        starts_workers = spec.workers > 0 and not spec.threads and not reader.workers.lasting
         # Ranks that each resume at an item of their own cannot compare their items.
         is_shared = split.deal and not (is_own and config.start.begun)
-        self.summary = PassSummary(facts, spec.workers, starts_workers, is_shared, None)
+        self.summary = PassSummary(facts, spec.workers, starts_workers, is_shared)
         if split.presharded and cursor.iterator is None:
-            watched = functools.partial(TimedBatches, once=batches.once, activity=batches.activity)
             self.summary.explain_overlap = functools.partial(require_one_shuffle, spec, config, watched)
         slots = max(each[2] for each in everyone) if cursor.has_origins else 0
         self.lockstep = Lockstep(
             batches, control, split.uneven, config.record_seed, cursor.dealt, slots, fingerprint, syncs_each_step
         )
-
-    def compare_data(self, control: ControlGroup) -> int | None:
-        """Look at data that is new to the ranks. Returns what its passes have as `PassSummary.holding`."""
-        watched = functools.partial(TimedBatches, once=self.batches.once, activity=self.batches.activity)
-        if self.config.split.deal and control.ranks > 1:
-            compare_items(self.spec, self.config, control, watched)
-        return mark_of_items(self.spec, self.config, watched) if self.config.split.presharded else None
 
     def go_on_with(self, activity: Activity, control: ControlGroup, *, syncs_each_step: bool) -> None:
         """Carry the open pass into another epoch, which may belong to another run."""

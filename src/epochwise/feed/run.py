@@ -5,15 +5,14 @@ import functools
 import logging
 import operator
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from epochwise.feed.networks import evaluated_networks
 from epochwise.feed.options import Options
 from epochwise.loading.stall import Activity
 from epochwise.order.position import Position
@@ -31,6 +30,11 @@ from epochwise.step.weights import ddp_groups
 from epochwise.utils.distributed import device_group, gloo_groups, has_group
 from epochwise.utils.events import during
 from epochwise.utils.messages import EpochwiseError, Once
+
+# The networks that the user has named to any engine or loader, for an evaluation that names none. Their syncing must be
+# turned off, or they would wait for a rank that has run out of batches.
+_named: "weakref.WeakValueDictionary[int, torch.nn.Module]" = weakref.WeakValueDictionary()
+_numbers = count()
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class Run:
         self._closing.enter_context(during(RunOpen(weakref.proxy(self))))
         if not self.in_job or self.in_lockstep:
             return
-        evaluated = self.role.networks or evaluated_networks(control)
+        evaluated = self.role.networks or _remembered(control)
         if control.ranks > 1:
             share_buffers(evaluated, control)
             self._closing.enter_context(kept_whole(evaluated))
@@ -176,3 +180,25 @@ class Run:
         """Wait for the other ranks, and return the request to stop that all of them act on now."""
         stop, self.stop = self.stop, 0
         return functools.reduce(operator.or_, self.control.numbers(stop))
+
+
+def remember(networks: Sequence[torch.nn.Module]) -> None:
+    """Number the networks. All ranks name the same ones in the same order, so a number means the same on each."""
+    for network in networks:
+        if not any(each is network for each in _named.values()):
+            _named[next(_numbers)] = network
+
+
+def _remembered(control: ControlGroup) -> tuple[torch.nn.Module, ...]:
+    """The remembered networks that exist on every rank. This is a collective."""
+    named = dict(_named)
+    everyone = control.exchange({number: _outline(network) for number, network in named.items()})
+    # A network that the script has dropped may have been collected on some ranks only.
+    common = [
+        number for number in named if all(each.get(number) == everyone[control.rank][number] for each in everyone)
+    ]
+    return tuple(named[number] for number in common)
+
+
+def _outline(network: torch.nn.Module) -> tuple[str, list[str]]:
+    return type(network).__name__, [name for name, _ in network.named_buffers()]

@@ -100,9 +100,8 @@ class DeviceStage:
             return dataset
         flat = leaves(transform)
         end, configuration = _deterministic_start(flat) if self._keep and isinstance(head, Load) else (0, None)
-        tail = _OnDevice(part(transform, cut, end), part(transform, end), part(transform, cut), None)
-        tail.configuration = configuration if end > cut else None
-        self.tails.append(tail)
+        fixed, rest, whole = part(transform, cut, end), part(transform, end), part(transform, cut)
+        self.tails.append(_OnDevice(fixed, rest, whole, configuration if end > cut else None))
         return _Deferring(head, cast(Load, dataset), self, len(self.tails) - 1, cut)
 
 

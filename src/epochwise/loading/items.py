@@ -107,7 +107,7 @@ class ItemLoader:
     def _item(self, key: object, index: int, seed: int | None, fetch: Callable[[object], object]) -> Any:
         if self.stopping:
             raise EpochwiseError("The loader was closed.")
-        self.whereabouts.note_loading(index)
+        self.whereabouts.loading = index
         if seed is not None:
             self.seeder.seed(seed)
         item = self.guarded(index, fetch, key)

@@ -1,33 +1,38 @@
 """The work of one worker, be it a process, a thread or the training process itself."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from monai.data import set_track_meta
 
+from epochwise.cache.crops.deferred import holder_of
 from epochwise.cache.store.handle import counts
-from epochwise.loading.collation import Collator
+from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceStage
-from epochwise.loading.items import ItemLoader
+from epochwise.loading.items import ItemLoader, Skipped
+from epochwise.loading.stacking import collate_into
 from epochwise.order.steps import Place
 from epochwise.sources.epochs import datasets_with_epochs, set_epoch
 from epochwise.sources.load import Loadable
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
-from epochwise.sources.tasks import Collated, Fetched, Items, Result, Task, Whereabouts
-from epochwise.utils.messages import collecting
-from epochwise.utils.walk import replaced
+from epochwise.sources.tasks import Collated, Fetched, Items, RecordFailed, Result, Task, Whereabouts
+from epochwise.utils import shortcuts
+from epochwise.utils.batches import STACKING_COLLATES, Samples, samples_of, samples_of_ready_made
+from epochwise.utils.messages import EpochwiseError, collecting, summary
+from epochwise.utils.tensors import release_traces
+from epochwise.utils.walk import map_leaves, replaced
 
 
 class WorkerJob:
     """Runs tasks. It holds all that a worker needs, and is copied to it once. Readers see it as a `ReaderJob`."""
 
     def __init__(self, spec: LoaderSpec, config: PassConfig, load: Loadable, stage: DeviceStage | None) -> None:
-        collates_late = stage is not None or spec.source.collates_late
-        self.loader = ItemLoader(spec, load, skips=config.skips, collates_late=collates_late)
-        self.collator = Collator(spec.collate, batched=spec.batched, is_late=collates_late)
+        self._collates_late = stage is not None or spec.source.collates_late
+        self.loader = ItemLoader(spec, load, skips=config.skips, collates_late=self._collates_late)
+        self.collator = Collator(spec.collate, batched=spec.batched)
+        self.transforms_are_copies = False  # If so, their ids in MONAI's traces would not match the user's transforms.
         self.dataset = spec.source.dataset
         self.context = spec.source.for_workers(config)
         # Threads always need seeds, because their copies of a transform would all draw the same numbers.
@@ -51,7 +56,7 @@ class WorkerJob:
         return self.loader.whereabouts
 
     def for_thread(self) -> "WorkerJob":
-        return replaced(self, loader=self.loader.for_thread(), collator=copy.copy(self.collator))
+        return replaced(self, loader=self.loader.for_thread())
 
     def run(self, task: Task) -> Result:
         if not self.loader.is_one_of_threads:
@@ -84,7 +89,12 @@ class WorkerJob:
             return self.assemble(self.loader.for_batch(keys, places, seed))
 
     def assemble(self, items: Sequence[object]) -> Items | Collated:
-        return self.collator.assemble(items)
+        """Collate the items in the worker, unless that is left to the training process."""
+        if self.transforms_are_copies:
+            release_traces(map_leaves(items, holder_of))
+        if not len(items):
+            return Collated()
+        return Items(items) if self._collates_late else self.collator.collate(items)
 
     def _result(self, task: Task) -> Result:
         # A persistent worker's copy of the dataset has not been told the new epoch.
@@ -97,3 +107,46 @@ class WorkerJob:
         if task.reader is not None:
             self.reader = task.reader(self)
         return next(self.reader, None) or Result(ended=True)
+
+
+class Collator:
+    """Runs the loader's `collate_fn` on the items that have loaded, and finds out which of them its batch holds."""
+
+    def __init__(self, function: Callable[[object], object] | None, *, batched: bool) -> None:
+        self.buffers = Buffers()
+        self._function = function
+        self._batched = batched  # If not, each item is a whole batch.
+
+    def collate(self, items: Sequence[object]) -> Collated:
+        failures = {}
+        if isinstance(items, list):  # `__getitems__` may return anything.
+            failures = {index: item.why for index, item in enumerate(items) if isinstance(item, Skipped)}
+        kept = [index for index in range(len(items)) if index not in failures]
+        if failures:
+            items = [items[index] for index in kept]
+        if not kept or (self._batched and all(item is None for item in items)):
+            return Collated(failures=failures)
+        try:
+            data, samples = self._batch_of(items)
+        except Exception as error:
+            cause = EpochwiseError(f"They could not be collated by collate_fn. {summary(error)}{self._remedy()}")
+            cause.__cause__ = error
+            raise RecordFailed(*kept) from cause
+        rows = [kept[row] for row in samples.rows] if failures else samples.rows
+        return Collated(data, rows, samples.unclear, failures)
+
+    def _batch_of(self, items: Sequence[object]) -> tuple[object, Samples]:
+        function = self._function
+        if not self._batched:
+            data = items[0] if function is None else function(items[0])
+            return data, samples_of_ready_made(data)
+        if function in STACKING_COLLATES and type(items) is list:
+            data, rows = collate_into(self.buffers if shortcuts.is_on("batch_buffers") else None, function, items)
+            return data, Samples(rows)
+        data = items if function is None else function(items)
+        return data, samples_of(items, data)
+
+    def _remedy(self) -> str:
+        if self._function in STACKING_COLLATES or not self._batched:
+            return ""
+        return "\nIf collate_fn leaves out bad items, let it return None when no item is left."

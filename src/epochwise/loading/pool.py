@@ -1,5 +1,6 @@
 """Chooses the workers for a pass, and keeps persistent ones for as long as their copy of the data is current."""
 
+import functools
 import multiprocessing.util
 import os
 import weakref
@@ -30,7 +31,6 @@ from epochwise.utils.walk import reachable
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 _parents_workers: list[Workers] = []
-_exit_hooks: dict[int, object] = {}
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,7 @@ class WorkerPool:
         self._version: object = None
         self._buffers = Buffers()  # kept here, so that they outlast a pass
         _pools.add(self)
-        # Close the pools at exit before multiprocessing ends the workers, which torch would take for a crash.
-        if os.getpid() not in _exit_hooks:
-            _exit_hooks[os.getpid()] = multiprocessing.util.Finalize(None, close_all_pools, exitpriority=10)
+        _close_at_exit(os.getpid())
 
     def acquire(self, spec: LoaderSpec, config: PassConfig) -> Workers:
         emit(LoadingBegins(spec))
@@ -107,6 +105,12 @@ class WorkerPool:
         if config.split.seeded:  # The workers' base seed must not be drawn from the training process's generator.
             options["generator"] = torch.Generator().manual_seed(config.order.seed)
         return ProcessWorkers(job, count, options)
+
+
+@functools.cache
+def _close_at_exit(pid: int) -> None:
+    """Close this process's pools before multiprocessing ends the workers, which torch would take for a crash."""
+    multiprocessing.util.Finalize(None, close_all_pools, exitpriority=10)
 
 
 def _close_in(pid: int, workers: Workers) -> None:

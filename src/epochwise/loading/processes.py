@@ -1,15 +1,19 @@
 """Worker processes. torch's `DataLoader` runs them, with all the options of the user's loader."""
 
 import contextlib
+import copy
 import ctypes
 import faulthandler
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -20,16 +24,15 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from epochwise.formats.codec import Unstorable, decode, encode
 from epochwise.loading.job import WorkerJob
 from epochwise.loading.lifeline import Lifeline
-from epochwise.loading.parcels import Parcel
-from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, WorkerBuffers
+from epochwise.loading.pinning import with_pinned_batch
+from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, Ticket, WorkerBuffers
 from epochwise.loading.workers import StackOf, Workers, process_state
 from epochwise.sources.tasks import Result, Task, Whereabouts
-from epochwise.utils.messages import EpochwiseError
+from epochwise.utils.messages import EpochwiseError, causes
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)  # Windows has none
 _GRACE_SECONDS = 1.0
 _MOMENT_SECONDS = 0.01
-_SLOTS = 3  # per worker: its pid, then the job's whereabouts
 
 
 class ProcessWorkers(Workers):
@@ -38,15 +41,21 @@ class ProcessWorkers(Workers):
         self.count = count
         self.lasting = options["persistent_workers"]
         context = options["multiprocessing_context"] or multiprocessing.get_context()
-        self._slots = context.RawArray("q", _SLOTS * count)
+        self._whereabouts = context.RawArray(Whereabouts, count)
         self._stacks: Connection
         self._stacks, stack_writer = context.Pipe(duplex=False)
-        remote = _Remote(job, self._slots, stack_writer, options["worker_init_fn"])
-        self._lifeline = remote.lifeline = Lifeline(context)
+        self._lifeline = Lifeline(context)
         self._buffers = ReceivedBuffers()
-        remote.buffer_channel = self._buffers.workers_end
-        remote.receiver = self._buffers.number
-        remote.copied = context.get_start_method() != "fork"
+        remote = _Remote(
+            job,
+            self._whereabouts,
+            stack_writer,
+            options["worker_init_fn"],
+            self._lifeline,
+            self._buffers.workers_end,
+            self._buffers.number,
+            is_pickled=context.get_start_method() != "fork",
+        )
         self._tasks = _Tasks(self._buffers)
         own: dict[str, Any] = {
             "worker_init_fn": _start_worker,
@@ -73,10 +82,10 @@ class ProcessWorkers(Workers):
             raise self._tasks.error
 
     def whereabouts(self, worker: int) -> Whereabouts:
-        return Whereabouts(self._slots[worker * _SLOTS + 1 : (worker + 1) * _SLOTS])
+        return self._whereabouts[worker]
 
     def describe(self, worker: int, stack_of: StackOf) -> tuple[str, str]:
-        pid = self._slots[worker * _SLOTS]
+        pid = self._whereabouts[worker].pid
         if not pid:
             return f"worker {worker}, which has not finished starting", ""
         return f"worker {worker} (pid {pid}{process_state(pid)})", self._stack(pid)
@@ -133,27 +142,21 @@ class _Tasks:
                 return
 
 
+@dataclass(eq=False)
 class _Remote(Dataset):
     """The job, as the dataset of the inner loader."""
 
-    def __init__(
-        self,
-        job: WorkerJob,
-        slots: "ctypes.Array[ctypes.c_longlong]",
-        stacks: Connection,
-        users_init: Callable[[int], None] | None,
-    ) -> None:
-        self.job = job
-        self.slots = slots
-        self.stacks = stacks
-        self.users_init = users_init
-        self.copied = False
-        self.lifeline: Lifeline
-        self.buffer_channel: socket.socket | None = None
-        self.receiver = 0
-        self.shared: WorkerBuffers | None = None
+    job: WorkerJob
+    whereabouts: "ctypes.Array[Whereabouts]"
+    stacks: Connection
+    users_init: Callable[[int], None] | None
+    lifeline: Lifeline
+    buffer_channel: socket.socket | None
+    receiver: int
+    is_pickled: bool
+    shared: WorkerBuffers | None = None
 
-    def __getitem__(self, packed: tuple[bytes, Receipt]) -> Parcel:
+    def __getitem__(self, packed: tuple[bytes, Receipt]) -> "Parcel":
         task, receipt = packed
         if self.shared is not None:
             self.shared.take_back(receipt)
@@ -176,10 +179,9 @@ def _start_worker(worker: int) -> None:
         remote.job.collator.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
     if _STACK_SIGNAL is not None:
         faulthandler.register(_STACK_SIGNAL, remote.stacks.fileno(), all_threads=True)
-    slots = memoryview(remote.slots).cast("B").cast("q")[worker * _SLOTS : (worker + 1) * _SLOTS]
-    slots[0] = os.getpid()
-    remote.job.loader.whereabouts = Whereabouts(slots[1:])
-    remote.job.collator.transforms_are_copies = remote.copied
+    remote.job.loader.whereabouts = remote.whereabouts[worker]
+    remote.job.whereabouts.pid = os.getpid()
+    remote.job.transforms_are_copies = remote.is_pickled
     _show_dataset(remote.job.dataset)
     if remote.users_init is not None:
         remote.users_init(worker)
@@ -246,5 +248,73 @@ def _set_unless_locked(event: Any) -> None:
         event._cond.release()
 
 
-def _as_it_is(parcel: Parcel) -> Parcel:
+def _as_it_is(parcel: "Parcel") -> "Parcel":
     return parcel
+
+
+@dataclass
+class Parcel:
+    """A pickled `Result` on its way to the training process, with its large tensors in shared memory.
+
+    The dozens of small tensors in MONAI's metadata go as bytes, because each tensor in shared memory costs a file
+    descriptor.
+    """
+
+    data: bytes
+    large: list[torch.Tensor | Ticket]
+    receiver: int  # the number of the training process's `ReceivedBuffers`
+
+    @classmethod
+    def of(cls, result: Result, buffers: WorkerBuffers | None, receiver: int) -> "Parcel":
+        chain = _portable(result.error)
+        result.error = None
+        large: list[torch.Tensor] = []
+        data = b"".join(encode((result, chain), None, large))
+        return cls(data, [(buffers and buffers.hand_over(each)) or _shared(each) for each in large], receiver)
+
+    def open(self) -> Result:
+        large = ReceivedBuffers.with_number(self.receiver).redeem(self.large)
+        result, chain = decode(self.data, None, outside=large)
+        result.error = _rebuilt(chain) if chain else None
+        return result
+
+    def pin_memory(self) -> Result:
+        """torch's pinning thread calls this as soon as the parcel arrives, so the training thread has nothing to do."""
+        return with_pinned_batch(self.open())
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    """Move a tensor to shared memory now. If the loader's queue failed to, it would only print that, and hang."""
+    if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:  # Sending a small view would send its whole volume.
+        tensor = tensor.clone()
+    try:
+        return tensor.share_memory_()
+    except RuntimeError as error:
+        raise EpochwiseError(
+            f"A worker hands over its batch through shared memory (/dev/shm), but {tensor.nbytes:,} bytes do not fit "
+            f"({error}). Enlarge it (docker run --shm-size=...), free some, or use fewer workers."
+        ) from error
+
+
+def _portable(error: BaseException | None) -> list[tuple[BaseException, str]]:
+    """The error and its causes in a form that can be pickled, each with the text of its traceback.
+
+    Pickling drops an error's cause and traceback, and some errors do not survive it at all.
+    """
+    chain = []
+    for each in causes(error) if error else ():
+        try:
+            twin = pickle.loads(pickle.dumps(copy.copy(each)))
+        except Exception:
+            twin = RuntimeError(f"{type(each).__name__}: {each}")
+        chain.append((twin, "".join(traceback.format_tb(each.__traceback__))))
+    return chain
+
+
+def _rebuilt(chain: list[tuple[BaseException, str]]) -> BaseException:
+    for (error, _), (cause, _) in zip(chain, chain[1:]):  # noqa: RUF007
+        error.__cause__ = cause
+    innermost, where = chain[-1]
+    innermost.__context__ = RuntimeError(f"It was raised in a worker process, at:\n{where}")
+    innermost.__suppress_context__ = False
+    return chain[0][0]

@@ -179,7 +179,7 @@ def _private_jobs(job: WorkerJob, count: int) -> list[WorkerJob]:
 def _private_job(job: WorkerJob) -> WorkerJob:
     twin = job.for_thread()
     twin.loader.load, twin.stage = copy.deepcopy((job.load, job.stage), _shared_parts(job.load))
-    twin.collator.transforms_are_copies = True
+    twin.transforms_are_copies = True
     return twin
 
 

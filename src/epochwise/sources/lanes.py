@@ -9,6 +9,7 @@ Each lane reads its shards through a shuffle buffer of its own. Steps take from 
 A lane that has run out leaves holes in the steps. To fill them, a rank would need to know the other ranks' lanes.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -40,7 +41,7 @@ class Laned(Sharded):
         return _LaneCursor(self, config, workers)
 
     def most_workers(self, split: Split) -> int:
-        ranks = split.ranks if split.deal else 1
+        _, ranks = split.share
         if self.lanes % ranks:
             fitting = ", ".join(str(each) for each in range(1, self.lanes + 1) if self.lanes % each == 0)
             raise EpochwiseError(
@@ -61,7 +62,7 @@ class _LaneCursor(ShardCursor):
     def __init__(self, source: Laned, config: PassConfig, workers: int) -> None:
         super().__init__(source, config, workers)
         self.arrangement = None  # The order does not depend on it.
-        self._rank, self._ranks = (config.split.rank, config.split.ranks) if config.split.deal else (0, 1)
+        self._rank, self._ranks = config.split.share
 
     def layout_facts(self) -> dict[str, object]:
         return Cursor.layout_facts(self)
@@ -76,21 +77,9 @@ class _LaneCursor(ShardCursor):
         start = config.start.taken if config.split.shared else config.start.steps * self.source.batch_size
         # Copy the progress, because the original changes as steps run.
         progress = ShardProgress.from_plain(config.start.shards.to_plain())
-        return [
-            _LaneReader(
-                {
-                    lane: self.source.expected(shards[lane], config.shard_sizes)
-                    for lane in hosted[worker :: self.workers]
-                },
-                progress,
-                seed,
-                config.record_seed,
-                start,
-                self._rank,
-                self._ranks,
-            )
-            for worker in range(self.workers)
-        ]
+        reader = functools.partial(_LaneReader, progress, seed, config.record_seed, start, self._rank, self._ranks)
+        expected = {lane: self.source.expected(shards[lane], config.shard_sizes) for lane in hosted}
+        return [reader({lane: expected[lane] for lane in hosted[at :: self.workers]}) for at in range(self.workers)]
 
     def steps_from(self, results: Iterator[Result]) -> Iterator[Fetched]:
         """Merge one part from each worker into a step. On a resume, the readers skip to the start by themselves."""
@@ -121,13 +110,13 @@ class _LaneCursor(ShardCursor):
 class _LaneReader:
     """Loads, for each step, the records of this rank that come from this worker's lanes."""
 
-    lanes: dict[int, dict[int, Expected]]  # the shards of each lane
     progress: ShardProgress
     seed: int
     record_seed: int
     start: int  # the position at which the pass starts or resumes
     rank: int
     ranks: int
+    lanes: dict[int, dict[int, Expected]]  # the shards of each lane
 
     def __call__(self, job: ReaderJob[Laned]) -> Iterator[Result]:
         total, size, start = job.context.lanes, job.context.batch_size, self.start
@@ -145,5 +134,5 @@ class _LaneReader:
                 yield Result(replace(fetch_records(job, list(taken.values()), self.record_seed), slots=list(taken)))
 
     def _lane(self, job: ReaderJob[Laned], lane: int) -> Iterator[tuple[Origin, object] | None]:
-        records = read_shards(job.context, self.lanes[lane], self.progress, job.whereabouts.note_reading)
+        records = read_shards(job.context, self.lanes[lane], self.progress, job.whereabouts)
         return buffered(records, job.context.shuffle, derive(self.seed, "lane", lane))

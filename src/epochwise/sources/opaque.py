@@ -151,10 +151,10 @@ class _ItemReader:
             seed_transforms(dataset, seeds.torch)
             items = dataset if job.in_thread else isolated(dataset, seeds)
         whereabouts = job.whereabouts
-        whereabouts.note_reading(0)
+        whereabouts.reading = 0
         try:
             for item in items:
                 yield item
-                whereabouts.note_reading(whereabouts.reading + 1)
+                whereabouts.reading += 1
         except Exception as error:
             raise load_error(f"item {whereabouts.reading} of {type(dataset).__name__}", error) from error

@@ -30,13 +30,21 @@ class Split:
     deal: bool = False  # whether all ranks read one source and split it
     uneven: str = "exact"
     seeded: bool = False  # whether the order and each record's random numbers come from the job's seed
-    # Both follow from the fields above.
-    shared: bool = field(init=False)  # whether a position in the source means the same on every rank
-    presharded: bool = field(init=False)  # whether several ranks each seed data of their own
 
-    def __post_init__(self) -> None:
-        vars(self)["shared"] = self.deal or self.ranks == 1
-        vars(self)["presharded"] = self.seeded and not self.shared
+    @property
+    def shared(self) -> bool:
+        """Whether a position in the source means the same on every rank."""
+        return self.deal or self.ranks == 1
+
+    @property
+    def presharded(self) -> bool:
+        """Whether several ranks each seed data of their own."""
+        return self.seeded and not self.shared
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """Which share of its source this rank takes, and of how many."""
+        return (self.rank, self.ranks) if self.deal else (0, 1)
 
 
 @dataclass(frozen=True)

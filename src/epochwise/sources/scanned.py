@@ -128,7 +128,7 @@ class _ScanCursor(Cursor):
     def arrivals(self, run: RunTasks) -> Iterator[Arrival]:
         for result in run(self._tasks()):
             share, task, fingerprint, texts = self._sent.popleft()
-            name = self._namer(task)
+            name = functools.partial(self._name, task.keys or ())
             if isinstance(result.error, RecordFailed):
                 raise result.error.named(name) from result.error.__cause__
             if result.error is not None:
@@ -150,7 +150,7 @@ class _ScanCursor(Cursor):
 
     def doing(self, worker: Whereabouts) -> str | None:
         keys = None if self._scanning or not self._sent else self._sent[0][1].keys
-        return f"loading {self._name(keys[min(worker.loading, len(keys) - 1)]).rstrip(',')}" if keys else None
+        return f"loading {self._name(keys, min(worker.loading, len(keys) - 1)).rstrip(',')}" if keys else None
 
     def _resumed(self) -> Iterator[Share[object]]:
         start, keys = self.config.start, self._scan()
@@ -161,9 +161,6 @@ class _ScanCursor(Cursor):
                 self._add_to_fingerprint(() if share.dropped else share.step, share.start)
             self.replayed = 0, self._fingerprint
             return shares
-        if isinstance(keys, range) and self.source.record is None:
-            self.replayed = min(count, len(keys)), 0
-            return deal(keys[count:], self.layout, count, keys[:ranks])
         rest, passed, spares = (key for key in keys), 0, []
         for passed, key in enumerate(islice(rest, count), 1):
             self._add_to_fingerprint([key], passed - 1)
@@ -246,11 +243,8 @@ class _ScanCursor(Cursor):
         size: Callable[[Any], int] | None = len if self.source.grouped else self.source.size
         return len(share.own) if size is None else sum(size(key) for _, key in share.own)
 
-    def _namer(self, task: Task) -> Callable[[int], str]:
-        return lambda index: self._name((task.keys or [])[index])
-
-    def _name(self, key: object) -> str:
-        record = key
+    def _name(self, keys: Sequence[object], index: int) -> str:
+        record = key = keys[index]
         with contextlib.suppress(Exception):  # The look-up may fail, as the index may be the very thing that is wrong.
             record = self.source.record(key) if self.source.record else key
         if not self.source.indexed:

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 from epochwise.cache.keys.describe import Fingerprinter, digest
@@ -52,7 +52,7 @@ class Sharded(Source):
         return Layout(0, 1, self.batch_size, self.drop_last)
 
     def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
-        ranks = split.ranks if split.deal else 1
+        _, ranks = split.share
         return self.length and self.layout(split).steps(-(-self.length // ranks)), ranks == 1 and workers <= 1
 
     def for_workers(self, config: PassConfig) -> "Sharded":
@@ -99,11 +99,8 @@ class ShardCursor(PullCursor):
         return sizes
 
     def receive(self, result: Result, worker: int) -> None:
-        self.note_ends(result.fetched.origins)
+        self.note_sizes({origin.shard: origin.offset + 1 for origin in result.fetched.origins if origin.last})
         super().receive(result, worker)
-
-    def note_ends(self, origins: Iterable[Origin]) -> None:
-        self.note_sizes({origin.shard: origin.offset + 1 for origin in origins if origin.last})
 
     def note_sizes(self, sizes: Mapping[int, int]) -> None:
         self.source.counted.update({index: (self._shards[index], size) for index, size in sizes.items()})
@@ -112,7 +109,7 @@ class ShardCursor(PullCursor):
         config, split = self.config, self.config.split
         # Copy the progress, because the original changes as steps run.
         progress = ShardProgress.from_plain(config.start.shards.to_plain())
-        rank, ranks = (split.rank, split.ranks) if split.deal else (0, 1)
+        rank, ranks = split.share
         # The same readers go on with the shares that they had. Others divide what is left. Ranks that are not in
         # lockstep know only their own progress, and must still all split the shards alike.
         goes_on = self.arrangement is not None
@@ -145,7 +142,7 @@ class _ShardReader:
             return pair is not None and not self.progress.holds(pair[0].shard, pair[0].offset)
 
         # To repeat its order, the buffer must also see the records that have been used.
-        read = read_shards(job.context, self.shards, self.progress, job.whereabouts.note_reading)
+        read = read_shards(job.context, self.shards, self.progress, job.whereabouts)
         seed = buffer_seed(self.seed, self.shards)
         shuffled = buffered(read if self.goes_on else filter(unused, read), job.context.shuffle, seed)
         records = (pair for pair in shuffled if pair and unused(pair))
@@ -187,24 +184,14 @@ def buffer_seed(seed: int, share: Iterable[int]) -> int:
 
 
 def read_shards(
-    source: Sharded, share: Mapping[int, Expected], progress: ShardProgress, opening: Callable[[int], None]
+    source: Sharded, share: Mapping[int, Expected], progress: ShardProgress, whereabouts: Whereabouts
 ) -> Iterator[tuple[Origin, object] | None]:
     """One reader's records. A buffer's order depends on counts alone, so a used-up shard gives None for each."""
     for shard, expected in share.items():
         if progress.finished(shard):
             yield from repeat(None, progress.count(shard))
-        else:
-            yield from read_shard(source, shard, expected, opening)
-
-
-def read_shard(
-    source: Sharded, shard: int, expected: Expected, opening: Callable[[int], None]
-) -> Iterator[tuple[Origin, object]]:
-    opening(shard)
-    records = records_of(source.read, source.shards[shard], source.retries, expected)
-    offset = 0
-    record = next(records, _END)
-    while record is not _END:
-        following = next(records, _END)
-        yield Origin(shard, offset, following is _END), record
-        record, offset = following, offset + 1
+            continue
+        whereabouts.reading = shard
+        records = records_of(source.read, source.shards[shard], source.retries, expected)
+        for offset, (record, following) in enumerate(pairwise(chain(records, [_END]))):
+            yield Origin(shard, offset, following is _END), record

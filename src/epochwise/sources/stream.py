@@ -23,6 +23,7 @@ from epochwise.sources.load import Load, as_load
 from epochwise.sources.protocol import Order
 from epochwise.sources.scanned import Scanned, scan_of, shuffled
 from epochwise.sources.sharded import Sharded, buffer_seed, read_shards, shares
+from epochwise.sources.tasks import Whereabouts
 from epochwise.utils.batches import outside_worker
 from epochwise.utils.distributed import has_group
 from epochwise.utils.generators import isolated
@@ -157,7 +158,7 @@ class Stream(IterableDataset):
         source = source_of_stream(self, scan_of)
         if isinstance(source, Sharded):
             share = source.expected(shares(source, {}, ShardProgress(), seed, 1, workers)[0][index], {})
-            pairs = filter(None, read_shards(source, share, ShardProgress(), lambda shard: None))
+            pairs = filter(None, read_shards(source, share, ShardProgress(), Whereabouts()))
             keys: Iterable[object] = (record for _, record in buffered(pairs, source.shuffle, buffer_seed(seed, share)))
         else:
             keys = islice(_unsplit(source.scan(Order(number, Seeds.equal(seed)))), index, None, workers)

@@ -3,7 +3,8 @@
 cursor --Task--> worker --Result--> cursor --Arrival--> BatchReader --Batch--> the ranks
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -58,41 +59,25 @@ class Arrival:
     when_collated: Callable[[], None] | None = None
 
 
-class Whereabouts:
-    """What a worker is working on, for stall reports. A worker process keeps the two numbers in shared memory."""
+class Whereabouts(ctypes.Structure):
+    """What a worker is working on, for stall reports. That of a worker process lies in shared memory."""
 
-    def __init__(self, numbers: MutableSequence[int] | memoryview | None = None) -> None:
-        self._numbers = [0, 0] if numbers is None else numbers
-
-    @property
-    def loading(self) -> int:
-        """The index of the key that is being loaded."""
-        return self._numbers[0]
-
-    @property
-    def reading(self) -> int:
-        """The number of the shard, or of the iterable's item, that is being read."""
-        return self._numbers[1]
-
-    def note_loading(self, index: int) -> None:
-        self._numbers[0] = index
-
-    def note_reading(self, number: int) -> None:
-        self._numbers[1] = number
+    _fields_ = (
+        ("pid", ctypes.c_int64),  # of a worker process, once it has started
+        ("loading", ctypes.c_int64),  # the index of the key that is being loaded
+        ("reading", ctypes.c_int64),  # the number of the shard, or of the iterable's item, that is being read
+    )
 
 
 class ReaderJob(Protocol[Context_co]):
     """The worker, as a reader that runs in it sees it."""
 
+    dataset: Any
+    seeds_records: bool
+
     @property
     def context(self) -> Context_co:
         """What `Source.for_workers` has returned."""
-
-    @property
-    def dataset(self) -> Any: ...
-
-    @property
-    def seeds_records(self) -> bool: ...
 
     @property
     def in_thread(self) -> bool: ...

@@ -88,12 +88,8 @@ def has_exited(rank: int) -> bool:
     return rank != dist.get_rank() and bool(gloo_groups([world])) and _is_closed(world, rank)
 
 
-def is_broken(group: dist.ProcessGroup) -> bool:
-    """Whether a gloo group has lost its connection to any rank."""
-    return bool(lost_peers(group))
-
-
 def lost_peers(group: dist.ProcessGroup) -> list[int]:
+    """The ranks to which a gloo group has lost its connection."""
     return [peer for peer in range(group.size()) if peer != group.rank() and _is_closed(group, peer)]
 
 

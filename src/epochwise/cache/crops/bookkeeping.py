@@ -9,8 +9,7 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import TraceKeys
 
 from epochwise.cache.keys.describe import Describer, Undescribable
-from epochwise.cache.traces import release_traces
-from epochwise.utils.tensors import plain
+from epochwise.utils.tensors import plain, release_traces
 
 
 def trace(info: dict[object, object], shape: tuple[int, ...], extra: dict[object, object]) -> dict[object, object]:

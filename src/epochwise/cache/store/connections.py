@@ -38,7 +38,6 @@ class _Process:
 
 
 _process = _Process()
-_fork_hooked = False
 
 
 def has_memory() -> bool:
@@ -88,11 +87,10 @@ def disconnect(user: str, only: str | None = None) -> None:
                     _close(folder)
 
 
+@functools.cache
 def before_each_fork(prepare: Callable[[], None]) -> None:
     """Register the fork hooks, once, when the first cache is made."""
-    global _fork_hooked
-    if not _fork_hooked and hasattr(os, "register_at_fork"):
-        _fork_hooked = True
+    if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=prepare, after_in_child=_start_afresh)
 
 
