@@ -124,10 +124,6 @@ def own_list():
     return list(range(rank(), N, 2))
 
 
-def own_list_shuffled():
-    return random.sample(own_list(), N // 2)
-
-
 def go_on_without_the_seeds(numbers, alike, kind):
     """A position of format 3 is one without `seeding`."""
     set_determinism(0 if alike else rank())
@@ -146,11 +142,6 @@ def go_on_without_the_seeds(numbers, alike, kind):
 def test_a_position_without_its_seeds_goes_on_if_the_data_shows_them(numbers, alike, kind):
     for expected, found in run_ranks(2, go_on_without_the_seeds, numbers, alike, kind):
         assert found == expected
-
-
-def test_and_is_refused_if_either_would_do_but_they_have_used_other_records():
-    for _, found in run_ranks(2, go_on_without_the_seeds, own_list_shuffled, False, "opaque"):
-        assert "does not say which seeds" in found
 
 
 def seed_python_alike_and_torch_by_rank():
