@@ -61,11 +61,13 @@ class OwnCollectives:
     def _note_start(self, *_: object) -> None:
         self._at_start = self._count()
 
-    def _note_end(self, *_: object) -> None:
-        self._has_seen_one |= torch.is_grad_enabled() and self._count() != self._at_start
+    def _note_end(self, module: torch.nn.Module, arguments: object, output: object) -> None:
+        """A collective inside a network is part of a layer, unless the network returns a loss: a single number."""
+        if any(each.ndim == 0 for each in _with_graphs(output)):
+            self._has_seen_one |= self._count() != self._at_start
 
     def _note_forward(self, network: torch.nn.Module, arguments: object, output: object) -> None:
-        graphs = [each for each in leaves_of(output) if isinstance(each, torch.Tensor) and each.grad_fn is not None]
+        graphs = _with_graphs(output)
         for each in graphs:
             each.register_hook(self._before_backward)
         if graphs or self._after_forward is not None:
@@ -82,6 +84,10 @@ class OwnCollectives:
                 f"{' + '.join(map(str, self._counts))} samples on its ranks. If the loss is divided by a count from "
                 "all ranks, pass reduction='global'. If the collective is no part of the loss, pass reduction='mean'."
             )
+
+
+def _with_graphs(output: object) -> list[torch.Tensor]:
+    return [each for each in leaves_of(output) if isinstance(each, torch.Tensor) and each.grad_fn is not None]
 
 
 def _has_no_collectives(module: torch.nn.Module) -> bool:
