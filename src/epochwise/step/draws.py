@@ -16,7 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from epochwise.order.seeds import derive
 from epochwise.step.running import Forward, Running, current, steps_in_force, uncompiled
-from epochwise.step.sharding import loaded
+from epochwise.utils.code import loaded
 from epochwise.utils.events import emit
 from epochwise.utils.generators import globals_kept, seed_globals
 from epochwise.utils.tensors import plain, with_meta

@@ -50,7 +50,7 @@ class OwnCollectives:
                     hooks.enter_context(network.module.register_forward_pre_hook(Hook(self._note_start)))
                     hooks.enter_context(network.module.register_forward_hook(Hook(self._note_end)))
             yield
-        self._after_forward, self._has_seen_one = None, False
+        self._after_forward, self._has_seen_one = None, False  # The graph's hooks may outlive the step.
 
     def _count(self) -> int:
         return collectives_begun(users_groups()) - self._setting.channel.device_collectives

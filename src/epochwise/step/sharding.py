@@ -1,21 +1,16 @@
 """Networks whose parameters are spread over the ranks."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 import torch
 
+from epochwise.utils.code import loaded
 from epochwise.utils.walk import overridden
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule
-
-
-def loaded(module: str, name: str) -> type | tuple[()]:
-    """A class for `isinstance`, which matches nothing if the job has not imported its module. That would be slow."""
-    return getattr(sys.modules.get(module), name, ())
 
 
 def fsdp_modules(networks: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:

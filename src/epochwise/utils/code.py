@@ -85,3 +85,8 @@ def qualified(thing: Any) -> str:
     name = getattr(thing, "__qualname__", None) or thing.__name__
     # A spawned process renames the script's module, which must not change the name.
     return f"{'__main__' if module == '__mp_main__' else module}.{name}"
+
+
+def loaded(module: str, name: str) -> type | tuple[()]:
+    """A class for `isinstance`, which matches nothing if the job has not imported its module. That would be slow."""
+    return getattr(sys.modules.get(module), name, ())

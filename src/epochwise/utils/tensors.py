@@ -1,13 +1,14 @@
 """Tensors with and without MONAI's metadata."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from monai.data import MetaTensor
 from monai.utils import TraceKeys
+
+from epochwise.utils.code import loaded
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -16,7 +17,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_sharded(tensor: object) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return isinstance(tensor, loaded("torch.distributed.tensor", "DTensor"))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
