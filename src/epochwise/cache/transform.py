@@ -20,13 +20,13 @@ from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
 from epochwise.cache.keys.files import named_files
 from epochwise.cache.keys.opened import noting_reads
-from epochwise.cache.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import Computed, Handle, StoredEntry, counts
 from epochwise.cache.tracking import differs, one_at_a_time, tracking
 from epochwise.formats.codec import Narrowed
 from epochwise.utils.generators import GlobalState
 from epochwise.utils.messages import brief
+from epochwise.utils.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.utils.tensors import release_traces
 from epochwise.utils.walk import reachable
 

@@ -7,10 +7,10 @@ import numpy as np
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
 from epochwise.cache.dataset import own_copy
-from epochwise.cache.pipeline import chain, is_sequence
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
 from epochwise.cache.transform import CachedTransform
 from epochwise.utils.messages import brief
+from epochwise.utils.pipeline import chain, is_sequence
 
 
 class CachedPipeline(Compose):

@@ -15,13 +15,13 @@ from epochwise.cache.dataset import own_copy
 from epochwise.cache.keys.code import describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
-from epochwise.cache.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.sources.indexed import is_plain, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.rewire import rewire
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.utils.generators import GlobalState, device_states
+from epochwise.utils.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
 from epochwise.utils.walk import leaves_of, replaced
 
 

@@ -12,7 +12,6 @@ from monai.data import SmartCacheDataset
 from monai.transforms import Transform
 from torch.utils.data import Dataset
 
-from epochwise.cache.pipeline import is_sequence, targets_accelerator
 from epochwise.cache.tracking import differs
 from epochwise.cache.transform import CachedTransform
 from epochwise.loading.buffers import Buffers
@@ -27,6 +26,7 @@ from epochwise.sources.protocol import PassConfig
 from epochwise.sources.spec import LoaderSpec
 from epochwise.utils.events import emit
 from epochwise.utils.messages import warn
+from epochwise.utils.pipeline import is_sequence, targets_accelerator
 from epochwise.utils.walk import reachable
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()

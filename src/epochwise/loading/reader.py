@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import torch
 
-from epochwise.cache.pipeline import targets_accelerator
 from epochwise.loading.pinning import pinned
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
@@ -20,6 +19,7 @@ from epochwise.sources.protocol import PassConfig, Source
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import Arrival, Collated, Fetched, Items, RecordFailed, Result, Task, load_error
 from epochwise.utils.messages import brief, warn
+from epochwise.utils.pipeline import targets_accelerator
 
 
 class BatchReader:

@@ -9,7 +9,6 @@ from typing import Any
 from monai.data import CSVIterableDataset, GridPatchDataset, IterableDataset, PatchDataset, ShuffleBuffer
 from monai.transforms import Compose, RandomizableTrait
 
-from epochwise.cache.pipeline import chain
 from epochwise.order.seeds import derive
 from epochwise.sources.load import Load, Loadable, as_load
 from epochwise.sources.opaque import Opaque
@@ -17,6 +16,7 @@ from epochwise.sources.protocol import Order, Serve, Source
 from epochwise.sources.scanned import Scanned, scan_of, shuffled
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.stream import Stream, source_of_stream
+from epochwise.utils.pipeline import chain
 from epochwise.utils.walk import inherits, length_of, replaced
 
 

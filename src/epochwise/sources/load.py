@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from epochwise.cache.dataset import own_copy
-from epochwise.cache.pipeline import chain
 from epochwise.cache.transform import CachedTransform
+from epochwise.utils.pipeline import chain
 
 
 class Loadable(Protocol):

@@ -8,13 +8,13 @@ from monai.data import ArrayDataset, CacheDataset, Dataset, PersistentDataset, S
 from torch.utils.data import ConcatDataset, Subset
 
 from epochwise.cache.dataset import SharedCacheDataset
-from epochwise.cache.pipeline import leaves, targets_accelerator
 from epochwise.cache.shared import SharedCache, default_cache
 from epochwise.cache.transform import CachedTransform, is_deterministic
 from epochwise.cache.wrapper import CachedPipeline
 from epochwise.sources.indexed import is_plain, is_runtime_cached, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.utils.messages import warn
+from epochwise.utils.pipeline import leaves, targets_accelerator
 from epochwise.utils.walk import inherits, reachable, replaced
 
 

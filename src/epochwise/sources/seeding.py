@@ -11,7 +11,6 @@ from monai.data import SmartCacheDataset, ZipDataset
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import StackDataset
 
-from epochwise.cache.pipeline import is_sequence
 from epochwise.cache.wrapper import CachedPipeline
 from epochwise.order.seeds import derive
 from epochwise.utils.generators import (
@@ -24,6 +23,7 @@ from epochwise.utils.generators import (
     seed_globals,
     set_state,
 )
+from epochwise.utils.pipeline import is_sequence
 from epochwise.utils.walk import reachable
 
 

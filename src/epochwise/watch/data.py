@@ -6,7 +6,6 @@ from types import FunctionType
 from monai.data import CacheDataset, get_track_meta
 from monai.transforms import Orientation, Spacing
 
-from epochwise.cache.pipeline import leaves
 from epochwise.cache.transform import is_deterministic
 from epochwise.feed.sameness import RanksHaveRead
 from epochwise.feed.seed_trials import overlaps
@@ -17,6 +16,7 @@ from epochwise.sources.load import Load
 from epochwise.utils.code import is_library, nested_code
 from epochwise.utils.events import on
 from epochwise.utils.messages import warn
+from epochwise.utils.pipeline import leaves
 from epochwise.utils.walk import reachable
 
 

@@ -14,8 +14,8 @@ from epochwise.cache.crops.first_crop import Entry, FirstCrop, Served, current, 
 from epochwise.cache.crops.masks import NORMALIZATIONS, Normalization
 from epochwise.cache.crops.narrow import narrowed, widened
 from epochwise.cache.crops.stand_in import StandIn, is_stock
-from epochwise.cache.pipeline import Leaf, is_sequence, leaves
 from epochwise.formats.codec import Narrowed
+from epochwise.utils.pipeline import Leaf, is_sequence, leaves
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain
 from epochwise.utils.walk import reachable, replaced

@@ -21,7 +21,6 @@ from epochwise.cache.keys.describe import Describer, Undescribable, digest
 from epochwise.cache.keys.drift import Drift, in_order
 from epochwise.cache.keys.files import file_stamps
 from epochwise.cache.keys.modules import inner_imports, stamp_of, version_of
-from epochwise.cache.pipeline import is_sequence
 from epochwise.utils.code import (
     closure_values,
     global_values,
@@ -30,6 +29,7 @@ from epochwise.utils.code import (
     qualified,
 )
 from epochwise.utils.generators import GENERATOR_TYPES
+from epochwise.utils.pipeline import is_sequence
 
 # Objects of these types only coordinate or report, so they do not decide what a transform returns.
 _INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event, logging.Logger)
