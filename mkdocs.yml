@@ -30,6 +30,7 @@ nav:
   - Resuming:
       - Training: resume.md
       - What is saved: checkpoints.md
+      - Fine-tuning and deployment: fine-tuning.md
       - Inference: inference.md
   - Finding a fault:
       - Checking and logging: monitoring.md

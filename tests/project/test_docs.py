@@ -67,6 +67,7 @@ def test_the_manuals_snippets_run(tmp_path, page):
             transaction.put(key, pickle.dumps(value))
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs/train.json").write_text('{"run": []}')
+    torch.save(model().state_dict(), tmp_path / "pretrained.pt")
     snippets = blocks(page, "python")
     if page.stem == "api":
         snippets = [REFERENCE_NAMES + snippet for snippet in snippets]

@@ -391,17 +391,6 @@ def test_a_teacher_that_would_not_be_saved_is_named(tmp_path, is_named):
     assert ["would lack 'teacher', which" in text for text in outcome(run, trainer)[1]] == [True] * (not is_named)
 
 
-def test_a_schedule_that_was_made_longer_is_a_warning(tmp_path):
-    def train(epochs, length):
-        trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path), epochs=epochs)
-        H.LrScheduleHandler(lr_scheduler.CosineAnnealingLR(trainer.optimizer, length), print_lr=False).attach(trainer)
-        return outcome(trainer.run)[1]
-
-    assert train(1, 3) == train(2, 3) == []
-    (warning,) = train(3, 6)
-    assert "built with T_max=6, but it goes on with the checkpoint's T_max=3" in warning
-
-
 def test_only_a_handler_that_really_ran_an_engine_is_left_out(tmp_path):
     def start(crash_at):
         trainer = trainer_for(loader(), PipelineHandler(), ResumeHandler(tmp_path, every=1))

@@ -46,6 +46,7 @@ class BundleWorkflow(ConfigWorkflow):
         config_file: As for MONAI's `ConfigWorkflow`.
         resume_dir: Gives the trainer a `ResumeHandler` with this folder.
         resume_every: Makes that handler also save after every so many steps.
+        resume_fresh: That handler's `fresh`: the parts that start afresh if their settings have changed.
         pipeline_options: Options for each `PipelineHandler`, such as `{"cache": True}`. A value may be a reference
             or an expression, as in the config.
         **kwargs: `ConfigWorkflow`'s arguments, and overrides of the config.
@@ -63,6 +64,7 @@ class BundleWorkflow(ConfigWorkflow):
         *,
         resume_dir: str | os.PathLike[str] | None = None,
         resume_every: int | None = None,
+        resume_fresh: Sequence[str] = (),
         pipeline_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -77,7 +79,7 @@ class BundleWorkflow(ConfigWorkflow):
         PipelineHandler(**plain)  # Build one now, so that a wrong option fails before the data is listed.
         super().__init__(config_file, **kwargs)
         self.parser[_OPTIONS] = pipeline_options or {}
-        self._resume = None if resume_dir is None else ResumeHandler(resume_dir, every=resume_every)
+        self._resume = None if resume_dir is None else ResumeHandler(resume_dir, every=resume_every, fresh=resume_fresh)
         self._deals = not (plain.get("presharded") or plain.get("local"))
         self._engines: list[Workflow] = []
         self._logger = get_logger("epochwise.bundle")

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from epochwise.engines.internals import all_handlers, own_step
 from epochwise.engines.parts import SCHEDULERS, Choices, Outputs, Runs, Scores, Setter, part_of, wrapped_scheduler
 from epochwise.engines.values import Values
+from epochwise.saving.epoch_parts import weights_of_samplers
 from epochwise.saving.generators import Drawing, is_generator
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Part
@@ -36,6 +37,7 @@ def state_of(trainer: Engine, given: Mapping[str, object]) -> JobState:
     found = _Inventory(trainer, given)
     # Setters load first. What they set may also be saved in another part, whose value is exact and must win.
     parts = {name: part for name, part in found.parts.items() if isinstance(part, Setter)} | found.parts
+    parts |= weights_of_samplers(trainer.state.dataloader)
     left_out = [parts.pop(name) for name in found.left_out if name in parts]
     if sum(isinstance(part, Optimizer) for part in parts.values()) > 1:
         parts["optimizers/switches"] = Choices(trainer, parts)

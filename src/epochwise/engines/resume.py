@@ -4,7 +4,7 @@ The position and the parts are restored before the handlers of STARTED. Those ha
 those of EPOCH_STARTED. What they change of the saved state is undone, and then the metrics are restored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -64,6 +64,7 @@ class EngineSaver:
         folder: Path,
         every: int | None,
         given: Mapping[str, object],
+        fresh: Collection[str],
         config: Mapping[str, object],
     ) -> None:
         self._engine = engine
@@ -93,7 +94,7 @@ class EngineSaver:
         stores = [("EpochOutputStore", each) for each in all_handlers(engine) if isinstance(each, EpochOutputStore)]
         self._collectors = [each for each in (*metrics.owners.items(), *stores) if id(each[1]) not in self._asked_for]
         job = Job(handlers=_handlers_of(engine), metric_devices=metrics.device_types(), config=config)
-        self._checkpointer = Checkpointer(folder, state, run.control)
+        self._checkpointer = Checkpointer(folder, state, run.control, fresh)
         self._policy = Policy(self._checkpointer, job, every, counts_cases=self._infers, by_engine=True)
         self._policy.saves_in_epoch = saves_in_epoch
 
@@ -108,6 +109,7 @@ class EngineSaver:
         emit(FirstStepIsNext(self._checkpointer.state, (own_step(self._engine), *all_handlers(self._engine))))
 
     def epoch_started(self, fire: Fire) -> None:
+        self._policy.before_epoch()
         if self._checkpointer.loaded is None:
             self._starts.fire_first(Events.EPOCH_STARTED, fire)
         else:
@@ -117,9 +119,11 @@ class EngineSaver:
         """Called after the metrics have been reset. Returns whether it has given them all that they had seen."""
         self._take_weights()
         if (loaded := self._checkpointer.loaded) is None:
+            self._policy.before_fetching(resumes=False)
             self._policy.begin_epoch(self._place)
             return False
         self._checkpointer.undo_changes()
+        self._policy.before_fetching(resumes=True)
         are_whole = self._restore_metrics(loaded["place"])
         if not loaded["place"].get("is_fetched"):
             self._checkpointer.loaded = None
@@ -168,6 +172,7 @@ class EngineSaver:
 
     def after_epoch(self) -> None:
         self._has_stepped = False
+        self._policy.before_epoch()
         self._policy.save(self._place)
 
     def close(self, *, failed: bool) -> None:

@@ -8,6 +8,8 @@ import torch
 
 FORMAT = 4
 
+Settings = dict[str, float | str | None]  # what an optimizer or a scheduler was built with
+
 
 class Generators(TypedDict):
     """The random generators of one rank."""
@@ -54,7 +56,7 @@ class ResumeFile(TypedDict):
     parts: dict[str, object]
     parts_by_rank: list[dict[str, object]]  # the states that differ from those of rank 0, if any do
     shards: str | None  # the folder with the sharded tensors
-    settings: dict[str, dict[str, float]]  # for each scheduler, the numbers in its state when it was built
+    settings: dict[str, Settings]  # by part
     generators: list[Generators]
     place: Place
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import monai.optimizers
 import numpy as np
 import torch
 from monai.data import MetaTensor
@@ -34,6 +35,8 @@ def upgrade(stored: Mapping[str, Any], job: Job) -> dict[str, Any]:
     content = dict(stored)
     for step in (_from_1, _from_2, _from_3)[version - 1 :]:
         content = step(content, job)
+    if "settings" in content:
+        content["settings"] = _first_rates(content["parts"]) | content["settings"]
     return content | {"format": FORMAT}
 
 
@@ -42,7 +45,29 @@ def classes_to_allow(job: Job) -> list[type]:
     schedulers = [part.thing for part in job.parts.values() if isinstance(part.thing, _SCHEDULERS)]
     held = [each for scheduler in schedulers for each in reachable(scheduler)]
     kinds = {type(each) for each in held if isinstance(each, (*_SCHEDULERS, torch.optim.Optimizer))}
+    if not job.parts:  # Without a job, the kinds that torch and MONAI define must do.
+        known = (
+            each
+            for module in (torch.optim, torch.optim.lr_scheduler, monai.optimizers)
+            for each in vars(module).values()
+        )
+        kinds = {
+            each for each in known if isinstance(each, type) and issubclass(each, (*_SCHEDULERS, torch.optim.Optimizer))
+        }
     return [defaultdict, dict, *kinds]
+
+
+def _first_rates(parts: Mapping[str, object]) -> dict[str, dict[str, float]]:
+    """Earlier files lack the optimizers' settings. But a scheduler has left the first rate in each group."""
+    optimizers = {name: each for name, each in parts.items() if isinstance(each, dict) and "param_groups" in each}
+    return {
+        name: {
+            f"param_groups[{index}].initial_lr": group["initial_lr"]
+            for index, group in enumerate(state["param_groups"])
+            if isinstance(group.get("initial_lr"), float)
+        }
+        for name, state in optimizers.items()
+    }
 
 
 def _from_1(old: dict[str, Any], job: Job) -> dict[str, Any]:
@@ -50,11 +75,17 @@ def _from_1(old: dict[str, Any], job: Job) -> dict[str, Any]:
     by_id = {name[1:]: dict(state) for name, state in old["parts"].items() if name.startswith("@")}
     states: dict[str, object] = {name: dict(state) for name, state in old["parts"].items() if name[0] != "@"}
     trainer = states.pop("trainer")
+    if not job.parts:  # It kept the prefix of `torch.compile`, which only the same job's own keys have.
+        states = {name: _uncompiled(state) for name, state in states.items()}
     for name, part in job.parts.items():
         has_no_id = isinstance(part.thing, torch.nn.Module | torch.optim.Optimizer)
         if name not in states and not has_no_id and not name.endswith(("/switches", "values")):
             states[name] = None if name == "scores" else _state_by_id(name, by_id, job)
     return {"trainer": trainer, "parts": to_plain(states, lambda value: value)}
+
+
+def _uncompiled(state: Any) -> dict[str, object]:
+    return {key.replace("_orig_mod.", ""): each for key, each in state.items()}
 
 
 def _state_by_id(name: str, by_id: dict[str, dict[str, object]], job: Job) -> object:

@@ -1,7 +1,7 @@
 """`ResumeHandler`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ignite.engine import Engine
 from ignite.handlers import EpochOutputStore, FastaiLRFinder
@@ -10,7 +10,7 @@ from epochwise.engines.adapter import Adapter, adapter_of
 from epochwise.engines.internals import all_handlers
 from epochwise.engines.inventory import SAVERS
 from epochwise.engines.resume import EngineSaver
-from epochwise.saving.policy import checked_arguments
+from epochwise.saving.policy import checked_arguments, checked_names
 from epochwise.utils.messages import EpochwiseError
 
 
@@ -27,6 +27,8 @@ class ResumeHandler:
             generator, or a dict or list, which is filled in place. A plain Ignite engine names its networks and
             optimizers here. A value of `None` leaves out the part that the handler has found under that name,
             and `{"state.name": None}` leaves out a value on the engine's state.
+        fresh: Names of parts, such as `["optimizer", "scheduler"]`. If the script builds any of them with other
+            settings than were saved, they all start afresh. Without this, other settings are an error.
 
     Example:
         handlers = [epochwise.PipelineHandler(), epochwise.ResumeHandler("checkpoints", every=500)]
@@ -34,10 +36,16 @@ class ResumeHandler:
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, object] | None = None
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        parts: Mapping[str, object] | None = None,
+        fresh: Sequence[str] = (),
     ) -> None:
         self._folder, self._parts = checked_arguments(directory, every, parts, also=(*SAVERS, EpochOutputStore))
         self._every = every
+        self._fresh = checked_names(fresh)
         self._config: Mapping[str, object] = {}  # what a bundle has built, by id
 
     def attach(self, engine: Engine) -> None:
@@ -56,4 +64,4 @@ class ResumeHandler:
             return None  # A search for the learning rate is no part of the job, so it neither loads nor saves.
         if not adapter.feed.options.seeds_order:
             raise EpochwiseError("ResumeHandler needs a PipelineHandler on the same engine, to keep the data's order.")
-        return EngineSaver(engine, adapter, self._folder, self._every, self._parts, self._config)
+        return EngineSaver(engine, adapter, self._folder, self._every, self._parts, self._fresh, self._config)

@@ -188,6 +188,8 @@ class Epochs:
             first = control.exchange(start)[0]
             start = first if run.in_lockstep else replace(start, shard_sizes=first.shard_sizes)
         run.start(control)
+        if self.resumer is not None:
+            self.resumer.before_fetching()
         epoch = feed.begin_epoch(start, syncs_each_step=not fetches_ahead, ahead_on=control if fetches_ahead else None)
         return Loop(epoch, self, self._turn())
 

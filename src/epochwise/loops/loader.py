@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -24,7 +24,7 @@ from epochwise.order.position import KEY
 from epochwise.order.steps import in_record_order
 from epochwise.ranks.control import ControlGroup
 from epochwise.saving.parts import entries_of
-from epochwise.saving.policy import checked_arguments
+from epochwise.saving.policy import checked_arguments, checked_names
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
 from epochwise.utils.events import emit
@@ -206,7 +206,12 @@ class PreparedLoader:
         return iter(numbers) if resumer is None else resumer.epochs(numbers)
 
     def resume(
-        self, directory: str | os.PathLike[str], *, every: int | None = None, parts: Mapping[str, object] | None = None
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        parts: Mapping[str, object] | None = None,
+        fresh: Sequence[str] = (),
     ) -> None:
         """Load the checkpoint in `directory`, if there is one, and save there from now on. Call it on every rank.
 
@@ -218,6 +223,8 @@ class PreparedLoader:
             parts: All other state to save, by name: optimizers, schedulers, scalers and anything else with a
                 `state_dict`, tensors, MONAI's metrics, and dicts and lists, which are filled in place. The networks
                 that you passed to `prepare` for training are saved without this. A value of `None` leaves a part out.
+            fresh: Names of parts, such as `["optimizer", "scheduler"]`. If the script builds any of them with other
+                settings than were saved, they all start afresh. Without this, other settings are an error.
         """
         if isinstance(parts, Mapping):
             parts = {name: MetricRows(each) if isinstance(each, Cumulative) else each for name, each in parts.items()}
@@ -231,7 +238,7 @@ class PreparedLoader:
             for x in (entries_of(each).values() if isinstance(each, dict | list) else [each])
         ]
         others = {each._name for each in held if isinstance(each, PreparedLoader)}
-        resumer = LoopSaver(self._feed, self._role(), folder, every, parts, others)
+        resumer = LoopSaver(self._feed, self._role(), folder, every, parts, checked_names(fresh), others)
         resumer.restore(self._epochs.restore)
         self._epochs.resumer = resumer
 

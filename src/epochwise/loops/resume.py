@@ -20,6 +20,7 @@ from epochwise.loops.steps import Loop
 from epochwise.order.position import Position
 from epochwise.order.steps import Step
 from epochwise.saving.checkpointer import Checkpointer
+from epochwise.saving.epoch_parts import weights_of_samplers
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Container, Network, Part
 from epochwise.saving.policy import FirstStepIsNext, Policy
@@ -67,15 +68,15 @@ class LoopSaver:
         folder: Path,
         every: int | None,
         parts: Mapping[str, object],
+        fresh: Collection[str],
         other_loaders: Collection[str],
     ) -> None:
         self._feed = feed
         self._other_loaders = other_loaders  # the names of those among the parts
         self._is_free = not role.trains
-        state = JobState(
-            _rotating(feed.fetcher.data) | dict(_with_networks(parts, role.networks) if role.trains else parts)
-        )
-        self._checkpointer = Checkpointer(folder, state, feed.meet())
+        found = _rotating(feed.fetcher.data) | weights_of_samplers(feed.fetcher.data)
+        state = JobState(found | dict(_with_networks(parts, role.networks) if role.trains else parts))
+        self._checkpointer = Checkpointer(folder, state, feed.meet(), fresh)
         self._has_optimizer = bool(state.things(Optimizer))
         self._thread = threading.get_ident()
         self._in_epochs = False
@@ -92,6 +93,7 @@ class LoopSaver:
         self._in_parts = set(map(id, in_parts))
         self._policy = Policy(self._checkpointer, Job(), every, counts_cases=self._is_free, by_engine=False)
         self._signals = self._policy.signals
+        self._policy.before_epoch()
 
     def restore(self, go_to: Callable[[Position], None]) -> None:
         """Restore the state of the latest checkpoint, if there is one, and pass its position to `go_to`."""
@@ -121,6 +123,7 @@ class LoopSaver:
                     self._policy.report_finished()
             for number in numbers:
                 before = self._feed.position.epoch - (not self._feed.position.epoch_done)
+                self._policy.before_epoch()
                 yield number
                 if (passes := self._feed.position.epoch - before) != 1:
                     raise EpochwiseError(
@@ -128,10 +131,16 @@ class LoopSaver:
                         f"so {passes} times. A resumed job would miscount its epochs. Prepare another loader for other "
                         "passes."
                     )
+                self._policy.before_epoch()
                 self._policy.save(self._place)
         finally:
             self._in_epochs = False
             self._stop_listening()
+
+    def before_fetching(self) -> None:
+        self._policy.before_fetching(
+            resumes=self._checkpointer.loaded is not None and not self._feed.position.epoch_done
+        )
 
     def before_first_step(self, loop: Loop) -> None:
         checkpointer, position = self._checkpointer, self._feed.position
@@ -190,6 +199,7 @@ class LoopSaver:
         if counts:
             self._go_on()
             self._policy.save_before_next_step()
+            self._policy.before_epoch()
         if self._in_epochs:
             self._signals.listen()
         elif not loop.outcome.was_left and (number := signal_in(loop.outcome.signals) or self._signals.heard()):

@@ -14,6 +14,7 @@ from epochwise.saving.folder import Folder
 from epochwise.saving.generators import load_generators, save_generators, seed_afresh
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Network, checksum
+from epochwise.saving.settings import BuiltWith
 from epochwise.saving.shards import load_shards, remove_shards, save_shards, spread_like
 from epochwise.saving.state import JobState
 from epochwise.utils.generators import own_turn
@@ -23,8 +24,9 @@ from epochwise.utils.messages import EpochwiseError, summary
 class Checkpointer:
     """One job's checkpoints in one folder. All ranks call `open`, `restore` and `save` together."""
 
-    def __init__(self, path: Path, state: JobState, control: ControlGroup) -> None:
+    def __init__(self, path: Path, state: JobState, control: ControlGroup, fresh: Collection[str] = ()) -> None:
         self.state = state
+        self.built_with = BuiltWith(state.parts, fresh, state.unwanted)
         self.control = control
         self.folder = Folder(path)
         self.loaded: ResumeFile | None = None  # kept until the job has gone on from it
@@ -56,7 +58,6 @@ class Checkpointer:
 
     def restore(self) -> None:
         assert self.loaded is not None
-        self.state.take_settings(self.loaded["settings"], warns=self.control.rank == 0)
         self.state.prepare(self.loaded["parts"], self.folder.path)
         self.loaded["parts"] = spread_like(self.loaded["parts"], self.state.parts)
         self.state.load(self.loaded["parts"], self.devices, self.folder.path)
@@ -102,7 +103,7 @@ class Checkpointer:
             parts=states,
             parts_by_rank=self._parts_by_rank(states),
             shards=shards,
-            settings=self.state.settings,
+            settings=self.built_with.settings,
             generators=[generators for _, generators in everyone],
             place=_plain(place),
         )
@@ -138,6 +139,7 @@ class Checkpointer:
         for path, content in self.folder.read(job):
             if len(by_rank := content["parts_by_rank"]) == self.control.ranks:
                 content["parts"] |= by_rank[self.control.rank]
+            content["parts"] = self.built_with.states_to_load(content["parts"], content["settings"], path)
             generators = content["generators"][self.control.rank :]
             self.state.require_all_in(content["parts"], generators[0]["named"] if generators else None, path)
             shards = self.folder.path / content["shards"] if content["shards"] else None

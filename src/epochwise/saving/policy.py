@@ -16,6 +16,7 @@ from pathlib import Path
 
 from epochwise.formats.resume import Job, Place
 from epochwise.saving.checkpointer import Checkpointer
+from epochwise.saving.epoch_parts import EpochSchedulers, SamplerWeights
 from epochwise.saving.optimizers import AppliedGradients, Optimizer
 from epochwise.saving.preemption import Preemption, exit_by
 from epochwise.saving.state import JobState, OtherOptimizers, require_savable
@@ -42,6 +43,12 @@ class AboutToSave:
     """Rank 0 is about to write a checkpoint."""
 
     state: JobState
+
+
+def checked_names(fresh: object) -> list[str]:
+    if not isinstance(fresh, list | tuple | set) or not all(isinstance(each, str) for each in fresh):
+        raise TypeError(f'fresh must be a list of names of parts, such as ["optimizer"], got {brief(fresh)}.')
+    return list(fresh)
 
 
 def checked_arguments(
@@ -109,6 +116,15 @@ class Policy:
                 "weights stand. To run on other data, as for another fold, give that a directory of its own."
             )
 
+    def before_epoch(self) -> None:
+        """Called when an epoch is over, and again before the code at the top of the next one."""
+        for part in self.checkpointer.state.of_kind(EpochSchedulers):
+            part.begin()
+
+    def before_fetching(self, *, resumes: bool) -> None:
+        for part in self.checkpointer.state.of_kind(SamplerWeights):
+            part.before_fetching(resumes=resumes)
+
     def begin_epoch(self, describe: Describe) -> None:
         """A resumed epoch does not call this."""
         if self.apart:
@@ -125,6 +141,11 @@ class Policy:
             signal: One that the ranks have agreed on.
         """
         self._strangers.require_none()
+        if steps is None:
+            for schedulers in self.checkpointer.state.of_kind(EpochSchedulers):
+                schedulers.stop_listening()
+            for weights in self.checkpointer.state.of_kind(SamplerWeights):
+                weights.after_fetching()
         if self._counts_cases:
             unsaved = self._unsaved_cases
             is_full = self.every is not None and unsaved + cases > self.every
@@ -162,6 +183,7 @@ class Policy:
             self.checkpointer.folder.unlock()
             self._applied.close()
             self._strangers.close()
+            self.checkpointer.built_with.note_end()
 
     def _waits_for_optimizer(self) -> bool:
         """A loop's own count of the gradients that it has accumulated would be lost."""

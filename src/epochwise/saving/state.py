@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from epochwise.formats.plain import Devices, Unloadable, has_state
 from epochwise.ranks.control import ControlGroup
+from epochwise.saving.epoch_parts import EPOCH_SCHEDULERS, EpochSchedulers
 from epochwise.saving.generators import Drawing, is_generator
 from epochwise.saving.optimizers import Optimizer, trained_by
 from epochwise.saving.parts import (
@@ -28,12 +29,10 @@ from epochwise.saving.parts import (
     is_part_of_its_own,
 )
 from epochwise.step.running import Hook
-from epochwise.utils.messages import EpochwiseError, brief, summary, warn
+from epochwise.utils.messages import EpochwiseError, brief, summary
 from epochwise.utils.walk import map_leaves, reachable
 
 T = TypeVar("T")
-
-Settings = dict[str, dict[str, float]]  # by scheduler
 
 
 def part_of(thing: object) -> Part | None:
@@ -47,6 +46,11 @@ def part_of(thing: object) -> Part | None:
     if isinstance(thing, SmartCacheDataset):
         return Rotation(thing)
     return StateDict(thing) if has_state(thing) else None
+
+
+def is_worth_naming(part: str) -> bool:
+    """Whether a part is one that the user knows, and not epochwise's own bookkeeping."""
+    return not part.endswith(("/switches", "/runs", "values", EPOCH_SCHEDULERS))
 
 
 def require_savable(name: object, thing: object) -> None:
@@ -75,10 +79,11 @@ class JobState:
         self.generators = dict(found or {})
         self.left_out = list(left_out)
         self.unwanted = {name for name, thing in things.items() if thing is None}
-        self.settings: Settings = {}  # those that the schedulers were built with when the job first started
         self._found = set(self.generators)
         for name, thing in things.items():
             self._add(name, thing)
+        if (optimizers := self.things(Optimizer)) and EPOCH_SCHEDULERS not in self.unwanted:
+            self.parts[EPOCH_SCHEDULERS] = EpochSchedulers(optimizers.values())
         self.all_generators = dict(self.generators)  # One that was both found and named is here twice.
         named = {id(each) for name, each in self.generators.items() if name not in self._found}
         for name in [name for name in self._found if id(self.generators[name]) in named]:
@@ -99,6 +104,9 @@ class JobState:
                 if is_part_of_its_own(entry):
                     self._add(f"{name}[{key!r}]", entry)
 
+    def of_kind(self, kind: type[T]) -> list[T]:
+        return [part for part in self.parts.values() if isinstance(part, kind)]
+
     def things(self, kind: type[Part[T]]) -> dict[str, T]:
         """The objects in the parts of this kind, by name."""
         return {name: part.thing for name, part in self.parts.items() if isinstance(part, kind)}
@@ -110,10 +118,8 @@ class JobState:
     def check(self) -> None:
         """Raise at the start, and not at the first save, if something could not be saved."""
         self._require_trained_are_saved()
-        for name, part in self.parts.items():
-            state = self.state_of(name)
-            if isinstance(part, Schedule):
-                self.settings[name] = _numbers_in(state)
+        for name in self.parts:
+            self.state_of(name)
 
     def save(self, control: ControlGroup, stepped: Collection[int]) -> dict[str, object]:
         """The state of each part. This is a collective. `stepped` has the ids of the optimizers that have stepped."""
@@ -153,27 +159,13 @@ class JobState:
         if generators is not None:
             lacking += [name for name in self.generators if name not in generators and name not in self._found]
         if lacking:
-            held = [
-                name for name in (*states, *(generators or ())) if not name.endswith(("/switches", "/runs", "values"))
-            ]
+            held = [name for name in (*states, *(generators or ())) if is_worth_naming(name)]
             raise EpochwiseError(
                 f"{path} holds no state for {', '.join(map(repr, lacking))}, which would start afresh in the "
                 f"middle of training. It holds {', '.join(map(repr, held))}. Build the job as it "
-                f"was, or go on without that state by passing parts={{{lacking[0]!r}: None}}."
+                f"was. To have a new part start now and be saved from here on, add it to fresh=. To go on without its "
+                f"state, pass parts={{{lacking[0]!r}: None}}."
             )
-
-    def take_settings(self, saved: Settings, *, warns: bool) -> None:
-        """Loading puts the checkpoint's settings back, so warn if the script now builds a scheduler with others."""
-        for name, now in self.settings.items():
-            before = saved.get(name, {})
-            key = next((key for key in before if key in now and now[key] != before[key]), None)
-            if key is not None and warns:
-                warn(
-                    f"The scheduler {name!r} is now built with {key}={now[key]!r}, but it goes on with the "
-                    f"checkpoint's {key}={before[key]!r}. To start it afresh with the new settings, pass "
-                    f"parts={{{name!r}: None}}."
-                )
-            now.update(before)
 
     def _require_trained_are_saved(self) -> None:
         covered = {id(each) for part in (*self.parts.values(), *self.left_out) for each in part.tensors().values()}
@@ -233,13 +225,3 @@ def _fitting(name: str, path: Path) -> Iterator[None]:
 
 def _copy(leaf: object) -> object:
     return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _numbers_in(state: object, name: str = "") -> dict[str, float]:
-    if isinstance(state, dict):
-        entries = {f"{name}.{key}".lstrip("."): each for key, each in state.items()}
-    elif isinstance(state, list | tuple):
-        entries = {f"{name}[{index}]": each for index, each in enumerate(state)}
-    else:
-        return {name: state} if isinstance(state, int | float) else {}
-    return {key: number for path, each in entries.items() for key, number in _numbers_in(each, path).items()}

@@ -8,6 +8,7 @@ from types import FunctionType
 
 import torch
 
+from epochwise.saving.epoch_parts import EpochSchedulers
 from epochwise.saving.parts import TORCH_SCHEDULERS, checksum
 from epochwise.saving.policy import AboutToSave, FirstStepIsNext
 from epochwise.saving.state import JobState
@@ -35,6 +36,7 @@ _jobs: "weakref.WeakKeyDictionary[JobState, _Suspects]" = weakref.WeakKeyDiction
 def _note_unsaved(event: FirstStepIsNext) -> None:
     state, marks = event.state, {}
     things = [part.thing for part in (*state.parts.values(), *state.left_out)]
+    things += [each for built in state.things(EpochSchedulers).values() for each in built]
     schedulers = [each for thing in things if isinstance(thing, TORCH_SCHEDULERS) for each in reachable(thing)]
     seen = {id(each) for each in (*things, *schedulers) if not isinstance(each, torch.optim.Optimizer)}
     seen |= {id(each) for thing in things for each in (thing, getattr(thing, "optim", None), *weights_in(thing))}
