@@ -7,12 +7,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from epochwise import checkpoint_command
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import FORMAT
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
+    if options.command == "checkpoint":
+        checkpoint_command.run(options)
+        return
     if not (options.directory.expanduser() / f"epochwise-format-{FORMAT}").is_dir():
         sys.exit(f"error: {options.directory} holds no cache. Give the folder that SharedCache got as directory=.")
     try:
@@ -32,7 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("epochwise")
-    cache = parser.add_subparsers(dest="command", required=True).add_parser("cache", help="look after a cache on disk")
+    commands = parser.add_subparsers(dest="command", required=True)
+    checkpoint_command.add_actions(commands.add_parser("checkpoint", help="look into a checkpoint folder"))
+    cache = commands.add_parser("cache", help="look after a cache on disk")
     actions = cache.add_subparsers(dest="action", required=True)
     helps = {"info": "show its size", "prune": "remove entries that are no longer used", "clear": "remove all entries"}
     for name, text in helps.items():

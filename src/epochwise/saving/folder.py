@@ -79,6 +79,8 @@ class Folder:
         for path in filter(Path.exists, (self._last, self._previous)):
             try:
                 content = _read(path, job)
+            except FileNotFoundError:  # A running job has just renamed it.
+                continue
             except Exception as error:
                 self.reject(path, error)
                 continue
@@ -143,16 +145,18 @@ def _with_one_dtype_a_storage(content: Mapping[str, object]) -> object:
 
 
 def _read(path: Path, job: Job) -> dict[str, Any]:
-    with zipfile.ZipFile(path) as archive:  # torch does not verify the checksums that it writes.
-        if archive.testzip() is not None:
-            raise ValueError("a checksum is wrong")
     # torch forgets the classes when the block ends, also those that the script had allowed before.
     allowed = torch.serialization.get_safe_globals()
     with (
+        open(path, "rb") as file,  # It is opened once, because a running job may replace it.
         torch.serialization.safe_globals([each for each in classes_to_allow(job) if each not in allowed]),
         default_file_settings(),
     ):
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with zipfile.ZipFile(file) as archive:  # torch does not verify the checksums that it writes.
+            if archive.testzip() is not None:
+                raise ValueError("a checksum is wrong")
+        file.seek(0)
+        content = torch.load(file, map_location="cpu", weights_only=True)
     if "format" not in content:
         raise ValueError("it is not a checkpoint of epochwise")
     return content

@@ -81,6 +81,10 @@ def load_shards(
     return states
 
 
+def is_placeholder(value: object) -> bool:
+    return isinstance(value, dict) and _TAG in value
+
+
 def spread_like(states: dict[str, object], parts: Mapping[str, Part]) -> dict[str, object]:
     """Shard each whole tensor in the states as this job's own is, for a checkpoint from a job without sharding."""
 
