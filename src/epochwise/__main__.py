@@ -1,4 +1,4 @@
-"""The `epochwise` command, which maintains a cache on disk. It is safe to run while a job uses that cache."""
+"""The `epochwise` command. Its `cache` actions are safe to run while a job uses that cache."""
 
 import argparse
 import math
@@ -10,13 +10,16 @@ from pathlib import Path
 from epochwise import checkpoint_command
 from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import FORMAT
+from epochwise.watch.profile.command import add_profile
+from epochwise.watch.verify.command import add_verify
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
-    if options.command == "checkpoint":
-        checkpoint_command.run(options)
-        return
+    options.run(options)
+
+
+def _cache(options: argparse.Namespace) -> None:
     if not (options.directory.expanduser() / f"epochwise-format-{FORMAT}").is_dir():
         sys.exit(f"error: {options.directory} holds no cache. Give the folder that SharedCache got as directory=.")
     try:
@@ -35,10 +38,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("epochwise")
+    parser = argparse.ArgumentParser("epochwise", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    checkpoint_command.add_actions(commands.add_parser("checkpoint", help="look into a checkpoint folder"))
+    add_verify(commands.add_parser("verify", help="check that a script repeats, scales and resumes"))
+    add_profile(commands.add_parser("profile", help="show what a script's steps wait for"))
+    checkpoint = commands.add_parser("checkpoint", help="look into a checkpoint folder")
+    checkpoint.set_defaults(run=checkpoint_command.run)
+    checkpoint_command.add_actions(checkpoint)
     cache = commands.add_parser("cache", help="look after a cache on disk")
+    cache.set_defaults(run=_cache)
     actions = cache.add_subparsers(dest="action", required=True)
     helps = {"info": "show its size", "prune": "remove entries that are no longer used", "clear": "remove all entries"}
     for name, text in helps.items():

@@ -23,7 +23,8 @@ PINNED = {
     "ignite.metrics.precision": "_BasePrecisionRecall _weight",
     "monai.bundle.config_item": "_target_",
     "monai.bundle.config_parser": "_meta_",
-    "monai.data.dataset": "_cache _compute_data_idx _load_cache_item _replace_done _replace_mgr _start_pos _transform",
+    "monai.data.dataset": "_cache _compute_data_idx _fill_cache _load_cache_item _replace_done _replace_mgr _start_pos"
+    " _transform",
     "monai.data.grid_dataset": "_generate_patches",
     "monai.data.iterable_dataset": "_flattened",
     "monai.data.meta_obj": "_is_batch",
@@ -36,7 +37,7 @@ PINNED = {
     "monai.transforms.intensity.array": "_offset _shifter",
     "monai.transforms.inverse": "_tracing",
     "monai.transforms.spatial.dictionary": "_rand_k",
-    "monai.transforms.transform": "_do_transform",
+    "monai.transforms.transform": "_apply_transform _do_transform",
     "torch": "_C _disable_dynamo",
     "torch:Tensor": "_cdata _version",
     "torch._C": "_distributed_c10d _remove_worker_pids",

@@ -6,20 +6,32 @@ import operator
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 from epochwise.feed.fetcher import Fetcher, Fetching, PassState
 from epochwise.feed.journal import PassBegan, Progress
 from epochwise.feed.passes import EpochCounts, require_few
 from epochwise.feed.report import Report, check_not_empty, compare_passes, log_report, report_of
+from epochwise.feed.run import Run
 from epochwise.order.position import PassPosition, Position
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import Round
 from epochwise.step.replicas import compare_replicas
 from epochwise.step.running import Running
+from epochwise.utils.events import during
 from epochwise.utils.messages import warn
+
+
+@dataclass(frozen=True)
+class StepInEpoch:
+    """The user's code runs for a step. The epoch and the step's number in it count from 1."""
+
+    run: Run
+    running: Running
+    epoch: int
+    number: int
 
 
 class _Ending(NamedTuple):
@@ -106,7 +118,10 @@ class Epoch:
         running = None
         has_failed = True
         try:
-            with self.run.effects.around(step, self.position.iteration + 1) as running:
+            with (
+                self.run.effects.around(step, self.position.iteration + 1) as running,
+                during(StepInEpoch(self.run, running, self.position.epoch, self.position.steps + 1)),
+            ):
                 yield running
             has_failed = False
             self._note_draws(running)

@@ -32,6 +32,7 @@ from epochwise.sources.epochs import EpochNumbers
 from epochwise.sources.protocol import PassConfig
 from epochwise.sources.samplers import padding_of, samplers_of
 from epochwise.sources.spec import LoaderSpec
+from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, brief, warn
 from epochwise.utils.walk import length_of
 
@@ -77,6 +78,16 @@ class Fetching:
     @property
     def is_over(self) -> bool:
         return self.is_over_at(self.journal.ahead)
+
+
+@dataclass(frozen=True)
+class PassOpening:
+    """A loader has been taken apart, and its first record has yet to be read."""
+
+    run: Run
+    spec: LoaderSpec
+    config: PassConfig
+    epoch: int
 
 
 class Fetcher:
@@ -198,6 +209,7 @@ class Fetcher:
         spec = self._opener.spec(self.data, config, run.options)
         spec.epoch, spec.has_changed = told, self._epochs.user_tells_datasets
         self.forecast = spec.steps(config)[0]
+        emit(PassOpening(run, spec, config, ahead.epoch))
         if config.split.rank == 0:
             self._warn_of_samplers(epoch)
         with self._opener.once.filtering():

@@ -40,7 +40,7 @@ def _note_unsaved(event: FirstStepIsNext) -> None:
     schedulers = [each for thing in things if isinstance(thing, TORCH_SCHEDULERS) for each in reachable(thing)]
     seen = {id(each) for each in (*things, *schedulers) if not isinstance(each, torch.optim.Optimizer)}
     seen |= {id(each) for thing in things for each in (thing, getattr(thing, "optim", None), *weights_in(thing))}
-    for name, thing in _within_reach(event.code):
+    for name, thing in within_reach(event.code):
         is_new = isinstance(thing, _KINDS) and id(thing) not in seen and name not in state.unwanted
         if is_new and not (isinstance(thing, torch.nn.Module) and seen.issuperset(map(id, weights_in(thing)))):
             seen.add(id(thing))
@@ -65,7 +65,7 @@ def _name_changed(event: AboutToSave) -> None:
         )
 
 
-def _within_reach(code: Iterable[object]) -> Iterator[tuple[str, object]]:
+def within_reach(code: Iterable[object]) -> Iterator[tuple[str, object]]:
     """The variables of the script's running functions and of `code`, and what its own objects among them hold."""
     roots: dict[str, object] = {}
     frame = inspect.currentframe()

@@ -1,0 +1,1 @@
+"""`epochwise verify`. `recorder.py` runs inside the script, and `command.py` compares what it has noted."""

@@ -1,0 +1,143 @@
+"""Inside a run of `verify`: gives each pass its few steps, and notes what the transforms make of each record."""
+
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, cast
+
+import monai.transforms.transform
+import numpy as np
+import torch
+from monai.data import CacheDataset, get_track_meta
+
+from epochwise.cache.tracking import tracking
+from epochwise.feed.feed import DataFeed
+from epochwise.feed.fetcher import PassOpening
+from epochwise.loading.items import ItemLoader
+from epochwise.loading.reader import BatchReader
+from epochwise.order.seeds import derive
+from epochwise.order.steps import Batch, Place
+from epochwise.sources.scanned import Scanned
+from epochwise.sources.tasks import Arrival
+from epochwise.utils.batches import STACKING_COLLATES
+from epochwise.utils.events import on
+from epochwise.utils.pipeline import Leaf
+from epochwise.utils.walk import leaves_of
+from epochwise.watch.trial.inside import Call, cut, require_group, wrap
+from epochwise.watch.trial.notes import note, surely, this_trial
+from epochwise.watch.verify.entries import Opened, Orders, Traced, sketches
+
+orders = cast(Orders, this_trial().orders)
+record_names: dict[tuple[int, Place], str] = {}  # by the seed of the pass and the place in it
+own_collates: dict[str, str] = {}  # by the loader's name
+
+_loading = threading.local()  # Its `seed` is that of the record that this thread loads.
+
+
+@on(PassOpening)
+def _shorten(event: PassOpening) -> None:
+    require_group()
+    with surely():
+        spec, role, split = event.spec, event.run.role, event.config.split
+        source, ranks = spec.source, orders.most_ranks
+        note(Opened(role.name, source.batch_size, _obstacle(event)))
+        if spec.batched and spec.collate not in STACKING_COLLATES:
+            own_collates[role.name] = getattr(spec.collate, "__name__", type(spec.collate).__name__)
+        size = orders.batch_sizes.get(role.name, source.batch_size)
+        if not role.trains:
+            keys = size * ranks * max(orders.steps // ranks, 1) + isinstance(source, Scanned)
+        elif _obstacle(event):
+            keys = size * orders.steps
+        else:
+            # The batch shrinks rather than grows, as one GPU may have no room for those of several.
+            whole = max(size // ranks, 1) * ranks
+            size, keys = whole // split.share[1], _records_in(event, whole)
+        spec.source = replace(source, batch_size=size)
+        cut(spec, event.config, keys)
+
+
+def _records_in(event: PassOpening, whole: int) -> int:
+    """The first epoch ends in a step with fillers, and the second in an uneven one. Later ones have a single step."""
+    if event.epoch > 2:
+        return whole
+    source = event.spec.source
+    fewest = max(orders.fewest, orders.most_ranks if event.run.role.reduction == "global" else 1)
+    last = whole if source.drop_last else max(1 if event.epoch < 2 else whole - 1, fewest)
+    full = orders.steps - 1 if source.length is None else min(orders.steps - 1, (source.length - last) // whole)
+    return max(full, 0) * whole + last
+
+
+def _obstacle(event: PassOpening) -> str | None:
+    spec, source = event.spec, event.spec.source
+    if event.run.options.presharded or not event.run.options.seeds_order:
+        return "each rank reads data of its own"
+    if isinstance(source, Scanned):
+        return "the data comes as ready-made batches" if source.size and event.run.role.trains else None
+    if source.separable:
+        return None if source.dealt_first else "the shards have no lanes"
+    return "the dataset loads as it yields, in several workers" if spec.workers > 1 else None
+
+
+def _name_records(batch_of: Call, reader: BatchReader, arrival: Arrival) -> Batch:
+    for index, place in enumerate(arrival.fetched.places):
+        record_names[reader.config.record_seed, place] = arrival.name(index).rstrip(",")
+    return batch_of(reader, arrival)
+
+
+def _checksum(value: object) -> int:
+    def parts() -> Iterator[str]:
+        for leaf in leaves_of(value):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+                leaf = torch.from_numpy(leaf.astype(np.float64))
+            if isinstance(leaf, torch.Tensor):
+                yield sketches(leaf).tobytes().hex()
+            elif isinstance(leaf, str | os.PathLike | int | float):
+                yield os.path.basename(str(leaf))  # The folder may be the run's own.
+
+    return derive(*parts())
+
+
+def _trace_record(load: Call, loader: ItemLoader, key: object, index: int, seed: int | None, *rest: object) -> Any:
+    _loading.seed = seed
+    try:
+        item = load(loader, key, index, seed, *rest)
+    finally:
+        _loading.seed = None
+    if seed is not None:
+        note(Traced(seed, None, _checksum(key), _checksum(item)))
+    return item
+
+
+def _trace_transform(apply: Call, transform: object, data: object, *args: object, **kwargs: object) -> Any:
+    if (seed := getattr(_loading, "seed", None)) is None:
+        return apply(transform, data, *args, **kwargs)
+    given = _checksum(data)
+    result = apply(transform, data, *args, **kwargs)
+    note(Traced(seed, Leaf(transform, False, ()).name, given, _checksum(result)))
+    return result
+
+
+def _fill_on_demand(fill: Call, dataset: CacheDataset, *args: object) -> list[object]:
+    """A `CacheDataset` would load all of its records for a run that needs a few. It loads an empty slot when read."""
+    if type(dataset) is not CacheDataset or dataset.hash_as_key:
+        return fill(dataset, *args)
+    vars(dataset)["tracked_meta"] = get_track_meta()
+    return [None] * dataset.cache_num
+
+
+def _as_when_filled(load: Call, dataset: CacheDataset, index: int) -> object:
+    with tracking(vars(dataset).get("tracked_meta")):
+        return load(dataset, index)
+
+
+def _set_epoch_length(feed: DataFeed, length: int | None) -> None:
+    vars(feed)["epoch_length"] = length and min(length, orders.steps)
+
+
+wrap(BatchReader, "_batch_of", _name_records)
+wrap(ItemLoader, "_item", _trace_record)
+wrap(monai.transforms.transform, "_apply_transform", _trace_transform)
+wrap(CacheDataset, "_fill_cache", _fill_on_demand)
+wrap(CacheDataset, "_load_cache_item", _as_when_filled)
+DataFeed.epoch_length = property(lambda feed: vars(feed)["epoch_length"], _set_epoch_length)  # type: ignore[assignment]
