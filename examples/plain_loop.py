@@ -54,6 +54,7 @@ def main(args):
                 loss = loss_function(model(batch["image"].to(device)), batch["label"].to(device))
                 loss.backward()
                 optimizer.step()
+                train_loader.step_loss(loss)  # The report then has the epoch's mean.
 
             model.eval()
             dice_metric.reset()

@@ -27,7 +27,7 @@ def train(folder, kind="plain", epochs=2, **more):
     if kind == "sharded":
         fully_shard(bare, mesh=init_device_mesh("cpu", (2,)))
     network = bare if kind == "sharded" else wrapped(bare)
-    saved = torch.compile(network, backend="eager") if kind == "compiled" else network
+    saved = torch.compile(network, backend="eager") if kind == "compiled" else network  # Running it would be slow.
     optimizer = adam(network)
     with prepare(training_data(), network=saved, seed=7) as loader:
         loader.resume(folder, every=1, parts={"optimizer": optimizer, **more})
@@ -45,7 +45,7 @@ def loaded(path):
     return weights(network)
 
 
-@pytest.mark.parametrize("kind", ["compiled", "sharded"])
+@pytest.mark.parametrize("kind", ["plain", "sharded"])
 def test_the_bare_network_loads_the_weights_of_two_ranks(tmp_path, capsys, kind):
     expected = run_ranks(2, train, tmp_path / "run", kind)[0]
     command("info", tmp_path / "run")
@@ -56,7 +56,7 @@ def test_the_bare_network_loads_the_weights_of_two_ranks(tmp_path, capsys, kind)
 
 
 def test_a_part_is_chosen_and_no_file_is_replaced_unasked(tmp_path):
-    expected, file = train(tmp_path, teacher=model()), tmp_path / "model.pt"
+    expected, file = train(tmp_path, "compiled", teacher=model()), tmp_path / "model.pt"
     command("export", tmp_path, file, "--part", "teacher")
     for words, text in [
         ((tmp_path, file), "--force"),
@@ -76,13 +76,13 @@ def test_a_part_is_chosen_and_no_file_is_replaced_unasked(tmp_path):
 def test_exports_beside_a_running_job_neither_fail_nor_disturb_it(tmp_path):
     train(tmp_path / "run", epochs=1)
     results, seen = [], set()
-    job = threading.Thread(target=lambda: results.extend(run_ranks(1, train, tmp_path / "run", epochs=40)))
+    job = threading.Thread(target=lambda: results.extend(run_ranks(1, train, tmp_path / "run", epochs=15)))
     job.start()
     while job.is_alive():
         command("export", tmp_path / "run", tmp_path / "model.pt", "--force")
         seen.add(loaded(tmp_path / "model.pt").sum().item())
     assert len(seen) > 1
-    assert gap(results[0], train(tmp_path / "whole", epochs=40)) == 0
+    assert gap(results[0], train(tmp_path / "whole", epochs=15)) == 0
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ class Adapter:
         self._loss: object = None
         self._loss_seen = False
         self._backward = contextlib.ExitStack()  # It is open from LOSS_COMPLETED to the end of the step.
-        vars(engine.state).update(filler=False, data_report={}, step_loss=None)
+        vars(engine.state).update(filler=False, data_report={}, step_loss=None, step_records=None)
         self.counters.read_users_length(None, getattr(engine, "data_loader", None))
 
     def __iter__(self) -> "Adapter":
@@ -159,7 +159,7 @@ class Adapter:
         if self._saver is not None:
             self._saver.before_step(step, is_last=is_last)
         self.counters.before_step(last=is_last)
-        vars(state)["filler"] = step.filler
+        vars(state).update(filler=step.filler, step_records=step.indices)
         self._show_cache()
         return step.data
 
@@ -213,7 +213,7 @@ class Adapter:
         if not self._loss_seen:
             self._require_no_loss()
         if feed.run.role.trains:
-            vars(self._engine.state)["step_loss"] = feed.run.losses.send(loss, step)
+            vars(self._engine.state)["step_loss"] = self.epoch.step_loss(loss, step)
         return output
 
     def fail(self, error: BaseException) -> BaseException | None:

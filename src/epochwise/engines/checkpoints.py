@@ -33,7 +33,7 @@ class Checkpoints:
         self._engine = engine
         self._feed = feed
         self._counters = counters
-        self._window_start: dict[str, Any] | None = None
+        self._window_start: Callable[[], dict[str, Any]] | None = None
 
     def before_step(self) -> None:
         """Remember the position at the start of each window of gradient accumulation.
@@ -43,7 +43,7 @@ class Checkpoints:
         """
         window = accumulation_steps(self._engine)
         if window > 1 and self._feed.position.steps % window == 0:
-            self._window_start = self._feed.state_dict()
+            self._window_start = self._feed.state_dict_for_later()
 
     def _position(self) -> dict[str, Any]:
         position, start = self._feed.position, self._window_start
@@ -51,8 +51,8 @@ class Checkpoints:
         length = self._feed.epoch_length
         is_over = position.steps >= length if length else position.current.done
         is_inside_window = position.steps % window != 0 and not position.epoch_done and not is_over
-        if is_inside_window and start is not None and start["epoch"] == position.epoch:
-            return start
+        if is_inside_window and start is not None and start()["epoch"] == position.epoch:
+            return start()
         return self._feed.state_dict()
 
     def save(self, stock: Mapping[str, object]) -> OrderedDict[str, object]:

@@ -18,7 +18,7 @@ from epochwise.utils.walk import map_leaves
 
 _IGNITES = ("iteration", "epoch", "epoch_length", "max_epochs", "max_iters", "output", "batch", "metrics", "dataloader")
 _MONAIS = ("rank", "device", "key_metric_name", "best_metric", "best_metric_epoch", "metric_details")
-_OURS = ("filler", "data_report", "step_loss", "runtime_cache")
+_OURS = ("filler", "data_report", "step_loss", "step_records", "runtime_cache")
 _NOT_THE_USERS = frozenset((*_IGNITES, "seed", "times", *_MONAIS, *_OURS))
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import operator
+import struct
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
@@ -14,12 +16,14 @@ from epochwise.feed.journal import PassBegan, Progress
 from epochwise.feed.passes import EpochCounts, require_few
 from epochwise.feed.report import Report, check_not_empty, compare_passes, log_report, report_of
 from epochwise.feed.run import Run
-from epochwise.order.position import PassPosition, Position
+from epochwise.order.position import LossSum, PassPosition, Position
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import Round
+from epochwise.step.epoch_loss import EpochLoss
 from epochwise.step.replicas import compare_replicas
 from epochwise.step.running import Running
+from epochwise.step.step_loss import StepLoss
 from epochwise.utils.events import during
 from epochwise.utils.messages import warn
 
@@ -41,6 +45,8 @@ class _Ending(NamedTuple):
     is_whole: int
     found_empty_pass: int
     has_left: int  # whether it has moved on without waiting for the other ranks
+    loss_bits: int  # the sum of its own losses, if it is not in lockstep
+    loss_samples: int
 
 
 class Epoch:
@@ -59,6 +65,9 @@ class Epoch:
         self._holds_fetcher = True  # Once this is false, the next epoch may be fetching.
         self._began = time.perf_counter()
         self._sent_counts: Round | None = None
+        self._sent_ending: Round | None = None
+        self._loss = EpochLoss(self.journal.ahead.loss)
+        self._step_with_loss: weakref.ref[Step] | None = None
         # For each layer's name, a checksum of how often the layer has drawn random numbers in each step.
         self._draws: dict[str, int] = {}
         fetcher.begin_epoch(fetching)
@@ -80,7 +89,16 @@ class Epoch:
     @property
     def report(self) -> Report | None:
         """The epoch's report, or None before `send_counts`. Reading it waits for the counts of the other ranks."""
-        return None if self._sent_counts is None else report_of(self._counts(), self.run.role)
+        return None if self._sent_counts is None else report_of(self._counts(), self.run.role, self._losses())
+
+    def step_loss(self, own: object, step: Step) -> StepLoss | None:
+        """The step's loss on all ranks. The first of each step counts for the epoch's."""
+        loss = self.run.losses.send(own, step)
+        if loss is not None and (self._step_with_loss is None or self._step_with_loss() is not step):
+            self._step_with_loss = weakref.ref(step)
+            is_a_sum = self.run.role.reduction == "sum"
+            self._loss = self._progress.loss = self._loss.plus(loss, sum(step.counts), is_a_sum=is_a_sum)
+        return loss
 
     def fetch(self, *, pause: bool = False) -> Step | None:
         """The next step, or None when the epoch has no more. With `pause`, also None once before each new pass."""
@@ -173,7 +191,7 @@ class Epoch:
         position = self.position
         endings = [_Ending(*row) for row in run.control.collect(sent, "to end the epoch").tolist()]
         counts = self._counts()
-        report = report_of(counts, run.role)
+        report = report_of(counts, run.role, [])  # The losses are read only if somebody asks.
         with run.once.filtering():
             if run.control.ranks > 1 and not any(each.has_left for each in endings):
                 self._compare_ranks(is_whole=all(each.is_whole for each in endings))
@@ -228,12 +246,29 @@ class Epoch:
         assert self._sent_counts is not None
         return [EpochCounts(*row) for row in self.run.control.collect(self._sent_counts, "to end the epoch").tolist()]
 
+    def _losses(self) -> list[LossSum]:
+        """In lockstep, each step's loss covers all ranks. Other ranks tell their sums when they end the epoch."""
+        if self.run.in_lockstep or self.run.control.ranks == 1:
+            return [self._loss.total()]
+        rows = (
+            []
+            if self._sent_ending is None
+            else self.run.control.collect(self._sent_ending, "to end the epoch").tolist()
+        )
+        endings = map(_Ending._make, rows)
+        return [(struct.unpack("d", struct.pack("q", each.loss_bits))[0], each.loss_samples) for each in endings]
+
     def _send_ending(self, stop: int, *, has_left: bool) -> Round:
         self.journal.forget_unrun()
         self.send_counts()
         self.position.epoch_done = stop < StopRequest.END_RUN
         is_whole = not stop and self.is_over
-        return self.run.control.post(_Ending(stop, is_whole, self.fetching.found_empty_pass, has_left))
+        total, samples = (0.0, 0) if self.run.in_lockstep else self._loss.total()
+        (bits,) = struct.unpack("q", struct.pack("d", total))
+        self._sent_ending = self.run.control.post(
+            _Ending(stop, is_whole, self.fetching.found_empty_pass, has_left, bits, samples)
+        )
+        return self._sent_ending
 
     def _compare_ranks(self, *, is_whole: bool) -> None:
         run, position = self.run, self.position

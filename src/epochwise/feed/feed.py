@@ -18,6 +18,7 @@ from epochwise.loading.pool import close_all_pools
 from epochwise.order.position import Facts, OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.roll_call import roll_call
+from epochwise.step.epoch_loss import EpochLoss
 from epochwise.utils.distributed import gloo_groups, has_group, lost_peers, users_groups
 from epochwise.utils.events import emit
 from epochwise.utils.messages import summary
@@ -162,12 +163,21 @@ class DataFeed:
         self.fetcher.replace_data(data)
 
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
-        return write_position(replace(position or self.position, epoch_length=self.epoch_length))
+        return self.state_dict_for_later(position)()
+
+    def state_dict_for_later(self, position: Position | None = None) -> Callable[[], dict[str, Any]]:
+        """The state as it is now. Only the later call waits for the latest losses."""
+        stored, loss = (
+            write_position(replace(position or self.position, epoch_length=self.epoch_length)),
+            self.progress.loss,
+        )
+        return lambda: stored | {"loss": loss.total()}
 
     def restore(self, position: Position) -> None:
         self.fetcher.close_pass()
         self.fetcher.saved_source = position.current.source
         self.progress.position = position
+        self.progress.loss = EpochLoss(position.loss)
         self.progress.is_restored = True
         self.epoch_length = position.epoch_length or self.epoch_length
 

@@ -228,7 +228,7 @@ class Fetcher:
         epoch.summary = opened.summary
         start = replace(position.current, source=opened.source_facts, layout=opened.layout_facts)
         start.readers = opened.cursor.arrangement
-        epoch.journal.record(PassBegan(start, position.seeding))
+        epoch.journal.record(PassBegan(start, position.seeding, is_an_epoch=not epoch.length))
         opened.lockstep.prime()
         if is_first and run.knows_no_network:
             has_ended = epoch.control.numbers(opened.lockstep.has_no_batch, "to begin an epoch")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from epochwise.order.position import PassPosition, Position, Seeding
 from epochwise.order.steps import Step
+from epochwise.step.epoch_loss import EpochLoss
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Progress:
     """The position after the steps that have really run. This is what a checkpoint holds."""
 
     position: Position = field(default_factory=Position)
+    loss: EpochLoss = field(default_factory=EpochLoss)
     is_restored: bool = False  # whether it was loaded from a checkpoint, and no epoch has begun since
 
 
@@ -24,10 +26,16 @@ class Progress:
 class PassBegan:
     start: PassPosition
     seeding: Seeding | None = None
+    is_an_epoch: bool = False
 
     def apply(self, position: Position) -> None:
         position.current = copy.deepcopy(self.start)
         position.seeding = self.seeding or position.seeding
+        if self.is_an_epoch and self.seeding is not None:
+            start, usual = self.start, (None, self.start.number + (self.seeding.offset or 0))
+            position.numbering.pop(position.epoch, None)
+            if start.number != position.epoch or start.users_epoch not in usual or start.order_number not in usual:
+                position.numbering[position.epoch] = start.number, start.users_epoch, start.order_number
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,7 @@ class Journal:
         """Move the position into this epoch."""
         assert self._start is not None
         self._progress.position = replace(self._start, iteration=iteration)
+        self._progress.loss = EpochLoss(self._start.loss)
         self._progress.is_restored = False
         self._start = None
         self.catch_up()

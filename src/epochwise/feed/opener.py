@@ -1,6 +1,6 @@
 """Takes a loader apart, and routes its datasets through the cache that was asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
@@ -31,7 +31,7 @@ class Opener:
             handle_of(self.cache).join_job()
         return spec
 
-    def read(self, spec: LoaderSpec, config: PassConfig) -> Iterator[Batch]:
+    def read(self, spec: LoaderSpec, config: PassConfig) -> Generator[Batch, None, None]:
         """Read one pass as `config` describes it, without talking to other ranks or moving a position."""
         pool = WorkerPool()
         try:

@@ -7,14 +7,18 @@ from epochwise.feed.passes import EpochCounts, PassSummary, compare_ranks
 from epochwise.feed.run import Role, Run
 from epochwise.feed.sameness import require_different
 from epochwise.feed.seed_trials import overlaps
-from epochwise.order.position import PassPosition
+from epochwise.order.position import LossSum, PassPosition
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.lockstep import order_differs
 from epochwise.utils.events import emit
 from epochwise.utils.messages import EpochwiseError, warn
 
 
-class Report(TypedDict):
+class _WithLoss(TypedDict, total=False):
+    loss: float  # only if a step has had one
+
+
+class Report(_WithLoss):
     """What one epoch held, for all ranks together."""
 
     records: int
@@ -55,10 +59,10 @@ def compare_passes(own: PassSummary | None, position: PassPosition, control: Con
         raise order_differs(control, odd_ones, "in this pass")
 
 
-def report_of(counts: list[EpochCounts], role: Role) -> Report:
+def report_of(counts: list[EpochCounts], role: Role, losses: list[LossSum]) -> Report:
     """Combine the counts of all ranks. Every rank gets the same report."""
     in_lockstep = role.uneven != "free"
-    return {
+    report: Report = {
         "records": counts[0].records if in_lockstep else sum(each.records for each in counts),
         "steps": max(each.steps for each in counts),
         "fillers": counts[0].fillers,
@@ -68,6 +72,9 @@ def report_of(counts: list[EpochCounts], role: Role) -> Report:
         "cache_misses": sum(each.misses for each in counts),
         "skipped": counts[0].skipped if in_lockstep else sum(each.skipped for each in counts),
     }
+    if samples := sum(count for _, count in losses):
+        report["loss"] = sum(total for total, _ in losses) / samples
+    return report
 
 
 def check_not_empty(report: Report, run: Run, epoch: int, *, needs_steps: bool) -> None:

@@ -1,6 +1,7 @@
 """The position as it is stored in a state dict."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ def write_position(position: Position) -> dict[str, Any]:
     current = vars(position.current) | {"shards": position.current.shards.to_plain()}
     # The text for a skipped record shows its name, which does not belong in a checkpoint. The log has it.
     skipped = ["a record that failed before the resume, which that job's log names"] * len(position.skipped)
-    copies = {"shard_sizes": dict(position.shard_sizes), "skipped": skipped, "current": current}
+    copies: dict[str, object] = {"shard_sizes": dict(position.shard_sizes), "skipped": skipped, "current": current}
+    copies |= {"numbering": {**position.numbering}}
     own = None
     if position.own is not None and not position.epoch_done:
         own = vars(position.own) | {"common": write_position(position.own.common)}
@@ -31,6 +33,8 @@ def read_position(stored: Mapping[str, Any]) -> Position:
         shards = ShardProgress.from_plain(fields["current"]["shards"])
         fields["current"] = PassPosition(**{**fields["current"], "shards": shards})
         fields["skipped"] = list(fields["skipped"])
+        # If the losses of the earlier steps were not saved, the mean of this epoch is unknown.
+        fields.setdefault("loss", (math.nan if fields["steps"] else 0.0, 0))
         fields["seeding"] = Seeding(**fields["seeding"])
         if own := fields["own"]:
             fields["own"] = OwnProgress(own["rank"], own["ranks"], read_position(own["common"]))

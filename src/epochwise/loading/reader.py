@@ -90,6 +90,7 @@ class BatchReader:
             records=records,
             rows=rows,
             places=places,
+            keys=fetched.keys,
             unclear=collated.unclear,
             taken=fetched.taken,
             fingerprint=fetched.fingerprint,

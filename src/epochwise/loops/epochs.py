@@ -12,10 +12,10 @@ from epochwise.feed.feed import DataFeed
 from epochwise.feed.fetcher import PassState
 from epochwise.feed.journal import Progress
 from epochwise.feed.report import Report
-from epochwise.feed.run import Role
+from epochwise.feed.run import Role, ranks_of
 from epochwise.loops.checks import StepChecks
 from epochwise.loops.resume import LoopSaver
-from epochwise.loops.seeds import next_seed
+from epochwise.loops.seeds import is_seeded, next_seed
 from epochwise.loops.steps import Loop
 from epochwise.order.position import Position
 from epochwise.order.steps import Step
@@ -225,6 +225,13 @@ class Epochs:
             first_pass = after.current.number
         return self.feed.start_of(number, after.iteration, after, first_pass)
 
+    def known_seed(self, role: Role) -> int | None:
+        """The job's seed without asking other ranks, or None if it would be a random one."""
+        known = [each for each in (self.feed.position.seed, self.feed.options.seed) if each is not None]
+        if known:
+            return int(known[0])
+        return self._seed(role) if is_seeded() and len(ranks_of(self.feed.options)) == 1 else None
+
     def _seed(self, role: Role) -> int:
         if self._default_seed is None and self.feed.options.seed is None:
             self._default_seed = next_seed(trains=role.trains)
@@ -244,7 +251,9 @@ class Epochs:
             )
         elif loop.outcome.begun == 0 or is_resumed_pass:
             feed.progress.position = before
+            feed.progress.loss = self._before.loss
             feed.progress.is_restored = self._before.is_restored
             return
         self._before_looks = self._before_looks or before
+        feed.progress.loss = self._before.loss
         feed.progress.position = replace(before, seed=feed.position.seed, current=feed.position.current)

@@ -14,6 +14,7 @@ from monai.metrics import Cumulative
 
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.options import PipelineOptions, pipeline_request
+from epochwise.feed.replay import NEEDS_INDEX, replayed
 from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.feed.signatures import function_with
 from epochwise.formats.position import read_position
@@ -28,6 +29,7 @@ from epochwise.saving.policy import checked_arguments, checked_names
 from epochwise.sources.spec import spec_of
 from epochwise.step.step_loss import StepLoss, is_loss
 from epochwise.utils.events import emit
+from epochwise.utils.generators import own_turn
 from epochwise.utils.messages import EpochwiseError, Once, brief, collecting, require_count
 
 
@@ -155,10 +157,44 @@ class PreparedLoader:
         loop = self._running_loop()
         return loop is not None and loop.running is not None and loop.running.step.filler
 
+    @property
+    def step_records(self) -> list[int]:
+        """The indices in the dataset of this rank's records in the running step. A filler has none."""
+        loop = self._running_loop()
+        if loop is None or loop.running is None:
+            raise EpochwiseError(
+                f"step_records belongs to a running step, but {self._name} has none. Read it in the loop."
+            )
+        if (indices := loop.running.step.indices) is None:
+            raise EpochwiseError(f"step_records {NEEDS_INDEX}")
+        return indices
+
+    def replay(self, epoch: int, step: int) -> Any:
+        """Load this rank's batch of one step again, with the same augmentation. It moves no position.
+
+        On one rank with the job's global batch size, it gives the batch of all ranks. It returns `None` if this rank
+        has had no record in that step. In a new process, call `resume` or `load_state_dict` first, or give `prepare`
+        the job's `seed`.
+
+        Args:
+            epoch: The epoch, counted from 1.
+            step: The step within that epoch, counted from 1.
+        """
+        require_count("epoch", epoch, 1)
+        require_count("step", step, 1)
+        role = self._role()
+        if (seed := self._epochs.known_seed(role)) is None:
+            raise EpochwiseError(
+                "replay needs the job's seed, but this loader has none yet. Call resume or load_state_dict first, or "
+                "give prepare the seed= that `epochwise checkpoint info` shows."
+            )
+        with own_turn():
+            return replayed(self._feed, role.uneven, seed, epoch, step)
+
     def step_loss(self, loss: torch.Tensor | float) -> StepLoss | None:
         """Return the loss over the samples of all ranks, for logging. Call it on every rank, inside the step.
 
-        A rank that runs a filler must call it too.
+        A rank that runs a filler must call it too. The first call of each step counts for `report["loss"]`.
 
         The call does not wait for the other ranks. Reading the result does, by `float(...)`, `.item()` or formatting.
 
@@ -168,7 +204,7 @@ class PreparedLoader:
         loop = self._running_loop()
         if loop is None or loop.running is None or not is_loss(loss):
             raise ValueError(f"step_loss takes the loss of the current step, as one number, got {brief(loss)}.")
-        return loop.epoch.run.losses.send(loss, loop.running.step)
+        return loop.epoch.step_loss(loss, loop.running.step)
 
     @property
     def report(self) -> dict[str, float]:

@@ -35,4 +35,9 @@ def _latest_seeding() -> tuple[object, ...]:
     return tuple(module._lazy_seed_tracker.manual_seed_all_cb for module in (torch.cuda, torch.xpu))
 
 
+def is_seeded() -> bool:
+    """Whether the script has called `torch.manual_seed`."""
+    return any(each is not None for each in _latest_seeding())
+
+
 next_seed = _Loaders().next_seed

@@ -7,6 +7,7 @@ from epochwise.order.shards import ShardProgress
 KEY = "epochwise"  # the key of the position in a state dict
 
 Facts = dict[str, object]  # Properties of the data, such as its length. Error messages show the keys.
+LossSum = tuple[float, int]  # the sum of the samples' losses, and their number
 
 
 @dataclass
@@ -68,7 +69,10 @@ class Position:
     records: int = 0
     fillers: int = 0
     skipped: list[str] = field(default_factory=list)  # this epoch's records that failed to load
+    loss: LossSum = (0.0, 0)  # of this epoch when the position was saved. `Progress.loss` goes on from it.
     seeding: Seeding = Seeding()
+    # For each epoch whose pass was not simply numbered like it: that pass's `number`, `users_epoch` and `order_number`.
+    numbering: dict[int, tuple[int, int | None, int | None]] = field(default_factory=dict)
     own: OwnProgress | None = None
     shard_sizes: dict[int, int] = field(default_factory=dict)  # learned from the last whole pass
     current: PassPosition = field(default_factory=PassPosition)
@@ -79,4 +83,5 @@ class Position:
         self.iteration = iteration
         self.steps = self.records = self.fillers = 0
         self.skipped = []
+        self.loss = (0.0, 0)
         self.own = None

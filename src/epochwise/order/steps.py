@@ -34,6 +34,7 @@ class Batch:
     records: int = 0  # this rank's real records, without padding
     rows: Sequence[int] = ()  # For each sample in `data`, the slot of its record.
     places: Sequence[Place] = ()  # For each slot, the place of its record, or `()` if it has none.
+    keys: Sequence[Any] | None = None  # For each slot, its index or list of indices, if the data has an index.
     unclear: bool = False  # whether `data` contradicts the count of `rows`, so that no weight may rest on it
     taken: int = 0  # `taken`, `fingerprint` and `origins` say how the step moves the position
     fingerprint: int = 0  # of the pass up to and including this step
@@ -69,6 +70,18 @@ class Step:
     @property
     def count(self) -> int:
         return 0 if self.filler else len(self.batch.rows)
+
+    @property
+    def indices(self) -> list[int] | None:
+        """The dataset's indices of this rank's records, or None if the data has no index."""
+        if self.filler:
+            return []
+        if (keys := self.batch.keys) is None:
+            return None
+        if len(keys) > 1:  # A single key may stand for a whole batch, whose rows are then no slots.
+            keys = [keys[row] for row in dict.fromkeys(self.batch.rows)]
+        plain = (key.tolist() if hasattr(key, "tolist") else key for key in keys)
+        return [index for key in plain for index in (key if isinstance(key, list) else [key])]
 
     @property
     def ids(self) -> list[int]:

@@ -4,9 +4,11 @@ To hear the calls, the method is wrapped in its class, where it does what it did
 go along into copies and pickles of it.
 """
 
+import contextlib
 import functools
 import operator
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FunctionType
 
@@ -40,6 +42,27 @@ def set_epoch(thing: object, number: int) -> None:
 def datasets_with_epochs(root: object) -> list[object]:
     """The map-style datasets that have `set_epoch`. Only the outermost count, as a wrapper passes the call on."""
     return [each[0] for each in _families(root)]
+
+
+def hears_epochs(data: object, samplers: list[object]) -> list[object]:
+    """The datasets and samplers of a loader that have `set_epoch`."""
+    dataset = getattr(data, "dataset", data)
+    return [*datasets_with_epochs(dataset), *(each for each in (*samplers, dataset) if defines(each, "set_epoch"))]
+
+
+@contextlib.contextmanager
+def epoch_for_a_while(things: list[object], number: int, current: int) -> Iterator[None]:
+    """Give them another epoch inside the block. Afterwards each has the user's latest number again, or `current`."""
+    before = {key: (each, _calls.pop(key, None)) for key, each in {id(each): each for each in things}.items()}
+    try:
+        for each, _ in before.values():
+            set_epoch(each, number)
+        yield
+    finally:
+        for key, (each, calls) in before.items():
+            set_epoch(each, calls.number if calls and calls.stands and calls.number is not None else current)
+            if calls is not None:
+                _calls[key] = calls
 
 
 class EpochNumbers:

@@ -136,6 +136,7 @@ class _ScanCursor(Cursor):
             fetched = replace(
                 result.fetched,
                 places=task.places,
+                keys=task.keys if self.source.indexed else None,
                 own_items=len(self._flattened(share.own)[0]) if share.padding else None,
                 records=None if self.source.size is None else self._count(share),
                 taken=len(share.step) if self.config.split.shared else 0,

@@ -44,6 +44,7 @@ class Fetched:
     own_items: int | None = None  # If it is set, the items from this index on are padding.
     records: int | None = None  # If one item is a whole batch: how many records of this rank's own it holds.
     origins: Sequence[Origin] = ()  # This field and those below are as in `Batch`.
+    keys: Sequence[object] | None = None
     taken: int = 0
     fingerprint: int = 0
     hits: int = 0
