@@ -3,7 +3,7 @@
     python examples/inference.py SCANS --weights model.pt
     torchrun --standalone --nproc_per_node 2 examples/inference.py SCANS --weights model.pt
 
-Stop it in any way and start it again: it goes on with the scans that are left.
+Stop it in any way and start it again: it goes on with the scans that are left, new or changed.
 """
 
 import argparse

@@ -107,6 +107,13 @@ def test_a_stopped_job_goes_on_from_its_folder(tmp_path, version, name):
         assert found == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.parametrize("name", ["inference-2", "evaluation-2"])
+def test_progress_by_case_goes_on_with_one_rank(tmp_path, name):
+    shutil.unpack_archive(FIXTURES / "resume-4-cases.tar.gz", tmp_path)
+    (steps, found), expected = resumed_and_whole(JOBS[name][0], tmp_path / name)
+    assert (steps, found) == (2, pytest.approx(expected, abs=1e-9))
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_folder_of_format_3_with_sharded_tensors(tmp_path, ranks):
     shutil.unpack_archive(FIXTURES / "resume-3-sharded.tar.gz", tmp_path)

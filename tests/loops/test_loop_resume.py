@@ -193,7 +193,7 @@ def cases_run(folder):
         ("map", signal.SIGKILL, 2, 4),
         ("shards", signal.SIGKILL, 2, 4),
         ("map", signal.SIGTERM, 2, 0),
-        ("map", signal.SIGKILL, 3, 11),
+        ("map", signal.SIGKILL, 3, 4),
         ("shards", signal.SIGTERM, 1, 11),
     ],
 )

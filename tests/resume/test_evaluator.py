@@ -110,7 +110,7 @@ def assert_as_undisturbed(results, folder, **options):
         (signal.SIGKILL, (4, 1), 2, 3, {}),
         (signal.SIGTERM, (1, None), 2, 0, {"every": None}),
         (signal.SIGINT, (2, 3), 2, 0, {"source": "shards"}),
-        (signal.SIGKILL, (3, 3), 3, 6, {}),
+        (signal.SIGKILL, (3, 3), 3, 2, {}),
         (signal.SIGTERM, (3, 2), 1, 5, {}),
         (signal.SIGKILL, (3,), 2, 2, {"batch_size": 2, "every": 4}),
     ],
@@ -128,12 +128,12 @@ class Crash(Exception):
     pass
 
 
-def score(folder, factor, crash_at=None, *, loads_on=Events.STARTED, names=("mae",)):
+def score(folder, factor, crash_at=None, *, loads_on=Events.STARTED, names=("mae",), source="map"):
     network = torch.nn.Linear(2, 1)
     metrics = {name: MeanAbsoluteError(output_transform=from_engine(["pred", "label"])) for name in names}
     handlers = [PipelineHandler(), ResumeHandler(folder, every=1)]
     evaluator = SupervisedEvaluator(
-        "cpu", DataLoader(Dataset(CASES)), network, key_val_metric=metrics, val_handlers=handlers
+        "cpu", DataLoader(SOURCES[source]()), network, key_val_metric=metrics, val_handlers=handlers
     )
     state = {"weight": torch.tensor([[factor, 0.0]]), "bias": torch.zeros(1)}
     evaluator.add_event_handler(loads_on, lambda: network.load_state_dict(state))
@@ -158,8 +158,8 @@ def test_other_weights_are_an_error(tmp_path, crash_at, loads_on):
 
 
 def test_a_metric_that_has_not_seen_the_earlier_cases_is_an_error(tmp_path):
-    score(tmp_path, 1.0, 3)
-    assert "'new' has not seen" in outcome(score, tmp_path, 1.0, names=("mae", "new"))[0]
+    score(tmp_path, 1.0, 3, source="shards")
+    assert "'new' has not seen" in outcome(score, tmp_path, 1.0, names=("mae", "new"), source="shards")[0]
 
 
 def train_with_a_sum(folder, crash_at=None):

@@ -190,7 +190,10 @@ class Adapter:
         if not feed.is_running or step is None:  # The user's own code is calling the step function.
             return step_function()
         self.checkpoints.before_step()
-        self._latest = (feed.position.steps, step.batch.rows, step.counts)
+        cases = self._saver and self._saver.by_case
+        self._latest = (
+            (0, cases.in_step(step), step.counts) if cases else (feed.position.steps, step.batch.rows, step.counts)
+        )
         try:
             with (
                 self.epoch.running(step, retries=True) as self._running,
@@ -302,9 +305,12 @@ class Adapter:
         self._epoch.fetching.length = feed.epoch_length
         internals.enter_epoch(engine, self, feed.position.steps)
         self.metrics = None
-        self.metrics = self.epoch_metrics() if run.in_job else None
+        infers = self._saver is not None and not run.role.trains
+        self.metrics = self.epoch_metrics() if run.in_job or infers else None
         if self._saver is not None and self._saver.epoch_entered():
             self._resumed_at = None  # The restored metrics have seen batches, so they can be computed.
+        if self.metrics is not None and self._saver is not None and self._saver.by_case is not None:
+            self.metrics.order_by(self._saver.by_case.order)
         self._agree()
 
     def _loss_completed(self, fire: Fire) -> None:
@@ -320,6 +326,8 @@ class Adapter:
         with self.metrics.step_completed(*self._latest) if self.metrics else contextlib.nullcontext():
             self._hold_back_stop(fire)
         if self._saver is not None:
+            if self._saver.by_case is not None:
+                self._saver.by_case.own += self._latest[1]
             self._saver.pass_on_signal()
         stop = _stop_of(self._engine)
         if feed.run.in_lockstep:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class MetricPool:
 
     def __init__(self, owner: Any) -> None:
         self.owner = self.holder = owner
+        self.order: Mapping[int, int] = {}  # the place of each record, if that is not its number
 
     def note_step(self, step: int, rows: Sequence[int]) -> None:
         """Called after each step that this rank has run on records of its own. `rows` is as in `Batch`."""
@@ -44,6 +45,10 @@ class MetricPool:
     def pooled(self, parts: list[Any]) -> Attributes:
         """The attributes that `holder` would have in one process, from the `own()` of each rank that had records."""
         raise NotImplementedError
+
+    def joined(self, parts: list[Any], stale: Collection[int]) -> object:
+        """The `own()` of one rank that has had the records of all but the stale ones, or None if that is unknown."""
+        return None if stale else self.pooled(parts)
 
     def take(self, state: Attributes) -> None:
         """Continue from a state that `pooled` has returned."""
@@ -85,8 +90,13 @@ class Rows(MetricPool):
         places = [(step, record) for step, record in own[0]]
         self._places = [places[row] for _, row in in_record_order([places])]
 
+    def joined(self, parts: list[Any], stale: Collection[int]) -> object:
+        kept = [(at, lists, row) for places, lists in parts for row, at in enumerate(places) if at[1] not in stale]
+        width = max(len(lists) for _, lists in parts)
+        return [at for at, _, _ in kept], [[lists[column][row] for _, lists, row in kept] for column in range(width)]
+
     def merged(self, parts: list[Any]) -> list[list[object]]:
-        order = in_record_order([places for places, _ in parts])
+        order = in_record_order([[(step, self.order.get(at, at)) for step, at in places] for places, _ in parts])
         width = max(len(lists) for _, lists in parts)
         return [[parts[rank][1][column][row] for rank, row in order] for column in range(width)]
 

@@ -5,7 +5,7 @@ pool the state on epochwise's group, and each then computes as if it were alone.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -19,6 +19,8 @@ from epochwise.engines.idist import alone, introduce
 from epochwise.engines.internals import EventHandler, handlers_on, owner_of, rerouted, skip
 from epochwise.engines.metric_state import Attributes, MetricPool, is_best_metric_check, pool_of, state_of_metric
 from epochwise.ranks.control import ControlGroup
+from epochwise.saving.joining import Inseparable
+from epochwise.utils.distributed import has_group
 from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.walk import overridden
 
@@ -130,6 +132,22 @@ class EpochMetrics:
             for metric, attributes in zip(self._others, saved["others"]):
                 vars(metric).update(attributes)
 
+    def joined(self, states: Sequence[dict[str, Any]], stale: Collection[int]) -> dict[str, Any]:
+        """What `own_state` would be on one rank that has had the cases of all, but for the stale ones."""
+        if self._others:
+            raise Inseparable(repr(next(iter(self._unknown), type(self._others[0]).__name__)))
+        pools = {
+            name: pool.joined([each["pools"][name] for each in states], stale) for name, pool in self._pools.items()
+        }
+        if lacking := [name for name, state in pools.items() if state is None]:
+            raise Inseparable(repr(lacking[0]))
+        return {"had records": True, "pools": pools, "others": []}
+
+    def order_by(self, order: Mapping[int, int]) -> None:
+        """The steps name their rows by the marks of their cases, and `order` has the place of each."""
+        for pool in self._pools.values():
+            pool.order = order
+
     def device_types(self) -> dict[str | int, str]:
         """Where each metric keeps its tensors: by name for the pooled ones, and by number for the others."""
         devices: dict[str | int, Any] = {name: self._device_of(pool) for name, pool in self._pools.items()}
@@ -161,7 +179,7 @@ class EpochMetrics:
     def epoch_completed(self) -> Iterator[None]:
         names = self._control.exchange(sorted([*self._pools, *self._unknown]))
         self._require_same(names)
-        if self._pools and self._control.ranks == dist.get_world_size():
+        if self._pools and has_group() and self._control.ranks == dist.get_world_size():
             introduce()  # The stock metrics would have done this, and a later handler on one rank may rely on it.
         own = {name: pool.own() for name, pool in self._pools.items()} if self._had_records else None
         everyone = self._control.exchange(own) if names[0] else []

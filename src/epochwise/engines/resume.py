@@ -32,6 +32,7 @@ from epochwise.feed.feed import DataFeed
 from epochwise.formats.plain import has_state
 from epochwise.formats.resume import Job, Place
 from epochwise.order.steps import Step, StopRequest
+from epochwise.saving.cases import CaseProgress
 from epochwise.saving.checkpointer import Checkpointer
 from epochwise.saving.optimizers import Optimizer
 from epochwise.saving.parts import Network
@@ -95,8 +96,17 @@ class EngineSaver:
         self._collectors = [each for each in (*metrics.owners.items(), *stores) if id(each[1]) not in self._asked_for]
         job = Job(handlers=_handlers_of(engine), metric_devices=metrics.device_types(), config=config)
         self._checkpointer = Checkpointer(folder, state, run.control, fresh)
-        self._policy = Policy(self._checkpointer, job, every, counts_cases=self._infers, by_engine=True)
+        self._cases = (
+            CaseProgress(self._checkpointer, host.feed, metrics.joined, engine.state.max_epochs)
+            if self._infers
+            else None
+        )
+        self._policy = Policy(self._checkpointer, job, every, self._cases, by_engine=True)
         self._policy.saves_in_epoch = saves_in_epoch
+
+    @property
+    def by_case(self) -> CaseProgress | None:
+        return self._policy.by_case
 
     def started(self, fire: Fire) -> None:
         self._check_collectors()
@@ -124,6 +134,8 @@ class EngineSaver:
             return False
         self._checkpointer.undo_changes()
         self._policy.before_fetching(resumes=True)
+        if self._cases is not None:
+            self._cases.go_on()
         are_whole = self._restore_metrics(loaded["place"])
         if not loaded["place"].get("is_fetched"):
             self._checkpointer.loaded = None
@@ -173,7 +185,7 @@ class EngineSaver:
     def after_epoch(self) -> None:
         self._has_stepped = False
         self._policy.before_epoch()
-        self._policy.save(self._place)
+        self._policy.save(self._place, ends_job=self._host.counters.is_done())
 
     def close(self, *, failed: bool) -> None:
         self._policy.close(failed=failed)
@@ -258,6 +270,8 @@ class EngineSaver:
             gained | {name: None if name in limits else saved[name] for name in saved} | own_parts
         )
         vars(state).update(limits)
+        if self._cases is not None:
+            self._host.feed.restore(self._cases.start_from(self._host.feed.position))
         self._host.feed.restore_source(place.get("sources", []), self._run.control)
 
     def _restore_metrics(self, place: Place) -> bool:
@@ -309,7 +323,7 @@ class EngineSaver:
             raise EpochwiseError(
                 f"{rule}. {remedy} To let it lack those from before a resume, pass parts={{{withheld[0]!r}: None}}."
             )
-        if self._policy.every is not None and self._policy.apart:
+        if self._policy.every is not None and self._run.control.ranks > 1:
             raise EpochwiseError(f"{rule}, so every={self._policy.every} cannot keep each rank's progress. {remedy}")
         if self._run.control.rank == 0:
             warn(f"{rule}, so after a stop this evaluation starts its epoch again. {remedy}")

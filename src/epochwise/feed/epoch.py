@@ -195,7 +195,7 @@ class Epoch:
         with run.once.filtering():
             if run.control.ranks > 1 and not any(each.has_left for each in endings):
                 self._compare_ranks(is_whole=all(each.is_whole for each in endings))
-            if all(each.found_empty_pass for each in endings):
+            if all(each.found_empty_pass for each in endings) and not position.current.left_out:
                 needs_steps |= run.role.trains and bool(self.fetching.length)
                 check_not_empty(report, run, position.epoch, needs_steps=needs_steps)
         if run.speaks:

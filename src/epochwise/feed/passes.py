@@ -16,6 +16,7 @@ from epochwise.ranks.lockstep import Lockstep, order_differs
 from epochwise.utils.messages import EpochwiseError, Once, warn
 
 _EPOCH = "epoch's number"
+_FROM_AN_END = "resume from a checkpoint at the end of an epoch"
 
 
 class SourceChanged(EpochwiseError):
@@ -154,13 +155,14 @@ class Pass:
 
     def _check_resume(self, fingerprint: int) -> None:
         config, start, replayed = self.config, self.config.start, self.cursor.replayed
+        other = "give the progress another folder" if config.split.uneven == "free" else _FROM_AN_END
         stepwise = "This source's position is a count of steps, so resume with the same layout"
         for saved, now, remedy in (
             (start.source, self.source_facts, "Restore it"),
             (start.layout, self.layout_facts, stepwise),
         ):
             if change := _change(saved, now):
-                raise EpochwiseError(f"{change} {remedy}, or resume from a checkpoint at the end of an epoch.")
+                raise EpochwiseError(f"{change} {remedy}, or {other}.")
         if replayed is not None and (replayed[0], fingerprint) != (start.taken, start.fingerprint):
             before = f"the fingerprint {start.fingerprint:#x}"
             found = f"the fingerprint {fingerprint:#x}"
@@ -169,8 +171,7 @@ class Pass:
                 found = f"{replayed[0]} records with {found}"
             raise SourceChanged(
                 f"The source has changed since the checkpoint: the pass had begun with {before}, and now begins with "
-                f"{found}. A source must be repeatable to resume in mid-epoch. Restore it, or resume from a "
-                "checkpoint at the end of an epoch."
+                f"{found}. A source must be repeatable to resume in mid-epoch. Restore it, or {other}."
             )
 
 

@@ -45,9 +45,17 @@ class Place(TypedDict, total=False):
     own_metrics: dict[str, Any]  # of this rank
     metric_names: list[str]
     incomplete_metrics: list[str]  # those that were saved without the content of records
+    by_case: bool  # whether it is the start of an inference whose ranks list their cases
+    cases: list[int]  # the mark of each sample that this rank has the results of
+    loss: tuple[float, int]  # of those samples
 
 
-class ResumeFile(TypedDict):
+class _OfInference(TypedDict, total=False):
+    start: "ResumeFile"  # once an evaluator has finished: the start of its pass, to go back to if the cases change
+    carried: "RankFile"  # what rank 0 has taken over from earlier starts, until it has a file of its own
+
+
+class ResumeFile(_OfInference):
     """`resume.pt`, which rank 0 writes for all ranks."""
 
     format: int
@@ -96,3 +104,7 @@ class Job:
     # The type of each metric's device: by name for those that ranks pool, and by number for the others.
     metric_devices: Mapping[str | int, str] = field(default_factory=dict)
     config: Mapping[str, object] = field(default_factory=dict)  # what a bundle has built, by id
+
+    @property
+    def metric_names(self) -> list[str]:
+        return sorted(each for each in self.metric_devices if isinstance(each, str))

@@ -19,6 +19,7 @@ from epochwise.loops.first_step import FirstStep
 from epochwise.loops.steps import Loop
 from epochwise.order.position import Position
 from epochwise.order.steps import Step
+from epochwise.saving.cases import CaseProgress
 from epochwise.saving.checkpointer import Checkpointer
 from epochwise.saving.epoch_parts import weights_of_samplers
 from epochwise.saving.optimizers import Optimizer
@@ -91,7 +92,8 @@ class LoopSaver:
         in_parts = weights_in(*state.things(Network).values())
         self._weights_in_parts = checksums_of(in_parts if self._is_free and not self._has_optimizer else ())
         self._in_parts = set(map(id, in_parts))
-        self._policy = Policy(self._checkpointer, Job(), every, counts_cases=self._is_free, by_engine=False)
+        self._cases = CaseProgress(self._checkpointer, feed) if self._is_free else None
+        self._policy = Policy(self._checkpointer, Job(), every, self._cases, by_engine=False)
         self._signals = self._policy.signals
         self._policy.before_epoch()
 
@@ -108,7 +110,8 @@ class LoopSaver:
             raise
         self._checkpointer.restore()
         self._checkpointer.restore_generators()
-        go_to(read_position(place["position"]))
+        position = read_position(place["position"])
+        go_to(self._cases.start_from(position) if self._cases else position)
         self._feed.restore_source(place.get("sources", []), self._checkpointer.control)
 
     def epochs(self, numbers: range) -> Iterator[int]:
@@ -159,8 +162,13 @@ class LoopSaver:
             seen = loaded["place"].get("seen")
             if seen is not None and (self._is_free or checkpointer.control.ranks == 1):
                 loop.outcome.seen, loop.outcome.lacks_steps = list(seen), False
+            if self._cases is not None:
+                self._cases.go_on()
         else:
             self._policy.begin_epoch(self._place)
+        if (cases := self._policy.by_case) is not None:
+            loop.outcome.seen, loop.outcome.lacks_steps = [(0, [cases.order[each] for each in cases.own])], False
+            loop.outcome.places_in = lambda step: [cases.order[each] for each in cases.in_step(step)]
         if not self._has_run:
             emit(FirstStepIsNext(checkpointer.state, ()))
 
@@ -186,6 +194,8 @@ class LoopSaver:
             is_last=is_last and (not self._is_free or self._has_found_weights),
             signal=signal_in(loop.outcome.signals),
         )
+        if (cases := self._policy.by_case) is not None:
+            cases.own += cases.in_step(step)
         if loop.outcome.begun == 0:
             self._watch_first_step(loop)
 
@@ -273,6 +283,7 @@ class LoopSaver:
         if loop is not None and not self._is_free:
             self._require_other_loaders_are_saved()
         keeps_seen = self._is_free or (self._checkpointer.control.ranks == 1 and not self._feed.options.networks)
+        keeps_seen &= self._policy.by_case is None
         seen = loop.outcome.seen if loop and keeps_seen and not loop.outcome.lacks_steps else None
         seen = seen and [(number, list(rows)) for number, rows in seen]
         sources = [] if self._is_free and loop is not None else self._feed.sources(self._checkpointer.control)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any, NamedTuple, Protocol
@@ -97,6 +97,7 @@ class Outcome:
     begun: int = 0  # steps
     has_trained: bool = False
     seen: Seen = field(default_factory=list)
+    places_in: Callable[[Step], list[int]] | None = None  # If cases are left out, it gives their places in the pass.
     lacks_steps: bool = False  # whether it resumed from a checkpoint that did not hold the earlier `seen`
     signals: int = 0  # the signals that the ranks have agreed on, as a `StopRequest`
     is_closed: bool = False
@@ -205,7 +206,10 @@ class Loop:
                 opening.enter_context(self.owner.checks.step(running))
                 self._open = _OpenStep(running, opening.pop_all(), is_last)
             if not step.filler:
-                self.outcome.seen.append((self.epoch.position.steps, step.batch.rows))
+                places_in = self.outcome.places_in
+                self.outcome.seen.append(
+                    (0, places_in(step)) if places_in else (self.epoch.position.steps, step.batch.rows)
+                )
 
     def end_step(self, error: BaseException | None) -> None:
         if (step := self._open) is None:  # Something in the step has ended the epoch.

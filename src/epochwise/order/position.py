@@ -29,6 +29,7 @@ class PassPosition:
     order_number: int | None = None  # what the order is seeded with, if the user's `set_epoch` has chosen that
     # The ranks, workers and batch size that have read all of this pass so far, if its order depends on them.
     readers: str | None = None
+    left_out: tuple[int, ...] = ()  # the indices of the cases that an inference had done before this pass began
 
     @property
     def begun(self) -> bool:

@@ -78,9 +78,8 @@ class Step:
             return []
         if (keys := self.batch.keys) is None:
             return None
-        if len(keys) > 1:  # A single key may stand for a whole batch, whose rows are then no slots.
-            keys = [keys[row] for row in dict.fromkeys(self.batch.rows)]
-        plain = (key.tolist() if hasattr(key, "tolist") else key for key in keys)
+        loaded = (key for slot, key in enumerate(keys) if slot not in self.batch.failures)
+        plain = (key.tolist() if hasattr(key, "tolist") else key for key in loaded)
         return [index for key in plain for index in (key if isinstance(key, list) else [key])]
 
     @property

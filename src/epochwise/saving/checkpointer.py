@@ -34,6 +34,7 @@ class Checkpointer:
         self._shards: list[str | None] = []  # of the checkpoints that are kept
         self._id: str | None = None  # of the latest checkpoint
         self._saves = 0
+        self._job = Job()
 
     def open(self, job: Job, *, each_rank_writes: bool = False) -> None:
         """Check the parts, probe and lock the folder, and read its last whole checkpoint. Nothing is restored yet.
@@ -41,7 +42,9 @@ class Checkpointer:
         With `each_rank_writes`, what this rank has saved in its own file since that checkpoint is read too.
         """
         self.state.check()
-        job = replace(job, rank=self.control.rank, parts=self.state.parts, generators=self.state.all_generators)
+        job = self._job = replace(
+            job, rank=self.control.rank, parts=self.state.parts, generators=self.state.all_generators
+        )
         try:
             with self._together():
                 if self.control.rank == 0 or each_rank_writes:
@@ -50,11 +53,29 @@ class Checkpointer:
                     self.folder.lock()
             self._read(job)
             self._require_same_on_all_ranks()
-            if each_rank_writes and self.loaded is not None:
+            if each_rank_writes and self.loaded is not None and not self.loaded["place"].get("by_case"):
                 self._read_own(self.loaded, job)
         except BaseException:
             self.folder.unlock()
             raise
+
+    def as_stored(self) -> ResumeFile:
+        """The latest checkpoint, read again."""
+        return next(content for _, content in self.folder.read(self._job) if content["id"] == self._id)
+
+    def go_on_from(self, stored: ResumeFile, own: RankFile | None, weights: list[int]) -> None:
+        """Take these in place of what `open` has read. This is a collective."""
+        loaded = self._adopt(stored, self.folder.path / "resume.pt")
+        if own is not None:
+            self._take_own(loaded, own)
+        loaded["place"]["weights"] = weights
+
+    def rewrite(self, content: ResumeFile | None, new_id: str) -> None:
+        """Make rank 0's `content` the latest checkpoint. This is a collective."""
+        with self._together():
+            if content is not None:
+                self.folder.write(content)
+        self._id = new_id
 
     def restore(self) -> None:
         assert self.loaded is not None
@@ -86,12 +107,14 @@ class Checkpointer:
             elif everyone:
                 seed_afresh(self.state.generators.values(), checksum(everyone[0]), self._saves, rank)
 
-    def save(self, place: Place, stepped: Collection[int] = ()) -> None:
+    def save(self, place: Place, stepped: Collection[int] = (), *, keeps_start: bool = False) -> None:
         """Save a checkpoint, which rank 0 writes. `stepped` has the ids of the optimizers whose gradients are applied.
 
         The gradients of all other optimizers are saved, as they may belong to an open accumulation window.
+        With `keeps_start`, the file also holds the checkpoint that it replaces.
         """
         control = self.control
+        start = self.as_stored() if keeps_start and control.rank == 0 else None
         states, shards = save_shards(self.state.save(control, stepped), self.folder.path, control)
         everyone = control.exchange((secrets.token_hex(8), save_generators(self.state.generators, self.devices)))
         self._id = everyone[0][0]
@@ -107,6 +130,8 @@ class Checkpointer:
             generators=[generators for _, generators in everyone],
             place=_plain(place),
         )
+        if start is not None:
+            content["start"] = start
         with self._together():
             if control.rank == 0:
                 self.folder.write(content)
@@ -137,32 +162,35 @@ class Checkpointer:
 
     def _read(self, job: Job) -> None:
         for path, content in self.folder.read(job):
-            if len(by_rank := content["parts_by_rank"]) == self.control.ranks:
-                content["parts"] |= by_rank[self.control.rank]
-            content["parts"] = self.built_with.states_to_load(content["parts"], content["settings"], path)
-            generators = content["generators"][self.control.rank :]
-            self.state.require_all_in(content["parts"], generators[0]["named"] if generators else None, path)
-            shards = self.folder.path / content["shards"] if content["shards"] else None
             try:
-                content["parts"] = load_shards(content["parts"], self.state.parts, shards, self.control)
+                self._adopt(content, path)
+                return
             except OSError as error:
                 self.folder.reject(path, error)
-                continue
-            content["place"] = from_plain(content["place"], None, self.devices)
-            self._shards, self._id, self._saves = [content["shards"]], content["id"], content["saves"]
-            self.loaded = content
-            return
+
+    def _adopt(self, stored: ResumeFile, path: Path) -> ResumeFile:
+        content, by_rank = stored.copy(), stored["parts_by_rank"]
+        parts = stored["parts"] | (by_rank[self.control.rank] if len(by_rank) == self.control.ranks else {})
+        parts = self.built_with.states_to_load(parts, content["settings"], path)
+        generators = content["generators"][self.control.rank :]
+        self.state.require_all_in(parts, generators[0]["named"] if generators else None, path)
+        shards = self.folder.path / content["shards"] if content["shards"] else None
+        content["parts"] = load_shards(parts, self.state.parts, shards, self.control)
+        content["place"] = from_plain(content["place"], None, self.devices)
+        self._shards, self._id, self._saves = [content["shards"]], content["id"], content["saves"]
+        self.loaded = content
+        return content
 
     def _read_own(self, loaded: ResumeFile, job: Job) -> None:
-        """On another number of ranks the cases are dealt differently, so the epoch starts again."""
-        own = self.folder.read_own(self.control.rank, job)
-        if own is None or (own["since"], own["ranks"]) != (self._id, self.control.ranks):
-            return
-        # A metric that was added since has seen none of this rank's cases, so they must run again.
-        if own["place"].get("metric_names", []) == sorted(each for each in job.metric_devices if isinstance(each, str)):
-            loaded["parts"] |= own["parts"]
-            loaded["generators"] = [own["generators"]] * self.control.ranks
-            loaded["place"].update(from_plain(own["place"], None, self.devices))
+        """A position holds only for the same ranks. A metric that was added since needs all cases again, too."""
+        own = self.folder.read_own(self.control.rank, job, loaded)
+        if own and (own["ranks"], own["place"].get("metric_names", [])) == (self.control.ranks, job.metric_names):
+            self._take_own(loaded, own)
+
+    def _take_own(self, loaded: ResumeFile, own: RankFile) -> None:
+        loaded["parts"] |= own["parts"]
+        loaded["generators"] = [own["generators"]] * self.control.ranks
+        loaded["place"].update(from_plain(own["place"], None, self.devices))
 
     def _parts_by_rank(self, states: dict[str, object]) -> list[dict[str, object]]:
         """For each rank, the states that differ from those of rank 0, such as a sum of its own losses."""

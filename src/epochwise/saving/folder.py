@@ -101,15 +101,23 @@ class Folder:
         path = self.path / f"rank-{rank}.pt"
         os.replace(_write_beside(path, content), path)
 
-    def read_own(self, rank: int, job: Job) -> RankFile | None:
+    def ranks(self) -> list[int]:
+        """The ranks that may have saved progress of their own."""
+        numbers = (path.stem.removeprefix("rank-") for path in self.path.glob("rank-*.pt"))
+        return sorted({0, *(int(each) for each in numbers if each.isdecimal())})
+
+    def read_own(self, rank: int, job: Job, since: ResumeFile) -> RankFile | None:
+        """What a rank has done since that checkpoint."""
+        carried = since.get("carried") if rank == 0 else None
         path = self.path / f"rank-{rank}.pt"
         try:
             content = _read(path, job)
         except Exception as error:
             if path.exists():
                 warn(f"{path} is damaged ({summary(error).splitlines()[0]}), so the work that it lists runs again.")
-            return None
-        return cast(RankFile, upgrade(content, job))
+            return carried
+        own = cast(RankFile, upgrade(content, job))
+        return own if own["since"] == since["id"] else carried
 
 
 def _write_beside(path: Path, content: Mapping[str, object]) -> Path:

@@ -4,7 +4,7 @@ A checkpoint is saved between two steps, and when all the code for an epoch has 
 last step and that code. So a resumed epoch always has a step left, and no checkpoint needs a batch or an output.
 
 Ranks that do not wait for each other, as in inference, save one checkpoint together when an epoch begins. Each then
-keeps its progress in a file of its own.
+keeps its progress in a file of its own. `cases.py` says how a restart deals with those files.
 """
 
 import logging
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epochwise.formats.resume import Job, Place
+from epochwise.saving.cases import CaseProgress
 from epochwise.saving.checkpointer import Checkpointer
 from epochwise.saving.epoch_parts import EpochSchedulers, SamplerWeights
 from epochwise.saving.optimizers import AppliedGradients, Optimizer
@@ -76,19 +77,16 @@ class Policy:
     Args:
         checkpointer: Does the saving.
         job: What a checkpoint of an earlier format may need to know.
-        every: The most steps between two saves, or with `counts_cases` the most cases of one rank.
-        counts_cases: Whether the job is an inference.
+        every: The most steps between two saves, or in an inference the most cases of one rank.
+        cases: Those of an inference. None if the job trains.
         by_engine: An engine's counters say where an accumulation stands, and its networks stay as they are unless it
             has an optimizer. Neither is known of a plain loop.
     """
 
     def __init__(
-        self, checkpointer: Checkpointer, job: Job, every: int | None, *, counts_cases: bool, by_engine: bool
+        self, checkpointer: Checkpointer, job: Job, every: int | None, cases: CaseProgress | None, *, by_engine: bool
     ) -> None:
-        # Whether each rank saves its progress in a file of its own. An engine's single rank saves whole checkpoints,
-        # so that any number of ranks can go on from them.
-        self.apart = counts_cases and (checkpointer.control.ranks > 1 or not by_engine)
-        checkpointer.open(job, each_rank_writes=self.apart)
+        checkpointer.open(job, each_rank_writes=cases is not None)
         if checkpointer.loaded and ("trainer" if by_engine else "position") not in checkpointer.loaded["place"]:
             checkpointer.folder.unlock()
             own, other = ("An engine", "a plain loop's") if by_engine else ("A plain loop", "an engine's")
@@ -97,10 +95,16 @@ class Policy:
                 "another directory."
             )
         self.checkpointer = checkpointer
+        self.cases = cases
+        try:
+            if cases is not None:
+                cases.take_over(job)
+        except BaseException:
+            checkpointer.folder.unlock()
+            raise
         self.signals = Preemption()
         self.saves_in_epoch = True
         self.every = every
-        self._counts_cases = counts_cases
         self._by_engine = by_engine
         self._applied = AppliedGradients(checkpointer.state.things(Optimizer))
         self._strangers = OtherOptimizers(checkpointer.state)
@@ -108,6 +112,19 @@ class Policy:
         self._unsaved_cases = 0
         self._next_look = 0.0
         self.signals.listen()
+
+    @property
+    def by_case(self) -> CaseProgress | None:
+        return self.cases if self.cases is not None and self.cases.marks is not None else None
+
+    @property
+    def apart(self) -> bool:
+        """Whether each rank saves its progress in a file of its own.
+
+        An engine's single rank that knows no cases saves whole checkpoints, from which any number of ranks can go on.
+        """
+        is_shared = self._by_engine and self.checkpointer.control.ranks == 1 and self.by_case is None
+        return self.cases is not None and not is_shared
 
     def report_finished(self) -> None:
         if self.checkpointer.control.rank == 0:
@@ -124,11 +141,15 @@ class Policy:
     def before_fetching(self, *, resumes: bool) -> None:
         for part in self.checkpointer.state.of_kind(SamplerWeights):
             part.before_fetching(resumes=resumes)
+        if resumes and self.cases is not None:
+            self.cases.require_same_data()
 
     def begin_epoch(self, describe: Describe) -> None:
         """A resumed epoch does not call this."""
+        if self.cases is not None:
+            self.cases.begin()
         if self.apart:
-            self._save_together(describe)
+            self._save_together(lambda: describe() | {"by_case": self.by_case is not None})
 
     def before_step(self, describe: Describe, *, steps: int | None, cases: int, is_last: bool, signal: int) -> None:
         """Called when the next step has been fetched.
@@ -146,7 +167,7 @@ class Policy:
                 schedulers.stop_listening()
             for weights in self.checkpointer.state.of_kind(SamplerWeights):
                 weights.after_fetching()
-        if self._counts_cases:
+        if self.cases is not None:
             unsaved = self._unsaved_cases
             is_full = self.every is not None and unsaved + cases > self.every
             self._save_cases(describe, is_due=unsaved > 0 and (is_full or is_last))
@@ -167,9 +188,9 @@ class Policy:
     def save_before_next_step(self) -> None:
         self._is_due = True
 
-    def save(self, describe: Describe) -> None:
+    def save(self, describe: Describe, *, ends_job: bool = False) -> None:
         """Save now, and end the job if any rank has got a signal. This is a collective."""
-        self._save_together(describe)
+        self._save_together(describe, keeps_start=ends_job and self.by_case is not None and self.saves_in_epoch)
         if number := max(self.checkpointer.control.numbers(self.signals.heard(), "to save a checkpoint")):
             exit_by(number)
 
@@ -190,12 +211,14 @@ class Policy:
         control = self.checkpointer.control
         return not self._by_engine and any(control.numbers(self._applied.is_accumulating(), "to save a checkpoint"))
 
-    def _save_together(self, describe: Describe) -> None:
+    def _save_together(self, describe: Describe, *, keeps_start: bool = False) -> None:
         self._strangers.require_none()
         if self.checkpointer.control.rank == 0:
             emit(AboutToSave(self.checkpointer.state))
         with self.signals.saving(), own_turn():
-            self.checkpointer.save(describe(), self._applied.stepped(self.checkpointer.control))
+            self.checkpointer.save(
+                describe(), self._applied.stepped(self.checkpointer.control), keeps_start=keeps_start
+            )
         self._is_due, self._unsaved_cases = False, 0
 
     def _save_cases(self, describe: Describe | None, *, is_due: bool) -> None:
@@ -214,7 +237,8 @@ class Policy:
             return
         if self.apart:
             with self.signals.saving():
-                self.checkpointer.save_own(describe(), with_networks=not self._by_engine)
+                place = describe() | (self.by_case.place() if self.by_case else {})
+                self.checkpointer.save_own(place, with_networks=not self._by_engine)
             self._unsaved_cases = 0
         else:
             self._save_together(describe)

@@ -123,6 +123,7 @@ class _ScanCursor(Cursor):
         self._sent: deque[tuple[Share[object], Task, int, list[str]]] = deque()
         self._scan_error: Exception | None = None
         self._scanning = False
+        self._positions: list[int] = []  # in the whole pass, if cases are left out. They keep each record's seed.
         self._shares = self._resumed() if config.start.begun else None
 
     def arrivals(self, run: RunTasks) -> Iterator[Arrival]:
@@ -178,6 +179,9 @@ class _ScanCursor(Cursor):
                 generator.set_state(torch.frombuffer(bytearray.fromhex(saved), dtype=torch.uint8))
             self.sampler_state = generator.get_state().numpy().tobytes().hex()
         keys = self.source.scan(self.config.order)
+        if left_out := set(self.config.start.left_out):
+            kept_keys = {position: key for position, key in enumerate(keys) if key not in left_out}
+            keys, self._positions = kept_keys.values(), list(kept_keys)
         kept = self.source.kept
         return keys if kept is None else islice(keys, kept)
 
@@ -205,7 +209,7 @@ class _ScanCursor(Cursor):
         if self.source.grouped:
             places = [(position, index) for position, group in dealt for index in range(len(group))]
             return [key for _, group in dealt for key in group], [*places]
-        return [key for _, key in dealt], [(position,) for position, _ in dealt]
+        return [key for _, key in dealt], [(self._positions[at] if self._positions else at,) for at, _ in dealt]
 
     def _add_to_fingerprint(self, keys: Sequence[object], start: int) -> list[str]:
         """Add the keys to the fingerprint of the pass, and return the text that stands for each key's record."""
