@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler as S
 from torch.utils.data import WeightedRandomSampler
 
 from epochwise import EpochwiseError, PipelineHandler, ResumeHandler, prepare
+from support.bundles import flat_config, run_bundle
 from support.ranks import run_ranks, world
 from support.toys import Sample, echo, gap, model, outcome, records, trainer_for, weights, wrapped
 
@@ -130,6 +131,25 @@ def test_the_rate_of_an_earlier_release_is_compared_too(tmp_path, version):
     trainer.optimizer.param_groups[0]["lr"] = 0.3
     LrScheduleHandler(S.MultiStepLR(trainer.optimizer, [1, 2], 0.5)).attach(trainer)
     assert "initial_lr=0.3 in place of 0.05" in outcome(trainer.run)[0]
+
+
+def test_a_bundle_trains_for_longer_on_a_new_schedule(tmp_path):
+    def run(epochs, rate, **options):
+        config = flat_config(tmp_path)
+        config["optimizer"]["lr"], config["trainer"]["max_epochs"] = rate, epochs
+        return run_ranks(1, run_bundle, tmp_path, config, resume_dir=str(tmp_path), may_fail=True, **options)[0]
+
+    first = run(1, 0.01)
+    assert "fresh=['optimizer'" in run(2, 0.0).traceback
+    assert gap(run(2, 0.0, resume_fresh=BOTH)[0], first[0]) == 0  # At the new rate, the weights stay.
+
+
+def test_a_file_that_does_not_say_its_rate_gets_a_warning_or_a_fresh_start(tmp_path):
+    train(tmp_path, 1, 0.01, 0)
+    torch.save(torch.load(tmp_path / "resume.pt") | {"settings": {}}, tmp_path / "resume.pt")
+    before, said = outcome(train, tmp_path, 1, 0.0, 0)
+    assert ["saved lr=0.01 and not with lr=0.0" in text for text in said] == [True]
+    assert gap(train(tmp_path, 2, 0.0, 0, fresh=["optimizer"]), before) == 0
 
 
 def warm_up(optimizer):

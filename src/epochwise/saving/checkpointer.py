@@ -57,6 +57,7 @@ class Checkpointer:
                 self._read_own(self.loaded, job)
         except BaseException:
             self.folder.unlock()
+            self.built_with.note_end()
             raise
 
     def as_stored(self) -> ResumeFile:
