@@ -203,4 +203,4 @@ def test_a_slow_epoch_names_its_loader_and_only_what_would_help(caplog):
     with caplog.at_level(logging.WARNING, "epochwise"):
         outcome(list, prepare(data, cache=True))
     assert "the loader prepared at test_fetching.py" in caplog.text
-    assert caplog.text.rstrip().endswith("Things to try: more num_workers than 1.")
+    assert "Things to try: more num_workers than 1. `epochwise profile`" in caplog.text

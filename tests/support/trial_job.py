@@ -41,6 +41,8 @@ def loss_function():
     if has("contrastive"):
         contrastive = ContrastiveLoss()
         return lambda output, label: contrastive(output.flatten(1), label.flatten(1))
+    if has("own-dice"):
+        return lambda output, label: -(output.sigmoid() * label).sum() / (output.sigmoid() + label).sum()
     if has("sum"):
         return nn.MSELoss(reduction="sum")
     return DiceLoss(sigmoid=True, batch=has("dice"))

@@ -1,9 +1,13 @@
 """`epochwise verify` on a script with known faults. Most tests make only the runs of one check, and fork them."""
 
+import contextlib
+import io
 import json
 import os
 import re
+import shutil
 import signal
+import sys
 
 import pytest
 
@@ -39,6 +43,7 @@ def verdicts(folder, words, *checks, ranks=2, steps=3, timeout=60):
         ("dice autocast", "ranks", r"the gradient of.*DiceLoss\(batch=True\) is no mean.*GlobalLoss"),
         ("padding", "ranks", r"batch\['image'\].*the shape.*collate_fn collate.*shares its batch"),
         ("sum", "ranks", "the gradient of.*a sum over samples.*reduction='sum'"),
+        ("own-dice", "ranks", "the gradient of Sequential.2.*no mean over samples.*GlobalLoss"),
         ("no-ddp", "ranks", "do not average their gradients"),
         ("scaled-rate", "ranks", r"\['lr'\].*0.02 in place of 0.01"),
         ("score", "ranks", "the validation in epoch 1, the gathered list"),
@@ -59,7 +64,7 @@ def test_a_fault_is_found_and_named(tmp_path, words, check, expected):
     ("words", "ranks", "steps"),
     [
         ("norm dropout invariant dice global autocast look rare eager", 2, 3),
-        ("sum reduction accumulate", 3, 4),
+        ("sum reduction accumulate autocast", 3, 4),
         ("engine norm dice invariant length", 2, 3),
     ],
 )
@@ -107,28 +112,26 @@ def test_a_real_runs_files_are_neither_read_nor_changed(tmp_path):
 
 def _answer(folder, *arguments):
     os.chdir(folder)
-    with open(os.devnull) as nothing, pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
-        patch.setattr("sys.stdin", nothing)
+    os.environ.pop("PYTHONHASHSEED", None)
+    sys.stdin = io.StringIO("n\n")
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit) as ending:
         main(["verify", *arguments])
-    return ending.value.code
+    return ending.value.code, output.getvalue()
 
 
 @pytest.mark.parametrize("arguments", [[JOB], ["--yes"], ["--yes", "absent.py"], ["--yes", "--ranks", "0", JOB]])
 def test_nothing_runs_without_a_yes_and_a_script(tmp_path, arguments):
-    assert run_alone(_answer, tmp_path, *arguments) == 2
+    assert run_alone(_answer, tmp_path, *arguments) == (2, "")
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
-def test_the_command_sees_the_order_of_a_set_in_a_module_and_answers_in_json(tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    job = start(
-        "-m", "epochwise", "verify", "--yes", "--json", "-m", "support.trial_job", "set", "--ranks", cwd=tmp_path
-    )
-    output = finish(job, code=1)
-    answer = json.loads(output[output.index("{") :])
+def test_the_command_sees_the_order_of_a_set_in_a_module_and_answers_in_json(tmp_path):
+    shutil.copy(JOB, tmp_path / "job.py")
+    status, printed = run_alone(_answer, tmp_path, "--yes", "--json", "-m", "job", "set", "--ranks")
+    answer = json.loads(printed)
     assert [each["result"] for each in answer["checks"]] == ["differs", "not checked", "not checked"]
-    assert answer["status"] == 1 and "Sort listings and sets" in answer["checks"][0]["remedy"]
+    assert status == answer["status"] == 1 and "Sort listings and sets" in answer["checks"][0]["remedy"]
 
 
 @pytest.mark.slow

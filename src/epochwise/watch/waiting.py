@@ -23,5 +23,5 @@ def _advise(event: EpochReported) -> None:
     if run.once.first("waiting"):
         run.logger.warning(
             f"epochwise: waiting for the data of {run.role.name} took {min(waited / event.seconds, 1):.0%} of epoch "
-            f"{event.epoch}. Things to try: {'; '.join(advice)}."
+            f"{event.epoch}. Things to try: {'; '.join(advice)}. `epochwise profile` shows what each would gain."
         )

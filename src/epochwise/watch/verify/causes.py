@@ -73,6 +73,11 @@ def _of_the_course(comparison: Comparison, difference: Difference) -> Explanatio
 def _of_the_data(check: str, comparison: Comparison, value: Measured) -> tuple[str, str]:
     runs = comparison.first, comparison.other
     step, other = (each.steps[value.moment][0] for each in runs)
+    if step.seed != other.seed and check == "resume":
+        return (
+            f"The checkpoint lacks the position of {value.moment.loader}, so its random transforms start anew.",
+            _PARTS,
+        )
     if step.seed != other.seed:
         return "The job's seed differs, and with it the order and the random transforms.", f"{_SEED} Or pass seed=."
     # A path may lead to the run's own folder, so only the file's name counts.

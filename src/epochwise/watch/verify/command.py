@@ -126,7 +126,7 @@ class Verification:
             return Verdict(check, "not checked", run.failure or "The two runs have no result in common to compare.")
         if check == "repeat":
             self._spread = comparison.largest
-        rounding = f"within {comparison.largest:.0e}" if comparison.largest else "exactly"
+        rounding = f"rounding of {comparison.largest:.0e}" if comparison.largest else "exactly"
         return Verdict(check, "same", f"{extent} ({rounding})")
 
 

@@ -8,15 +8,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from epochwise.watch.verify.entries import Begun, Measured, Moment, OverTheBatch, Sample, Stage
+from epochwise.watch.verify.entries import LAST_LAYER, Autocast, Begun, Measured, Moment, OverTheBatch, Sample, Stage
 
 T = TypeVar("T")
 
 # The share by which a layer's output or a gradient may differ, if its sums are taken in another order.
-_ROUNDING = {"float64": 1e-8, "float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
+_ROUNDING = {"float64": 1e-6, "float32": 1e-3, "tf32": 3e-2, "float16": 3e-2, "bfloat16": 1e-1}
 _OF_DATA = 1e-4
 _OF_THE_SAME_SUMS = 1e-5
 _SPREADS = 4  # Kernels that are not deterministic may differ by this many times what they did between two runs.
+_GROWTH = 4  # Rounding grows a little from layer to layer, while a fault comes at once.
+_SWITCHES = 10  # DenseNet121 needs up to 4.2, in any dtype.
 _FLOOR = 0.1  # A gradient that is 0 but for rounding is judged against this share of the largest one.
 
 
@@ -52,6 +54,7 @@ class Transcript:
     def precision(self) -> str:
         """The coarsest dtype in which a layer has computed."""
         used = {each.precision for each in self.all(Measured) if each.stage is Stage.OUTPUT}
+        used |= {each.precision for each in self.all(Autocast)}
         return max(used & _ROUNDING.keys(), key=_ROUNDING.__getitem__, default="float32")
 
 
@@ -92,7 +95,7 @@ class Comparison:
         is_complete = moment.trains or any(each.is_last for each in self.first.steps[moment])
         if self._is_whole and is_complete and self.first.records(moment).keys() != self.other.records(moment).keys():
             return Difference(moment, Stage.RECORDS)
-        theirs = defaultdict(list)
+        theirs, drift = defaultdict(list), 0.0
         for each in self.other.values[moment]:
             theirs[each.stage, each.name, each.call, each.samples].append(each)
         for mine in self.first.values[moment]:
@@ -101,19 +104,26 @@ class Comparison:
                 size = math.inf
                 if mine.shape == other.shape:
                     size = _norm(mine.sketch - other.sketch) / (self._scales[mine.stage, mine.name] or 1)
-                if not size <= self._allowed(other):
+                if not size <= self._allowed(other, drift):
                     return Difference(moment, mine.stage, mine, other, size)
                 self.largest = max(self.largest, size)
+                drift = max(drift, size) if mine.stage is Stage.OUTPUT else drift
         if self._is_whole and self.first.updates(moment) != self.other.updates(moment):
             return Difference(moment, Stage.GRADIENT)
         return None
 
-    def _allowed(self, value: Measured) -> float:
+    def _allowed(self, value: Measured, drift: float) -> float:
+        """`drift` is how far rounding has moved the outputs in this step."""
+        if value.stage is Stage.GRADIENT and value.kind != LAST_LAYER:
+            # That share of the ReLUs has switched, and each changes the gradients before it by its whole part. A fault
+            # in the loss shows in the last layer too, which no ReLU follows.
+            return max(self._of_gradients, _SWITCHES * math.sqrt(drift))
         if self._splits and value.kind == "BatchNorm":  # As with such a loss, a coarse dtype is no excuse.
             return min(self._of_outputs, _ROUNDING["float32"])
         if (stage := value.stage) in (Stage.WEIGHTS, Stage.SETTING):
             return self._of_outputs / 100
-        return {Stage.BATCH: _OF_DATA, Stage.GRADIENT: self._of_gradients}.get(stage, self._of_outputs)
+        fixed = {Stage.BATCH: _OF_DATA, Stage.GRADIENT: self._of_gradients}
+        return fixed.get(stage, max(self._of_outputs, _GROWTH * drift))
 
 
 def _norm(sketch: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from epochwise.utils.tensors import plain
 
 Sample = tuple[Place, int]  # a record's place in its pass, and the number of the sample among those of the record
 
+LAST_LAYER = "last layer"  # the `kind` of a gradient
 _BUCKETS = 251  # A prime, so that it does not line up with the sides of an image.
 
 
@@ -107,6 +108,13 @@ class OverTheBatch:
     """A loss that is no mean over samples has been computed on one rank's samples alone."""
 
     loss: str
+
+
+@dataclass(frozen=True)
+class Autocast:
+    """The script has turned autocast on. A layer's output need not show that."""
+
+    precision: str
 
 
 def sketches(tensor: torch.Tensor, rows: int = 1) -> np.ndarray:

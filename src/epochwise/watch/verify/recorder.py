@@ -42,7 +42,17 @@ from epochwise.watch.trial.inside import Call, wrap
 from epochwise.watch.trial.notes import give_up, halt, note, surely
 from epochwise.watch.unsaved import within_reach
 from epochwise.watch.verify.data import orders, own_collates, record_names
-from epochwise.watch.verify.entries import Begun, Measured, Moment, OverTheBatch, Sample, Stage, sketches
+from epochwise.watch.verify.entries import (
+    LAST_LAYER,
+    Autocast,
+    Begun,
+    Measured,
+    Moment,
+    OverTheBatch,
+    Sample,
+    Stage,
+    sketches,
+)
 
 MOST_EPOCHS = 20  # how long the first run waits for a validation
 _STATEFUL = (Optimizer, torch.amp.GradScaler, BaseParamScheduler, *TORCH_SCHEDULERS)
@@ -61,6 +71,7 @@ class _StepNotes:
         self.running = weakref.ref(event.running)
         self.layers: dict[int, str] = {}
         self.networks: list[Module] = []
+        self.used: list[set[int]] = []  # the ids of each layer's own parameters, in the order of the calls
         self.calls = Counter[object]()
         self.held: list[Measured] = []  # outputs that may turn out to be those of windows, and not of samples
         records = {each: record_names.get((step.seed, each[0]), "a record") for each in self.samples}
@@ -192,6 +203,8 @@ class _Recorder:
         if (running := notes.running()) is None or running.global_loss:
             return
         with surely():
+            if not any(True for _ in module.children()):
+                notes.used.append(set(map(id, module.parameters())))
             if isinstance(output, torch.Tensor) and not output.ndim:  # A rank's own loss is not that of one process.
                 if output.requires_grad and (loss := _over_the_batch(module)):
                     note(OverTheBatch(loss))
@@ -208,8 +221,11 @@ class _Recorder:
             scale = 1 if scale is None else scale
             trained = {name: each for name, each in self._parameters_of(optimizer).items() if each.requires_grad}
             own = {name: each.grad / scale for name, each in trained.items() if each.grad is not None}
+            ids = set(map(id, trained.values()))
+            last = next((each for each in reversed(notes.used) if each & ids), ids)
             for name, each in reversed(trained.items()):
-                notes.shared(Stage.GRADIENT, name, own[name] if name in own else torch.zeros_like(each))
+                kind = LAST_LAYER if id(each) in last else ""
+                notes.shared(Stage.GRADIENT, name, own[name] if name in own else torch.zeros_like(each), kind)
             settings = [{key: x for key, x in group.items() if key != "params"} for group in optimizer.param_groups]
             notes.shared(Stage.SETTING, f"{type(optimizer).__name__}.param_groups", settings)
             notes.calls["updates"] += 1
@@ -286,6 +302,13 @@ def _measured(
             yield Measured(moment, _rank(), stage, path, call, owner, shape, sketch, kind, precision, tensor.is_cuda)
 
 
+def _note_autocast(enter: Call, context: torch.autocast) -> object:
+    entered = enter(context)
+    if torch.is_autocast_enabled(context.device):
+        note(Autocast(str(torch.get_autocast_dtype(context.device)).removeprefix("torch.")))
+    return entered
+
+
 def _uses_tf32() -> bool:
     try:
         return torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
@@ -298,6 +321,7 @@ on(RunOpen)(_recorder.run)
 on(StepInEpoch)(_recorder.step)
 on(FirstStepIsNext)(lambda event: setattr(_recorder, "saved", event))
 on(EngineStarted)(lambda event: _recorder.engines.update({id(event.feed.run.effects.setting): event.engine}))
+wrap(torch.autocast, "__enter__", uncompiled(_note_autocast))
 wrap(PreparedLoader, "gather", _recorder.gather)
 register_module_forward_pre_hook(_recorder.before_forward)
 register_module_forward_hook(_recorder.after_forward)
