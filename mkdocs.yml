@@ -33,7 +33,9 @@ nav:
       - Fine-tuning and deployment: fine-tuning.md
       - Inference: inference.md
   - Finding a fault:
-      - Checking and logging: monitoring.md
+      - Checking a job: verify.md
+      - Profiling: profile.md
+      - Logging: monitoring.md
       - Hangs: hangs.md
       - Errors and remedies: symptoms.md
   - Look-up:

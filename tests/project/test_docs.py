@@ -92,15 +92,6 @@ def test_the_script_for_gpus_runs_on_cpus_too(tmp_path):
     assert run_ranks(2, run_as_a_script, tmp_path, on_cpus, group=False)[0] == blocks(DOCS / "gpus.md", "text")[0]
 
 
-def test_the_check_of_your_own_job_passes_for_the_same_job_only(tmp_path):
-    (snippet,) = blocks(DOCS / "same-model.md", "python")
-    run_alone(run_snippets, tmp_path, [snippet])
-    run_ranks(2, run_snippets, tmp_path, [snippet])
-    larger_steps = snippet.replace("4 // idist.get_world_size()", "4")
-    for failure in run_ranks(2, run_snippets, tmp_path, [larger_steps], may_fail=True):
-        assert "not close" in failure.message
-
-
 def test_the_reference_is_up_to_date():
     reference = runpy.run_path(str(DOCS / "make_reference.py"))["reference"]()
     assert (DOCS / "api.md").read_text() == reference, "Run `make reference`."

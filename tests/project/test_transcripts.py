@@ -14,8 +14,9 @@ import sys
 
 import pytest
 
+from epochwise.__main__ import main
 from support.launching import ROOT, TORCHRUN, finish, start
-from support.ranks import free_port, listens, run_ranks, wait_for
+from support.ranks import free_port, listens, run_alone, run_ranks, wait_for
 
 TUTORIALS = sorted((ROOT / "docs").glob("tutorial-*.md"))
 DECIMAL = r"\d+\.\d+"
@@ -43,8 +44,9 @@ def commands_of(page, folder):
             for transcript in re.split(r"^\$ ", block.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
                 command, shown = transcript.split("\n", 1)
                 launcher, option, ranks, *arguments = shlex.split(command)
-                assert (launcher, option) == ("torchrun", "--nproc_per_node")
-                yield int(ranks), arguments, shown
+                if launcher != "epochwise":
+                    assert (launcher, option) == ("torchrun", "--nproc_per_node")
+                    yield int(ranks), arguments, shown
 
 
 def assert_shows(shown, printed):
@@ -89,6 +91,24 @@ def test_the_last_command_of_a_page_runs_under_torchrun(tmp_path, page):
     *_, (ranks, arguments, shown) = commands_of(page, tmp_path)
     job = start(*TORCHRUN, "--master_port", free_port(), "--nproc_per_node", ranks, *arguments, cwd=tmp_path)
     assert_shows("...\n" + shown.replace("\n", "\n...\n"), finish(job))  # torchrun's messages may come anywhere.
+
+
+def verified(folder, arguments):
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit) as ending:
+        main(arguments)
+    assert ending.value.code == 0, output.getvalue()
+    return output.getvalue()
+
+
+@pytest.mark.slow
+def test_the_readme_shows_what_verify_says_of_its_script(tmp_path):
+    list(commands_of(ROOT / "README.md", tmp_path))
+    command, shown = re.search(
+        r"\$ epochwise (.*?)\n\.\.\.\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    ).groups()
+    printed = run_alone(verified, tmp_path, command.split())
+    assert re.sub(r"\(.*\)", "", printed) == re.sub(r"\(.*\)", "", shown)  # Machines round differently.
 
 
 @pytest.mark.slow
