@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -62,6 +63,8 @@ def launcher_for(options: argparse.Namespace, ranks: int) -> Iterator[Launcher]:
             yield Launcher(("-m",) * options.is_module + tuple(options.script), Path(scratch), options.timeout, threads)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception:  # Python's own status for an error would read as a difference.
+        refuse(f"The command itself has failed.\n{traceback.format_exc()}")
 
 
 def cores() -> int:

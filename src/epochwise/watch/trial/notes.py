@@ -52,7 +52,10 @@ def halt(marker: str = "halted", text: str = "") -> NoReturn:
     path = this_trial().folder / f"{os.getpid()}.part"
     path.write_text(text)
     path.rename(path.with_suffix(f".{marker}"))
-    time.sleep(_SECONDS_UNTIL_ORPHANED)
+    # The command cannot reach a process that has left its group, and cannot act if it is killed itself.
+    deadline = time.monotonic() + _SECONDS_UNTIL_ORPHANED
+    while path.parent.exists() and time.monotonic() < deadline:
+        time.sleep(1)
     os.killpg(0, signal.SIGKILL)
     raise SystemExit
 
