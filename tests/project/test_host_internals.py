@@ -25,7 +25,6 @@ from torch.utils.data import get_worker_info
 
 from epochwise import PipelineHandler
 from epochwise.bundle.workflow import _WatchingResolver
-from epochwise.cache.crops import augmentation, deferral, rotation, views
 from epochwise.engines import internals as host
 from epochwise.engines import metric_state
 from epochwise.engines.idist import alone, pretending
@@ -286,15 +285,3 @@ for effect in (
 
 def test_importing_leaves_generators_handlers_threads_and_files_alone():
     assert subprocess.run([sys.executable, "-c", SIDE_EFFECTS], timeout=100).returncode == 0
-
-
-def test_monais_random_transforms_keep_their_draws_where_we_read_them():
-    record = {"image": torch.zeros(1, 3, 4)}
-    turn, shift = T.RandRotate90d("image", 1, max_k=1), T.RandShiftIntensityd("image", (2, 2), safe=True, prob=1)
-    crop = T.RandSpatialCropd("image", (3, 4))
-    T.Compose([crop, turn, shift])(record)
-    assert (augmentation._fires(turn), deferral._drawn_turns(turn)) == (True, 1)
-    assert (deferral._drawn_offset(shift.shifter), deferral._clips(shift.shifter)) == (2, True)
-    assert views._drawn_slices(crop.cropper) == (slice(0, 3), slice(0, 4))
-    with rotation.without_subclass_hooks():
-        assert type(D.MetaTensor(torch.ones(1)) + 1) is torch.Tensor

@@ -2,6 +2,7 @@
 
 import nibabel
 import numpy as np
+import pytest
 import torch
 from monai import transforms as T
 from monai.data import MetaTensor
@@ -25,12 +26,19 @@ def loading():
     ]
 
 
-def assert_same(found, expected, path="value"):
-    """Equal in type, dtype, values and metadata. Only the ids in MONAI's traces may differ."""
+def assert_same(found, expected, path="value", tolerance=0.0):
+    """Equal in type, dtype, values and metadata. Only the ids in MONAI's traces may differ.
+
+    With a tolerance, voxels may differ by that share of their range.
+    """
     assert type(found) is type(expected), path
     if isinstance(expected, MetaTensor):
-        assert_same(*(dict(sorted(vars(each).items())) for each in (found, expected)), path)
-        assert_same(found.as_tensor(), expected.as_tensor(), path)
+        _assert_same_metadata(vars(found), vars(expected), path)
+        assert_same(found.as_tensor(), expected.as_tensor(), path, tolerance)
+    elif tolerance and isinstance(expected, torch.Tensor) and expected.is_floating_point():
+        width = expected.nan_to_num().max().item() - expected.nan_to_num().min().item()
+        close = {"rtol": tolerance / 10, "atol": tolerance * width, "equal_nan": True}
+        torch.testing.assert_close(found, expected, **close, msg=lambda text: f"{path}: {text}")
     elif isinstance(expected, torch.Tensor):
         assert (found.dtype, found.shape, found.requires_grad) == (
             expected.dtype,
@@ -49,9 +57,30 @@ def assert_same(found, expected, path="value"):
         assert [(type(key), key) for key in found] == [(type(key), key) for key in expected], path
         for key in expected:
             if not (key == "id" and "class" in expected):
-                assert_same(found[key], expected[key], f"{path}[{key!r}]")
+                assert_same(found[key], expected[key], f"{path}[{key!r}]", tolerance)
     elif isinstance(expected, list | tuple):
         for index, pair in enumerate(zip(found, expected, strict=True)):
-            assert_same(*pair, f"{path}[{index}]")
+            assert_same(*pair, f"{path}[{index}]", tolerance)
     else:
         assert found == expected or repr(found) == repr(expected), path
+
+
+def _assert_same_metadata(found, expected, path):
+    """Matrices and measured numbers may differ by rounding, and the order of keys does not matter."""
+    assert type(found) is type(expected) or (isinstance(found, tuple) and isinstance(expected, tuple)), path
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys(), path
+        for key in expected.keys() - ({"id"} if "class" in expected else set()):
+            _assert_same_metadata(found[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(expected, list | tuple):
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            _assert_same_metadata(*pair, f"{path}[{index}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5, nan_ok=True), path
+    elif "float" in str(getattr(expected, "dtype", "")):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), path
+        np.testing.assert_allclose(
+            found, expected, rtol=1e-9 if "64" in str(found.dtype) else 1e-6, atol=1e-9, err_msg=path
+        )
+    else:
+        assert_same(found, expected, path)

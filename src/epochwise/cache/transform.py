@@ -13,8 +13,6 @@ from monai.data import get_track_meta
 from monai.transforms import Compose, RandomizableTrait, Transform
 
 from epochwise.cache.checks import ROUNDING, are_alike, as_a_check, checking, private_copy
-from epochwise.cache.crops.narrow import widened
-from epochwise.cache.crops.tail import Tail
 from epochwise.cache.keys.code import HoldsRandomness, describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
@@ -24,20 +22,17 @@ from epochwise.cache.shared import SharedCache, handle_of
 from epochwise.cache.store.handle import Computed, Handle, StoredEntry, counts
 from epochwise.cache.tracking import differs, one_at_a_time, tracking
 from epochwise.formats.codec import Narrowed
+from epochwise.plan.narrow import widened
+from epochwise.plan.tail import Delivery, Tail
 from epochwise.utils.generators import GlobalState
 from epochwise.utils.messages import brief
-from epochwise.utils.pipeline import Leaf, is_sequence, leaves, part, safe_cut, targets_accelerator
+from epochwise.utils.pipeline import is_deterministic, is_sequence, leaves, part, safe_cut, targets_accelerator
 from epochwise.utils.tensors import release_traces
 from epochwise.utils.walk import reachable
 
 # The number of entries being computed in this process. While there is one, a changed variable is not the user's doing.
 _running = 0
 _running_lock = threading.Lock()
-
-
-def is_deterministic(leaf: Leaf) -> bool:
-    """Whether the leaf is deterministic, by MONAI's rule."""
-    return isinstance(leaf.transform, Transform) and not isinstance(leaf.transform, RandomizableTrait)
 
 
 @dataclass
@@ -60,7 +55,7 @@ class Started(NamedTuple):
 
 @dataclass
 class _ServedEntry:
-    """What the shortcuts after the cache may ask about the record that it has served."""
+    """What the plan may ask about the record that it has served."""
 
     handle: Handle
     entry: StoredEntry
@@ -194,26 +189,25 @@ class CachedTransform:
         )
         return False
 
-    def finish(self, started: Started, *, for_stacking: bool = False) -> object:
+    def finish(self, started: Started, delivery: Delivery = Delivery.TENSORS) -> object:
         if not differs(self.track_meta):
-            return self._finish(started, for_stacking=for_stacking)
+            return self._finish(started, delivery)
         with one_at_a_time():
             # Caching may have ended early, but `CacheDataset` would have run all of the deterministic start.
             end = safe_cut(self._leaves, len(list(itertools.takewhile(is_deterministic, self._leaves))))
             if started.done < end:
                 with tracking(self.track_meta):
-                    rest = Tail(part(self.transform, started.done, end))
-                    started = Started(rest(started.value, None, for_stacking=False), end)
-            return self._finish(started, for_stacking=for_stacking)
+                    started = Started(part(self.transform, started.done, end)(started.value), end)
+            return self._finish(started, delivery)
 
-    def _finish(self, started: Started, *, for_stacking: bool) -> object:
+    def _finish(self, started: Started, delivery: Delivery) -> object:
         value, done, stored = started
         entry = None if stored is None else _ServedEntry(self._handle, stored)
-        return self._tail(done)(value, entry, for_stacking=for_stacking)
+        return self._tail(done)(value, entry, delivery)
 
     def _tail(self, done: int) -> Tail:
         if done not in self._tails:
-            self._tails[done] = Tail(part(self.transform, done))
+            self._tails[done] = Tail(self.transform, done)
         return self._tails[done]
 
     def _key(self, cut: int, described_record: str) -> bytes:
@@ -250,6 +244,7 @@ class CachedTransform:
             self._texts.append(known_texts[index] if known_texts and index < len(known_texts) else text)
             self._has_other_code.append(has_other_code)
         self._cut_at(len(self._texts))
+        self._tail(len(self._texts))  # Workers then inherit its trials.
         if self._leaves and not isinstance(first := self._leaves[0].transform, Transform | RandomizableTrait):
             self._handle.warn_once(
                 f"Nothing is cached, because the pipeline starts with {self._leaves[0].name}, a {type(first).__name__} "

@@ -265,6 +265,7 @@ class Adapter:
         control = feed.meet(introduction.while_waiting)
         introduction.finish(control)
         role = role_of(engine, feed.options, control.ranks)
+        feed.opener.engines_device = getattr(state, "device", None)
         feed.opener.cache = getattr(state, "runtime_cache", None)
         self._stops = 0
         self._announced = False

@@ -15,6 +15,7 @@ Reduction = Literal["mean", "sum", "global"]
 Restart = Callable[[], Iterable[object]] | None
 Networks = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
 Key = Callable[[Any], object] | None
+Device = torch.device | str | int | bool | None
 Group = dist.ProcessGroup | Sequence[int] | None
 
 POLICIES = get_args(Uneven)
@@ -40,6 +41,7 @@ class PipelineOptions:
     presharded: bool = False
     key: Key = None
     group: Group = None
+    device: Device = None
     device_bytes: int = 0
     warn_after: float | None = WARN_AFTER
     abort_after: float | None = None
@@ -61,6 +63,8 @@ class PipelineOptions:
             _require_flag(name, getattr(self, name))
         for name in ("roll_call_timeout", "warn_after", "abort_after"):
             _require_seconds(name, getattr(self, name))
+        if self.device is not True:
+            device_named(self.device)
         require_count("max_skipped", self.max_skipped, 0)
         require_count("epoch_length", self.epoch_length, 1, optional=True)
         require_count("seed", self.seed, 0, optional=True)
@@ -134,6 +138,20 @@ def resolve(requests: Sequence[Request]) -> Options:
             if name not in values or not is_default:
                 values[name] = value
     return Options(**values)
+
+
+def device_named(given: Device) -> torch.device | None:
+    """The device for `device=`. It does not start CUDA, so a GPU may still lack its number."""
+    if given is None or given is False:
+        return None
+    rule = f"device must be the CPU or a CUDA device, such as 'cuda', got {brief(given)}"
+    try:
+        device = torch.device("cuda", given) if type(given) is int else torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{rule}.") from error
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{rule}. Leave out device=, and move the batch in the step.")
+    return device
 
 
 def networks_in(given: object) -> list[torch.nn.Module]:

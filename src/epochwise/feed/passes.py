@@ -91,6 +91,7 @@ class Pass:
         is_own: bool,
     ) -> None:
         """`is_own` says that this rank saved the starting position itself, while it was not in lockstep."""
+        reader.is_ahead = True
         batches = self.batches = watched(reader)
         spec = self.spec = reader.spec
         cursor = self.cursor = reader.cursor

@@ -73,6 +73,8 @@ class PipelineHandler(Handler):
         key: A function from a record to what must be equal on all ranks. Use it if records differ between machines,
             as paths may.
         group: The process group whose ranks share the data. `None` means all ranks.
+        device: Deliver batches on this device, such as `"cuda"`, and run the random transforms there. `True` means the
+            device of a MONAI engine.
         device_bytes: How many bytes of each rank's GPU may hold cached results. It applies if the pipeline moves its
             data to the GPU before the first random transform.
         warn_after: After waiting this many seconds for one batch, log where loading is stuck. `None` logs nothing.

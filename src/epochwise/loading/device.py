@@ -15,13 +15,14 @@ from epochwise.cache.dataset import own_copy
 from epochwise.cache.keys.code import describe_record, describe_transform
 from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
-from epochwise.cache.transform import CachedTransform, is_deterministic
+from epochwise.cache.transform import CachedTransform
+from epochwise.plan.tail import Delivery, Tail
 from epochwise.sources.indexed import is_plain, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.rewire import rewire
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.utils.generators import GlobalState, device_states
-from epochwise.utils.pipeline import Leaf, leaves, part, safe_cut, targets_accelerator
+from epochwise.utils.pipeline import Leaf, is_deterministic, leaves, part, safe_cut, targets_accelerator
 from epochwise.utils.walk import leaves_of, replaced
 
 
@@ -39,7 +40,7 @@ class Pending:
 class _OnDevice:
     fixed: Callable[[object], object]  # the deterministic start of the tail
     rest: Callable[[object], object]
-    whole: Callable[[object], object]
+    whole: Tail
     configuration: str | None  # describes all transforms before `rest`, if they are all deterministic
 
 
@@ -74,9 +75,9 @@ class DeviceStage:
             return None
         return rewire(dataset, self._defer, last_only=True)
 
-    def finish(self, item: object, seeder: RecordSeeder, memory: DeviceMemory | None) -> object:
+    def finish(self, item: object, seeder: RecordSeeder, memory: DeviceMemory | None, delivery: Delivery) -> object:
         if isinstance(item, tuple):  # ZipDataset splices the lists of its parts
-            parts = [(each, self.finish(each, seeder, memory)) for each in item]
+            parts = [(each, self.finish(each, seeder, memory, delivery)) for each in item]
             spliced = (new if old is not new and isinstance(new, list | tuple) else [new] for old, new in parts)
             return tuple(each for group in spliced for each in group) if any(a is not b for a, b in parts) else item
         if not isinstance(item, Pending):
@@ -85,7 +86,7 @@ class DeviceStage:
         if item.generators is not None:
             seeder.resume(item.generators)
         if item.key is None or memory is None:
-            return tail.whole(item.value)
+            return tail.whole(item.value, None, delivery)
         if item.key in memory.values:
             return tail.rest(_duplicate(memory.values[item.key]))
         generators, on_device = GlobalState.capture(), device_states()
@@ -100,7 +101,7 @@ class DeviceStage:
             return dataset
         flat = leaves(transform)
         end, configuration = _deterministic_start(flat) if self._keep and isinstance(head, Load) else (0, None)
-        fixed, rest, whole = part(transform, cut, end), part(transform, end), part(transform, cut)
+        fixed, rest, whole = part(transform, cut, end), part(transform, end), Tail(transform, cut)
         self.tails.append(_OnDevice(fixed, rest, whole, configuration if end > cut else None))
         return _Deferring(head, cast(Load, dataset), self, len(self.tails) - 1, cut)
 

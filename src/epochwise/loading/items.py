@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Place
-from epochwise.sources.load import Load, Loadable
+from epochwise.sources.load import Loadable
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import RecordFailed, Whereabouts
@@ -38,7 +38,7 @@ class Skipped:
 class ItemLoader:
     """Each worker has one of its own."""
 
-    def __init__(self, spec: LoaderSpec, load: Loadable, *, skips: bool, collates_late: bool) -> None:
+    def __init__(self, spec: LoaderSpec, load: Loadable, *, skips: bool) -> None:
         self.load = load
         self.whereabouts = Whereabouts()
         self.is_one_of_threads = False
@@ -48,7 +48,6 @@ class ItemLoader:
         self._skips = skips
         self._collate = spec.collate
         self._seeder: RecordSeeder | None = None
-        self._stacks_at_once = spec.batched and spec.collate in STACKING_COLLATES and not collates_late
         self._loads_whole_batches = spec.batched and _has_getitems(load)
         self._getitems_draws = False
 
@@ -71,10 +70,7 @@ class ItemLoader:
         seeds = [None if seed is None else derive(seed, *place) for place in places]
         if self._loads_whole_batches:
             return self._whole_batch(self.load, keys, seeds)
-        fetch = self.load.__getitem__
-        if self._stacks_at_once and type(self.load) is Load:
-            fetch = self.load.for_stacking
-        return [self._item(key, index, seeds[index], fetch) for index, key in enumerate(keys)]
+        return [self._item(key, index, seeds[index], self.load.__getitem__) for index, key in enumerate(keys)]
 
     def guarded(self, index: int, fetch: Callable[[object], T], key: object) -> T | Skipped:
         """The item, or a `Skipped` if it fails to load and may be skipped."""

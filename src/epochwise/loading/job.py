@@ -6,21 +6,24 @@ from dataclasses import replace
 import torch
 from monai.data import set_track_meta
 
-from epochwise.cache.crops.deferred import holder_of
 from epochwise.cache.store.handle import counts
 from epochwise.loading.buffers import Buffers
 from epochwise.loading.device import DeviceStage
 from epochwise.loading.items import ItemLoader, Skipped
 from epochwise.loading.stacking import collate_into
 from epochwise.order.steps import Place
+from epochwise.plan.tail import Delivery
+from epochwise.plan.volume import Volume
 from epochwise.sources.epochs import datasets_with_epochs, set_epoch
 from epochwise.sources.load import Loadable
 from epochwise.sources.protocol import PassConfig
+from epochwise.sources.rewire import delivering
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import Collated, Fetched, Items, RecordFailed, Result, Task, Whereabouts
 from epochwise.utils import shortcuts
 from epochwise.utils.batches import STACKING_COLLATES, Samples, samples_of, samples_of_ready_made
 from epochwise.utils.messages import EpochwiseError, collecting, summary
+from epochwise.utils.pipeline import targets_accelerator
 from epochwise.utils.tensors import release_traces
 from epochwise.utils.walk import map_leaves, replaced
 
@@ -30,15 +33,21 @@ class WorkerJob:
 
     def __init__(self, spec: LoaderSpec, config: PassConfig, load: Loadable, stage: DeviceStage | None) -> None:
         self._collates_late = stage is not None or spec.source.collates_late
-        self.loader = ItemLoader(spec, load, skips=config.skips, collates_late=self._collates_late)
-        self.collator = Collator(spec.collate, batched=spec.batched)
+        self.delivery = Delivery.TENSORS  # of the items to `collate_fn`
+        if spec.batched and spec.collate in STACKING_COLLATES:
+            self.delivery = Delivery.PLANS if spec.device is None else Delivery.FOR_DEVICE
+            load = load if self._collates_late else delivering(load, self.delivery)
+        self.may_ship = stage is not None or targets_accelerator(load)  # even if no device has been asked for
+        self.loader = ItemLoader(spec, load, skips=config.skips)
+        self.collator = Collator(spec.collate, spec.device, batched=spec.batched)
         self.transforms_are_copies = False  # If so, their ids in MONAI's traces would not match the user's transforms.
         self.dataset = spec.source.dataset
         self.context = spec.source.for_workers(config)
         # Threads always need seeds, because their copies of a transform would all draw the same numbers.
         self.seeds_records = (config.split.seeded or spec.threads) and not spec.source.ready_made
         self.stage = stage  # If there is a stage, the training process finishes the records and collates them.
-        self.pins = stage is None and bool(spec.options.get("pin_memory")) and torch.cuda.is_available()
+        asks = spec.options.get("pin_memory") if spec.device is None else spec.device.type == "cuda"
+        self.pins = stage is None and bool(asks) and torch.cuda.is_available()
         self.reader: Iterator[Result] = iter(())
         self.last_fetch: Task | None = None  # kept only in a thread
         self._epoch = spec.epoch
@@ -91,7 +100,7 @@ class WorkerJob:
     def assemble(self, items: Sequence[object]) -> Items | Collated:
         """Collate the items in the worker, unless that is left to the training process."""
         if self.transforms_are_copies:
-            release_traces(map_leaves(items, holder_of))
+            release_traces(map_leaves(items, lambda each: each.traces if type(each) is Volume else each))
         if not len(items):
             return Collated()
         return Items(items) if self._collates_late else self.collator.collate(items)
@@ -112,9 +121,12 @@ class WorkerJob:
 class Collator:
     """Runs the loader's `collate_fn` on the items that have loaded, and finds out which of them its batch holds."""
 
-    def __init__(self, function: Callable[[object], object] | None, *, batched: bool) -> None:
+    def __init__(
+        self, function: Callable[[object], object] | None, device: torch.device | None, *, batched: bool
+    ) -> None:
         self.buffers = Buffers()
         self._function = function
+        self._device = device
         self._batched = batched  # If not, each item is a whole batch.
 
     def collate(self, items: Sequence[object]) -> Collated:
@@ -141,7 +153,8 @@ class Collator:
             data = items[0] if function is None else function(items[0])
             return data, samples_of_ready_made(data)
         if function in STACKING_COLLATES and type(items) is list:
-            data, rows = collate_into(self.buffers if shortcuts.is_on("batch_buffers") else None, function, items)
+            buffers = self.buffers if shortcuts.is_on("batch_buffers") else None
+            data, rows = collate_into(buffers, function, items, self._device)
             return data, Samples(rows)
         data = items if function is None else function(items)
         return data, samples_of(items, data)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from epochwise.loading.delivery import deliver
 from epochwise.loading.pinning import pinned
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
@@ -31,6 +32,7 @@ class BatchReader:
             self.config = replace(config, order=order)
         self.workers = pool.acquire(spec, self.config)
         self.last_result_at = 0.0
+        self.is_ahead = False  # If so, the caller calls each batch's `arrive`, when its turn has come.
         self._memory = pool.memory
         self._keys_known = [0] * self.workers.count  # how many keys of entries on the device each worker has been told
         self._received = 0
@@ -84,8 +86,14 @@ class BatchReader:
             places = [by_slot.get(slot, ()) for slot in range(self.spec.source.batch_size)]
             rows = [slots[row] for row in rows]
             failures = {slots[index]: text for index, text in failures.items()}
+        data, arrive = collated.data, Batch.arrive
+        if self.spec.device is not None or self.workers.job.may_ship:
+            data, arrive = deliver(data, self.spec.device)
+        if not self.is_ahead:
+            arrive()
         return Batch(
-            data=collated.data,
+            data=data,
+            arrive=arrive,
             loaded=bool(rows),
             records=records,
             rows=rows,
@@ -110,7 +118,9 @@ class BatchReader:
         loader = job.loader
         with loader.seeder.active() if job.seeds_records else contextlib.nullcontext():
             if job.stage is not None:
-                finish = functools.partial(job.stage.finish, seeder=loader.seeder, memory=self._memory)
+                finish = functools.partial(
+                    job.stage.finish, seeder=loader.seeder, memory=self._memory, delivery=job.delivery
+                )
                 items = [loader.guarded(index, finish, item) for index, item in enumerate(items)]
             elif job.seeds_records:  # Seed the generators, because `collate_fn` may draw from them.
                 loader.seeder.seed(derive(self.config.record_seed, "collate", *places[0]))
@@ -146,7 +156,7 @@ def _map_ahead(
         return
     options = spec.options | {"persistent_workers": False, "prefetch_factor": 1, "pin_memory": False}
     source = Source(load=load, dataset=spec.source.dataset)
-    own = replace(spec, source=source, batched=False, collate=None, options=options)
+    own = replace(spec, source=source, batched=False, collate=None, options=options, device=None)
     pool, sent = WorkerPool(), deque[object]()
 
     def tasks() -> Iterator[Task]:

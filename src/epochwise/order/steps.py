@@ -1,7 +1,7 @@
 """`Batch` and `Step`, which carry the data from the workers to the user's code."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Any
@@ -43,6 +43,7 @@ class Batch:
     repeats_left: int = 0
     hits: int = 0
     misses: int = 0
+    arrive: Callable[[], None] = lambda: None  # to be called before `data` is used, as it may be on its way to a GPU
 
 
 @dataclass(frozen=True)

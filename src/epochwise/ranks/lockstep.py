@@ -228,6 +228,7 @@ class Lockstep:
         return not (any(each.samples for each in statuses) or self._is_wrong(statuses) or self._ends_pass(statuses))
 
     def _step(self, batch: Batch, statuses: list[_Status], last: bool, empty_after: int) -> Step:
+        batch.arrive()
         counts = tuple(each.samples for each in statuses)
         if len(counts) > 1 and any(counts):
             self._keep_a_batch(batch, statuses)

@@ -1,11 +1,12 @@
 """`Load`: the costly half of a dataset, which turns a key into an item."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from epochwise.cache.dataset import own_copy
 from epochwise.cache.transform import CachedTransform
+from epochwise.plan.tail import Delivery, Tail
 from epochwise.utils.pipeline import chain
 
 
@@ -23,17 +24,23 @@ class Load:
     transform: Callable[[Any], object] | None = None
     cached: CachedTransform | None = None  # replaces `transform` if it is set
     cache_num: int | None = None  # if it is set, only keys below this are cached
+    delivery: Delivery = Delivery.TENSORS
+    _tail: Tail | None = field(default=None, init=False, repr=False, compare=False)
 
     def __getitem__(self, key: object) -> object:
         if self.transform is None:
             return self.record(key)
-        return (self.cached_for(key) or self.transform)(own_copy(self.record(key)))
+        record = own_copy(self.record(key))
+        if (cached := self.cached_for(key)) is not None:
+            return cached.finish(cached.start(record), self.delivery)
+        return self.tail()(record, None, self.delivery)
 
-    def for_stacking(self, key: object) -> object:
-        """`self[key]` for `collate_into`, which computes deferred volumes as it copies them into the batch."""
-        if (cached := self.cached_for(key)) is None:
-            return self[key]
-        return cached.finish(cached.start(own_copy(self.record(key))), for_stacking=True)
+    def tail(self) -> Tail:
+        """What runs the transform where the cache does not."""
+        assert self.transform is not None
+        if self._tail is None or self._tail.transform is not self.transform:
+            self._tail = Tail(self.transform)
+        return self._tail
 
     def __len__(self) -> int:
         return len(self.data)

@@ -9,12 +9,13 @@ from torch.utils.data import ConcatDataset, Subset
 
 from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.cache.shared import SharedCache, default_cache
-from epochwise.cache.transform import CachedTransform, is_deterministic
+from epochwise.cache.transform import CachedTransform
 from epochwise.cache.wrapper import CachedPipeline
+from epochwise.plan.tail import Delivery
 from epochwise.sources.indexed import is_plain, is_runtime_cached, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.utils.messages import warn
-from epochwise.utils.pipeline import leaves, targets_accelerator
+from epochwise.utils.pipeline import is_deterministic, leaves, targets_accelerator
 from epochwise.utils.walk import inherits, reachable, replaced
 
 
@@ -37,6 +38,19 @@ def rewire(dataset: Any, change: Callable[[Any], object], *, last_only: bool = F
     if isinstance(dataset, Load) and dataset.transform is None and dataset.data is not None:
         return copy_with("data", dataset.data, visit(dataset.data))
     return change(dataset)
+
+
+def delivering(dataset: Loadable, delivery: Delivery) -> Loadable:
+    """The dataset with plans for items, wherever nothing comes between a pipeline and the batch."""
+
+    def change(load: object) -> object:
+        if not isinstance(load, Load) or load.transform is None:
+            return load
+        twin = replaced(load, delivery=delivery)
+        twin.tail()  # Workers then inherit its trials.
+        return twin
+
+    return rewire(dataset, change, last_only=True)
 
 
 class Caching:

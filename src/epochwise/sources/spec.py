@@ -47,6 +47,7 @@ class LoaderSpec:
     repeats: int = 1
     options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader that runs the workers
     epoch: int | None = None  # the number that epochwise has given to the datasets' `set_epoch`
+    device: torch.device | None = None  # where the batches are to arrive
     has_changed: bool = False  # whether the user has called it, which the copies of persistent workers have missed
 
     def steps(self, config: PassConfig) -> tuple[int | None, bool]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
-from monai.transforms import Compose, EnsureType, LazyTrait, ToDevice, ToTensor, Transform
+from monai.transforms import Compose, EnsureType, LazyTrait, RandomizableTrait, ToDevice, ToTensor, Transform
 from monai.transforms.smooth_field.array import SmoothField
 
 from epochwise.utils.walk import reachable, replaced
@@ -26,6 +26,11 @@ class Leaf:
         inner = getattr(self.transform, "name", None)  # TorchVision and its like wrap a named transform
         name = getattr(self.transform, "__name__", type(self.transform).__name__)
         return f"{name}({inner!r})" if isinstance(inner, str) else name
+
+
+def is_deterministic(leaf: Leaf) -> bool:
+    """Whether the leaf is deterministic, by MONAI's rule."""
+    return isinstance(leaf.transform, Transform) and not isinstance(leaf.transform, RandomizableTrait)
 
 
 def is_sequence(transform: object) -> TypeGuard[Compose]:

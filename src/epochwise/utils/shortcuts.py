@@ -9,17 +9,11 @@ import os
 VARIABLE = "EPOCHWISE_SHORTCUTS_OFF"
 NAMES = (
     "batch_buffers",
-    "crop_views",
-    "deferred_voxels",
-    "flip_traces",
     "huge_pages",
-    "idle_transforms",
     "label_index",
     "local_sockets",
     "narrow_labels",
-    "numpy_masks",
-    "plain_rotations",
-    "remapping",
+    "plan",
 )
 
 

@@ -57,6 +57,7 @@ vars(torch.cuda).update(
     # Streams, of which there is one.
     current_stream=_stream_of,
     default_stream=_stream_of,
+    Stream=_stream_of,
     stream=contextlib.nullcontext,
     is_current_stream_capturing=_returning(False),
     synchronize=_returning(None),

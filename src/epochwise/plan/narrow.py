@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from monai.data import MetaTensor
 
-from epochwise.cache.crops.deferred import Record
 from epochwise.formats.codec import Narrowed
+from epochwise.plan.sample import Values
 from epochwise.utils.tensors import plain, with_meta
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64, torch.int32: torch.int32, torch.int64: torch.int64}
@@ -27,7 +27,7 @@ def narrowed(record: object, keys: Iterable[Hashable]) -> object:
     return Narrowed(record | found, {key: record[key].dtype for key in found}) if found else record
 
 
-def widened(record: Record, dtypes: dict[Hashable, torch.dtype]) -> Record:
+def widened(record: Values, dtypes: dict[Hashable, torch.dtype]) -> Values:
     return record | {key: with_meta(plain(record[key]).to(dtype), record[key]) for key, dtype in dtypes.items()}
 
 

@@ -8,8 +8,8 @@ from monai import transforms as T
 from monai.data import Dataset, MetaTensor
 
 from epochwise import SharedCache, SharedCacheDataset
-from epochwise.cache.crops import label_index, views
 from epochwise.cache.store import pages
+from epochwise.plan import label_index, volume
 from epochwise.utils.shortcuts import VARIABLE
 from support.volumes import assert_same
 
@@ -107,7 +107,7 @@ def test_a_volume_that_is_written_through_numpy_on_its_way_to_the_crop(between, 
         assert_as_in_monai(record, steps, cache)
 
 
-@pytest.mark.parametrize("name", ["", "all", "label_index", "crop_views", "narrow_labels", "huge_pages"])
+@pytest.mark.parametrize("name", ["", "all", "label_index", "plan", "narrow_labels", "huge_pages"])
 def test_each_shortcut_can_be_turned_off(name, cache, monkeypatch):
     used = set()
 
@@ -116,12 +116,12 @@ def test_each_shortcut_can_be_turned_off(name, cache, monkeypatch):
         monkeypatch.setattr(owner, method, lambda *args, **more: used.add(shortcut) or original(*args, **more))
 
     note(label_index.LabelIndex, "count", "label_index")
-    note(views.ViewCropper, "__call__", "crop_views")
+    note(volume.Volume, "crop", "plan")
     note(pages, "_libc", "huge_pages")
     monkeypatch.setenv(VARIABLE, name)
     record = {"image": MetaTensor(torch.rand(1, 200, 200)), "label": MetaTensor(torch.eye(200)[None])}
     assert_as_in_monai(record, lambda: [T.RepeatChanneld(KEYS, 16), pos_neg()], cache)
     if cache.stats()["bytes"] < 800 * 800 * 8:
         used.add("narrow_labels")
-    everything = {"label_index", "crop_views", "narrow_labels", "huge_pages"}
-    assert everything - used == {"": set(), "all": everything, "label_index": {name, "crop_views"}}.get(name, {name})
+    everything = {"label_index", "plan", "narrow_labels", "huge_pages"}
+    assert everything - used == {"": set(), "all": everything, "plan": everything - {"huge_pages"}}.get(name, {name})

@@ -13,7 +13,6 @@ from monai.data import DataLoader, Dataset, MetaTensor, decollate_batch
 from monai.transforms.croppad import array as croppers
 
 from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
-from epochwise.cache.crops import views
 from support.toys import batches_of
 from support.volumes import assert_same, loading, write_volumes
 
@@ -113,7 +112,6 @@ def test_the_label_is_not_searched_again_is_stored_narrow_and_serves_validation_
     monkeypatch.delattr(croppers, "map_binary_to_indices")
     assert [sample["label"].dtype for sample in training[0] + training[0]] == [torch.float32] * 4
     assert cache.stats()["bytes"] < 30 * 34 * 33 * (2 * 4 + 1) + 4096
-    assert views._matches[T.RandCropByPosNegLabel], "MONAI's traces have changed, so the views are not used"
     assert_same(SharedCacheDataset([1], Case(), cache)[0], Case()(1))
     assert cache.stats()["misses"] == 1
 

@@ -1,1 +1,0 @@
-"""Shortcuts for the crop that follows the cached part. Each gives MONAI's own result, and can be removed alone."""

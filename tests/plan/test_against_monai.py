@@ -1,0 +1,200 @@
+"""The plan gives stock MONAI's voxels and metadata, and leaves its draws, for pipelines and options drawn at random."""
+
+import warnings
+
+import pytest
+import torch
+from monai import transforms as T
+from monai.data import DataLoader, Dataset, MetaTensor, decollate_batch, list_data_collate, set_track_meta
+
+from epochwise import SharedCache, SharedCacheDataset, ThreadLoader, prepare
+from epochwise.cache.transform import CachedTransform
+from epochwise.loading.buffers import Buffers
+from epochwise.loading.delivery import deliver
+from epochwise.loading.stacking import collate_into
+from epochwise.plan import table, trial
+from epochwise.plan.tail import Delivery
+from epochwise.plan.volume import Volume
+from epochwise.sources.load import Load
+from epochwise.utils.shortcuts import VARIABLE
+from support.pipelines import EXACT, KEYS, LARGE_SHAPES, SHAPES, Case, drawn
+from support.volumes import assert_same
+
+TOLERANCE = 1e-5
+RECORDS = [1, 2, 3]
+CPU = torch.device("cpu")
+
+
+def outcome(read):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return read()
+        except (RuntimeError, KeyError) as error:
+            return type(error)
+
+
+def our_batch(pipeline, cache=None, device=None, records=RECORDS):
+    load = Load(records, pipeline, cache and CachedTransform(pipeline, cache), delivery=Delivery.PLANS)
+    batch, _ = collate_into(Buffers(), list_data_collate, [load[index] for index in range(len(records))], device)
+    batch, arrive = deliver(batch, device)
+    arrive()
+    return batch
+
+
+def compare(seed, shapes):
+    (ours, names), (stock, _) = drawn(seed, shapes), drawn(seed, shapes)
+    tolerance = 0 if set(names) <= set(EXACT) else TOLERANCE
+    with SharedCache() as cache:
+        found = outcome(lambda: SharedCacheDataset([1], ours, cache)[0])
+        assert_same(found, outcome(lambda: stock(1)), f"{seed} {names}", tolerance)
+        # The pipelines go on from where they are, so a draw that was left out shows here.
+        for way in ((cache, None), (None, CPU if seed % 2 else None)) if not isinstance(found, type) else ():
+            expected = outcome(lambda: list_data_collate([stock(each) for each in RECORDS]))
+            assert_same(outcome(lambda: our_batch(ours, *way)), expected, f"{seed} {names} batch", tolerance)  # noqa: B023
+            if isinstance(expected, type):
+                break
+
+
+@pytest.mark.parametrize(("seeds", "shapes"), [(range(120), SHAPES), (range(120, 132), LARGE_SHAPES)])
+def test_samples_and_batches_are_monais(seeds, shapes):
+    for seed in seeds:
+        compare(seed, shapes)
+
+
+def test_without_metadata():
+    set_track_meta(False)
+    try:
+        for seed in range(200, 230):
+            compare(seed, SHAPES)
+    finally:
+        set_track_meta(True)
+
+
+@pytest.mark.parametrize("kind", table.TABLE, ids=lambda kind: kind.__name__)
+def test_this_release_of_monai_passes_each_trial(kind):
+    assert trial.is_faithful(kind)
+
+
+def test_a_class_that_works_in_another_way_runs_its_own_code(monkeypatch):
+    original = T.RandFlipd.__call__
+    monkeypatch.setattr(T.RandFlipd, "__call__", lambda self, data, lazy=None: original(self, original(self, data)))
+    monkeypatch.setattr(trial, "_is_faithful", trial._is_faithful.__wrapped__)
+    ours, stock = (T.Compose([Case((9, 8)), T.RandFlipd(KEYS, 1)]) for _ in range(2))
+    assert_same(our_batch(ours), list_data_collate([stock(each) for each in RECORDS]))
+
+
+def usual(shape, chance=0.7):
+    """Most of what the plan knows, with the options that tutorials have."""
+    size, linear = [each - 4 for each in shape], "bilinear" if len(shape) == 2 else "trilinear"
+    return T.Compose(
+        [
+            Case(shape),
+            T.DeleteItemsd("helper"),
+            T.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=2),
+            T.RandAffined(KEYS, prob=chance, rotate_range=0.3, scale_range=0.1, mode=("bilinear", "nearest")),
+            T.RandRotated(KEYS, 0.3, prob=chance, mode=("bilinear", "nearest")),
+            T.RandZoomd(KEYS, chance, mode=(linear, "nearest")),
+            T.RandFlipd(KEYS, chance, 0),
+            T.RandGaussianSmoothd("image", prob=chance),
+            T.RandAdjustContrastd("image", chance, (1, 2), retain_stats=True),
+            T.NormalizeIntensityd("image", channel_wise=True),
+            T.RandShiftIntensityd("image", 0.1, prob=chance),
+            T.RandGaussianNoised("image", chance),
+            T.EnsureTyped(KEYS),
+        ]
+    )
+
+
+def epoch(pipeline, kind=DataLoader, batch_size=3, options=None, **more):
+    loader = kind(Dataset(range(6), pipeline), batch_size=batch_size, **more)
+    with prepare(loader, seed=1, **options or {}) as prepared:
+        return list(prepared)
+
+
+def test_the_usual_transforms_are_all_planned():
+    for sample in Load([1], usual((20, 21), 1), delivery=Delivery.PLANS)[0]:
+        assert [type(sample[key]) for key in KEYS] == [Volume] * 2
+        assert len({each.stage for each in sample["image"].operations}) == 9
+
+
+@pytest.mark.parametrize("kind", [DataLoader, ThreadLoader])
+@pytest.mark.parametrize("cache", [False, True])
+def test_in_workers_and_threads(kind, cache, monkeypatch):
+    found = epoch(usual((14, 15, 16)), kind, num_workers=2, options={"cache": cache}, collate_fn=list_data_collate)
+    monkeypatch.setenv(VARIABLE, "all")
+    assert_same(found, epoch(usual((14, 15, 16))), tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", [(20, 21), (14, 15, 16), (48, 46, 47)])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_sample_does_not_depend_on_its_batch(shape, device):
+    whole, apart = (epoch(usual(shape), batch_size=size, options={"device": device}) for size in (6, 1))
+    for key in KEYS:
+        assert torch.equal(whole[0][key].as_tensor(), torch.cat([each[key].as_tensor() for each in apart]))
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_batch_is_inverted_as_monais_is(device, monkeypatch):
+    def restored():
+        pipeline = T.Compose([Case((14, 15, 16)), T.RandSpatialCropd(KEYS, 12), *usual((14, 15, 16)).transforms[3:-2]])
+        samples = decollate_batch(epoch(pipeline, num_workers=2, options={"device": device})[0])
+        invert = T.Invertd("pred", pipeline, orig_keys="image", nearest_interp=False)
+        return [invert(each | {"pred": each["image"].clone()})["pred"] for each in samples]
+
+    found = restored()
+    monkeypatch.setenv(VARIABLE, "all")
+    assert_same(found, restored(), tolerance=TOLERANCE)
+    assert found[0].shape == (2, 14, 15, 16)
+
+
+def test_noise_from_a_seed_has_the_size_that_was_asked_for_and_is_new_for_each_record():
+    zeros = T.Lambda(lambda _: {key: MetaTensor(torch.zeros(1, 100, 100)) for key in KEYS})
+    pipeline = T.Compose([zeros, T.RandGaussianNoised(KEYS, 1, mean=2, std=0.5, sample_std=False)])
+    (batch,) = epoch(pipeline, batch_size=6, options={"device": "cpu"})
+    noise = batch["image"].as_tensor().flatten(1)
+    assert torch.equal(noise, batch["label"].as_tensor().flatten(1)), "MONAI adds the same noise under each key"
+    torch.testing.assert_close(
+        (noise.mean(1), noise.std(1)), (torch.full([6], 2.0), torch.full([6], 0.5)), rtol=0, atol=0.02
+    )
+    assert (torch.corrcoef(noise) - torch.eye(6)).abs().max() < 0.05
+
+
+class HelperIsTheImage(Case):
+    def __call__(self, index):
+        record = super().__call__(index)
+        return record | {"helper": record["image"]}
+
+
+@pytest.mark.parametrize("case", [Case((40, 44, 42)), HelperIsTheImage((40, 44, 42))])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_write_into_a_volume_that_is_not_cropped_shows_nowhere_else(case, count, cache):
+    def pipeline():
+        crop = T.RandCropByLabelClassesd(KEYS, "helper", 28, num_samples=count, warn=False)
+        return T.Compose([case, crop, T.Lambdad("helper", lambda each: each.add_(1)), T.RandFlipd(KEYS, 0.5)])
+
+    ours, stock = (pipeline().set_random_state(0) for _ in range(2))
+    for _ in range(2):
+        assert_same(our_batch(ours, cache), list_data_collate([stock(each) for each in RECORDS]))
+    started = (transform := CachedTransform(ours, cache)).start(1)
+    cache.clear()
+    assert_same(transform.finish(started), stock(1))
+
+
+def test_a_volume_in_a_buffer_that_is_used_again_is_copied_before_the_next_record(cache):
+    buffer = torch.empty(2, 40, 44, 42)
+
+    def pipeline():
+        into_buffer = T.RandLambdad("image", lambda image: MetaTensor(buffer.copy_(image.as_tensor())))
+        return T.Compose([Case((40, 44, 42)), into_buffer, T.RandFlipd(KEYS, 1)])
+
+    assert_same(our_batch(pipeline(), cache), list_data_collate([pipeline()(each) for each in RECORDS]))
+
+
+@pytest.mark.parametrize(
+    ("device", "text"),
+    [("meta", "CPU or a CUDA"), ("gpu", "got 'gpu'"), ("cuda:9", "needs that GPU"), (True, "Name the device")],
+)
+def test_a_device_that_cannot_be_used_is_an_error(device, text):
+    with pytest.raises((ValueError, RuntimeError), match=text):
+        epoch(usual((20, 21)), options={"device": device})
