@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 DEVICE_TESTS = -m pytest -o addopts= --confcutdir tests/gpu tests/gpu $(ARGS)
 
-.PHONY: demo test test-slow test-all test-gpu lint docs reference bench package chaos ray oldest newest
+.PHONY: demo test test-slow test-all test-gpu lint docs reference bench bench-gpu package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
@@ -45,6 +45,12 @@ reference: $(VENV)/has-docs
 
 bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# As for test-gpu, nothing is installed if $(PYTHON) has the libraries and sees a GPU.
+bench-gpu:
+	@if $(PYTHON) -c 'import ignite, monai, nibabel, psutil, torch; assert torch.cuda.is_available()' 2>/dev/null; \
+	then PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu.py $(ARGS); \
+	else $(MAKE) $(VENV)/has-test && $(BIN)/python benchmarks/gpu.py $(ARGS); fi
 
 package:
 	PYTHON=$(PYTHON) bash .ci/package

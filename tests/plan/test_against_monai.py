@@ -17,7 +17,7 @@ from epochwise.plan.tail import Delivery
 from epochwise.plan.volume import Volume
 from epochwise.sources.load import Load
 from epochwise.utils.shortcuts import VARIABLE
-from support.pipelines import EXACT, KEYS, LARGE_SHAPES, SHAPES, Case, drawn
+from support.pipelines import EXACT, KEYS, LARGE_SHAPES, SHAPES, Case, drawn, usual
 from support.volumes import assert_same
 
 TOLERANCE = 1e-5
@@ -30,7 +30,7 @@ def outcome(read):
         warnings.simplefilter("ignore")
         try:
             return read()
-        except (RuntimeError, KeyError) as error:
+        except (RuntimeError, KeyError, TypeError) as error:
             return type(error)
 
 
@@ -82,28 +82,6 @@ def test_a_class_that_works_in_another_way_runs_its_own_code(monkeypatch):
     monkeypatch.setattr(trial, "_is_faithful", trial._is_faithful.__wrapped__)
     ours, stock = (T.Compose([Case((9, 8)), T.RandFlipd(KEYS, 1)]) for _ in range(2))
     assert_same(our_batch(ours), list_data_collate([stock(each) for each in RECORDS]))
-
-
-def usual(shape, chance=0.7):
-    """Most of what the plan knows, with the options that tutorials have."""
-    size, linear = [each - 4 for each in shape], "bilinear" if len(shape) == 2 else "trilinear"
-    return T.Compose(
-        [
-            Case(shape),
-            T.DeleteItemsd("helper"),
-            T.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=2),
-            T.RandAffined(KEYS, prob=chance, rotate_range=0.3, scale_range=0.1, mode=("bilinear", "nearest")),
-            T.RandRotated(KEYS, 0.3, prob=chance, mode=("bilinear", "nearest")),
-            T.RandZoomd(KEYS, chance, mode=(linear, "nearest")),
-            T.RandFlipd(KEYS, chance, 0),
-            T.RandGaussianSmoothd("image", prob=chance),
-            T.RandAdjustContrastd("image", chance, (1, 2), retain_stats=True),
-            T.NormalizeIntensityd("image", channel_wise=True),
-            T.RandShiftIntensityd("image", 0.1, prob=chance),
-            T.RandGaussianNoised("image", chance),
-            T.EnsureTyped(KEYS),
-        ]
-    )
 
 
 def epoch(pipeline, kind=DataLoader, batch_size=3, options=None, **more):

@@ -170,3 +170,25 @@ def drawn(seed, shapes=SHAPES, without=()):
     if draw.random() < 0.2:
         transforms[-2:] = [T.Compose(transforms[-2:])]
     return T.Compose(transforms, lazy=pick(False, False, None)).set_random_state(seed), names
+
+
+def usual(shape, chance=0.7):
+    """Most of what the plan knows, with the options that tutorials have."""
+    size, linear = [each - 4 for each in shape], "bilinear" if len(shape) == 2 else "trilinear"
+    return T.Compose(
+        [
+            Case(shape),
+            T.DeleteItemsd("helper"),
+            T.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=2),
+            T.RandAffined(KEYS, prob=chance, rotate_range=0.3, scale_range=0.1, mode=("bilinear", "nearest")),
+            T.RandRotated(KEYS, 0.3, prob=chance, mode=("bilinear", "nearest")),
+            T.RandZoomd(KEYS, chance, mode=(linear, "nearest")),
+            T.RandFlipd(KEYS, chance, 0),
+            T.RandGaussianSmoothd("image", prob=chance),
+            T.RandAdjustContrastd("image", chance, (1, 2), retain_stats=True),
+            T.NormalizeIntensityd("image", channel_wise=True),
+            T.RandShiftIntensityd("image", 0.1, prob=chance),
+            T.RandGaussianNoised("image", chance),
+            T.EnsureTyped(KEYS),
+        ]
+    )

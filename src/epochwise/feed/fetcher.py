@@ -208,6 +208,10 @@ class Fetcher:
         told = self._epochs.tell_datasets(position)
         spec = self._opener.spec(self.data, config, run.options)
         spec.epoch, spec.has_changed = told, self._epochs.user_tells_datasets
+        if run.role.trains and spec.options.get("persistent_workers"):
+            spec.following = pass_config(
+                run.options, replace(position, current=_after(position.current)), run.role.uneven
+            )
         self.forecast = spec.steps(config)[0]
         emit(PassOpening(run, spec, config, ahead.epoch))
         if config.split.rank == 0:
@@ -343,6 +347,12 @@ class Fetcher:
         self.take_counts(epoch)
         self.close_pass()
         self.state = PassState.ENDED
+
+
+def _after(current: PassPosition) -> PassPosition:
+    """The next pass, if the user's numbers go on counting too."""
+    told, order = (None if each is None else each + 1 for each in (current.users_epoch, current.order_number))
+    return PassPosition(current.number + 1, done=False, users_epoch=told, order_number=order)
 
 
 def _refuse_accelerate(data: Any, *, dealt: bool) -> None:

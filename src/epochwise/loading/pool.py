@@ -1,6 +1,7 @@
 """Chooses the workers for a pass, and keeps persistent ones for as long as their copy of the data is current."""
 
 import functools
+import itertools
 import multiprocessing.util
 import os
 import weakref
@@ -133,13 +134,14 @@ def _version(spec: LoaderSpec) -> list[object]:
     version: list[object] = [source.version()]
     if spec.has_changed:
         version.append(object())  # A new object forces a restart.
+    draws_here = targets_accelerator(source.load)  # Then this process's copies change as they draw.
     for thing in reachable(source.load):
         if isinstance(thing, SmartCacheDataset):
             version.append(object())  # Its cache rotates in the training process only, so the workers must restart.
         elif isinstance(thing, CachedTransform):
             version.append(thing.configuration)
         elif isinstance(thing, Transform) and not is_sequence(thing):
-            version.append(id(thing))
+            version.append((id(thing), None if draws_here else _settings(thing)))
         elif isinstance(thing, Dataset | Load):
             for held in (vars(thing).get("data"), vars(thing).get("indices")):
                 if isinstance(held, list | tuple):
@@ -147,6 +149,14 @@ def _version(spec: LoaderSpec) -> list[object]:
                 elif not isinstance(held, Dataset | Load):
                     version.append(id(held))
     return version
+
+
+def _settings(transform: Transform) -> list[object]:
+    """Its attributes that are numbers or texts, such as a `prob` that the user raises from epoch to epoch."""
+    values = (
+        each for value in vars(transform).values() for each in (value if isinstance(value, tuple | list) else [value])
+    )
+    return [repr(each) for each in itertools.islice(values, 1024) if isinstance(each, int | float | str)]
 
 
 def _identities(records: Sequence[object]) -> list[int]:

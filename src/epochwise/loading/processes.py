@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,7 @@ import socket
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -22,6 +24,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from epochwise.formats.codec import Unstorable, decode, encode
+from epochwise.loading.head_start import Foresee, run_early, still_holds
 from epochwise.loading.job import WorkerJob
 from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.pinning import with_pinned_batch
@@ -56,7 +59,7 @@ class ProcessWorkers(Workers):
             self._buffers.number,
             is_pickled=context.get_start_method() != "fork",
         )
-        self._tasks = _Tasks(self._buffers)
+        self._tasks = _Tasks(self._buffers, count * (options["prefetch_factor"] or 2))
         own: dict[str, Any] = {
             "worker_init_fn": _start_worker,
             "collate_fn": _as_it_is,
@@ -68,24 +71,39 @@ class ProcessWorkers(Workers):
         self._iterator: Any = None
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        foresee, self.foresee = self.foresee if self.lasting else None, None
         self._tasks.error = None
-        self._tasks.current = tasks
-        with self._lifeline.starting():
-            self._iterator = iter(self._loader)
-        for parcel in self._iterator:
-            self._lifeline.pass_on_ctrl_c()
-            # With pinning, torch's pinning thread has opened the parcel already.
-            result = parcel.open() if isinstance(parcel, Parcel) else parcel
-            self._buffers.settle()
-            yield result
+        ready: deque[Result] = deque()
+        if self._tasks.is_ahead:
+            tasks, again = itertools.tee(tasks)
+            if self._tasks.go_on(tasks, foresee):
+                ready.extend(self._receive() for _ in range(self._tasks.depth))
+            if not (ready and all(map(still_holds, ready))):
+                tasks, ready = again, deque()
+            del again  # It would keep every task of the pass.
+        if not ready:
+            self._tasks.begin(tasks, foresee)
+            with self._lifeline.starting():
+                self._iterator = iter(self._loader)
+        while ready or self._tasks.owed:
+            yield ready.popleft() if ready else self._receive()
         if self._tasks.error is not None:
             raise self._tasks.error
 
+    def _receive(self) -> Result:
+        parcel = next(self._iterator)
+        self._tasks.owed -= 1
+        self._lifeline.pass_on_ctrl_c()
+        # With pinning, torch's pinning thread has opened the parcel already.
+        result = parcel.open() if isinstance(parcel, Parcel) else parcel
+        self._buffers.settle()
+        return result
+
     def whereabouts(self, worker: int) -> Whereabouts:
-        return self._whereabouts[worker]
+        return self._whereabouts[(worker + self._tasks.first) % self.count]
 
     def describe(self, worker: int, stack_of: StackOf) -> tuple[str, str]:
-        pid = self._whereabouts[worker].pid
+        pid, worker = self.whereabouts(worker).pid, (worker + self._tasks.first) % self.count
         if not pid:
             return f"worker {worker}, which has not finished starting", ""
         return f"worker {worker} (pid {pid}{process_state(pid)})", self._stack(pid)
@@ -98,12 +116,16 @@ class ProcessWorkers(Workers):
     def close(self) -> None:
         if self._iterator is not None:
             _shut_down(self._iterator)
-        self.end_pass()
+        self._forget_tasks()
         self._iterator = None
         self._buffers.close()
 
     def end_pass(self) -> None:
-        self._tasks.current = iter(())
+        if not self._tasks.is_ahead:
+            self._forget_tasks()
+
+    def _forget_tasks(self) -> None:
+        self._tasks.begin(iter(()), None)
         if self._iterator is not None:
             _forget_pass(self._iterator)
 
@@ -120,26 +142,65 @@ class ProcessWorkers(Workers):
 
 
 class _Tasks:
-    """The sampler of the inner loader. Each pass gives it new tasks, which persistent workers get too."""
+    """The sampler of the inner loader. It has the tasks of one pass, and then the first ones of the next."""
 
-    def __init__(self, buffers: ReceivedBuffers) -> None:
-        self.current: Iterator[Task] = iter(())
+    def __init__(self, buffers: ReceivedBuffers, depth: int) -> None:
+        self.depth = depth  # how many tasks the loader keeps under way
         self.error: BaseException | None = None
+        self.owed = 0  # how many results of this pass have yet to arrive
+        self.first = 0  # how many tasks the workers have had before those of this pass, since they last began afresh
         self._buffers = buffers
+        self.begin(iter(()), None)
 
-    def __iter__(self) -> Iterator[tuple[bytes, Receipt]]:
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the pass is over, and all tasks that are under way are of the next."""
+        return not self.owed and len(self._early) == self.depth
+
+    def begin(self, tasks: Iterator[Task], foresee: Foresee | None) -> None:
+        self._current, self._foresee = tasks, foresee
+        self._foreseen: list[Task] = []
+        self._early: list[bytes] = []
+        self.owed = self.first = self._sent = 0
+
+    def go_on(self, tasks: Iterator[Task], foresee: Foresee | None) -> bool:
+        """Take the next pass without a new start, if it begins with the tasks that are under way."""
+        if list(map(_packed, itertools.islice(tasks, self.depth))) != self._early:
+            return False
+        sent = self._sent
+        self.begin(tasks, foresee)
+        self.owed, self.first, self._sent = self.depth, sent - self.depth, sent
+        return True
+
+    def __iter__(self) -> "_Tasks":
         self._buffers.abandon_unread()
-        for task in self.current:
-            try:
-                # The task is pickled here, because the loader's queue would only print a pickling error, and then wait
-                # for ever.
-                yield b"".join(encode(task, None)), self._buffers.receipt()
-            except Unstorable as reason:
-                self.error = EpochwiseError(
-                    f"A record must be picklable to reach a worker, but {reason}. Let the source yield names or "
-                    "indices, and open them in the transform."
-                )
-                return
+        return self
+
+    def __next__(self) -> tuple[bytes, Receipt, bool]:
+        own = next(self._current, None)
+        if own is None and self._foresee is not None:
+            foreseen, self._foresee = self._foresee(self.depth), None
+            self._foreseen = foreseen if len(foreseen) == self.depth else []
+        if own is None and not self._foreseen:
+            raise StopIteration
+        try:
+            packed = _packed(own or self._foreseen.pop(0))
+        except Unstorable as reason:
+            self.error = EpochwiseError(
+                f"A record must be picklable to reach a worker, but {reason}. Let the source yield names or "
+                "indices, and open them in the transform."
+            )
+            self._current, self._foresee = iter(()), None
+            raise StopIteration from None
+        self._sent += 1
+        self.owed += own is not None
+        self._early += [packed] if own is None else []
+        return packed, self._buffers.receipt(), own is None
+
+
+def _packed(task: Task) -> bytes:
+    """It is pickled here, because the loader's queue would only print a pickling error, and then wait for ever."""
+    return b"".join(encode(task, None))
 
 
 @dataclass(eq=False)
@@ -156,11 +217,11 @@ class _Remote(Dataset):
     is_pickled: bool
     shared: WorkerBuffers | None = None
 
-    def __getitem__(self, packed: tuple[bytes, Receipt]) -> "Parcel":
-        task, receipt = packed
+    def __getitem__(self, packed: tuple[bytes, Receipt, bool]) -> "Parcel":
+        task, receipt, is_early = decode(packed[0], None), *packed[1:]
         if self.shared is not None:
             self.shared.take_back(receipt)
-        result = self.job.run(decode(task, None))
+        result = run_early(self.job, task) if is_early else self.job.run(task)
         try:
             return Parcel.of(result, self.shared, self.receiver)
         except Unstorable as reason:

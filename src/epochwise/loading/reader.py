@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from epochwise.loading.delivery import deliver
+from epochwise.loading.head_start import first_tasks
 from epochwise.loading.pinning import pinned
 from epochwise.loading.pool import WorkerPool
 from epochwise.loading.processes import ProcessWorkers
@@ -51,6 +52,8 @@ class BatchReader:
             done = 0
 
     def results(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        if self.spec.following is not None and self._memory is None:
+            self.workers.foresee = functools.partial(first_tasks, self.spec, self.spec.following)
         for result in self.workers.run(self._with_news(tasks)):
             self._received += 1
             self.last_result_at = time.monotonic()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import get_ident
 
+from epochwise.loading.head_start import Foresee
 from epochwise.loading.job import WorkerJob
 from epochwise.loading.pinning import with_pinned_batch
 from epochwise.sources.tasks import Result, Task, Whereabouts
@@ -21,6 +22,7 @@ class Workers:
     def __init__(self, job: WorkerJob) -> None:
         self.job = job
         self.caller = get_ident()
+        self.foresee: Foresee | None = None  # for the next call of `run`
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
         """The results, in the order of the tasks."""

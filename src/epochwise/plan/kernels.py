@@ -127,7 +127,8 @@ class SeededNoise(Kernel):
         return [numbers]
 
     def run(self, stack: torch.Tensor, draws: list[tuple[int, float, float]]) -> torch.Tensor:
-        noise, generator = torch.empty_like(stack), torch.Generator(stack.device)
+        shared = torch.cuda.default_generators[stack.device.index] if stack.is_cuda else torch.default_generator
+        noise, generator = torch.empty_like(stack), shared.clone_state()
         for row, (seed, mean, deviation) in zip(noise, draws):
             row.normal_(mean, deviation, generator=generator.manual_seed(seed))
         return stack.add_(noise)

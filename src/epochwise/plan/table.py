@@ -100,9 +100,7 @@ ENTRIES = [
         _Usual(spatial.zoom, spatial.check_zoom, "rand_zoom", _WARPING, casts=True),
         {"min_zoom": (0.6, 1.3), "max_zoom": (0.7, 1.4)},
     ),
-    Entry(
-        T.RandAffine, T.RandAffined, _plan_affine, {"rotate_range": 1, "spatial_size": (5, 5, 5)}
-    ),
+    Entry(T.RandAffine, T.RandAffined, _plan_affine, {"rotate_range": 1, "spatial_size": (5, 5, 5)}),
     Entry(
         T.Resize,
         T.Resized,

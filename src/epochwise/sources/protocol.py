@@ -11,7 +11,7 @@ from epochwise.order.seeds import Seeds, derive
 from epochwise.order.shards import ShardProgress
 from epochwise.order.steps import Batch
 from epochwise.sources.load import Loadable
-from epochwise.sources.tasks import Arrival, RunTasks, Whereabouts
+from epochwise.sources.tasks import Arrival, RunTasks, Task, Whereabouts
 
 MOST_MARKS = 1024  # how many of its first records a presharded rank compares with those of the others
 
@@ -146,6 +146,10 @@ class Source:
     def version(self) -> object:
         """Persistent workers are started again when this changes."""
         return self.length
+
+    def first_tasks(self, config: PassConfig, count: int) -> list[Task]:
+        """The first tasks of a pass that has not begun, if finding them runs no code of the user's."""
+        return []
 
     def sample(self) -> "Source | None":
         """A few of the records, if ranks must load them to see whether they hold the same."""

@@ -54,6 +54,11 @@ class Scanned(Source):
     def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
         return super().steps(split, workers) if self.kept is None else (self.layout(split).steps(self.kept), True)
 
+    def first_tasks(self, config: PassConfig, count: int) -> list[Task]:
+        if not (self.indexed and config.split.seeded) or self.users_order or self.hidden:
+            return []
+        return list(islice(_ScanCursor(replace(self, record=None), config, 1).tasks(), count))
+
     def sample(self) -> Source | None:
         if not self.hidden:
             return None
@@ -127,7 +132,7 @@ class _ScanCursor(Cursor):
         self._shares = self._resumed() if config.start.begun else None
 
     def arrivals(self, run: RunTasks) -> Iterator[Arrival]:
-        for result in run(self._tasks()):
+        for result in run(self.tasks()):
             share, task, fingerprint, texts = self._sent.popleft()
             name = functools.partial(self._name, task.keys or ())
             if isinstance(result.error, RecordFailed):
@@ -185,7 +190,7 @@ class _ScanCursor(Cursor):
         kept = self.source.kept
         return keys if kept is None else islice(keys, kept)
 
-    def _tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[Task]:
         try:
             self._scanning = True
             self._shares = self._shares or deal(self._scan(), self.layout)

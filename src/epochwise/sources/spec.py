@@ -48,6 +48,7 @@ class LoaderSpec:
     options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader that runs the workers
     epoch: int | None = None  # the number that epochwise has given to the datasets' `set_epoch`
     device: torch.device | None = None  # where the batches are to arrive
+    following: PassConfig | None = None  # the pass that is likely to come next
     has_changed: bool = False  # whether the user has called it, which the copies of persistent workers have missed
 
     def steps(self, config: PassConfig) -> tuple[int | None, bool]:

@@ -118,6 +118,9 @@ class Result:
     dropped: int | None = None  # set in place of a batch that is dropped, to this rank's number of records in it
     marks: Sequence[int] = ()  # as in `Cursor`
     notes: list[str] = field(default_factory=list)
+    stamps: Mapping[str, str] = field(
+        default_factory=dict
+    )  # of the files behind a batch that is loaded for a later pass
     error: BaseException | None = None
 
 

@@ -53,7 +53,7 @@ def reachable(
             continue
         seen[id(thing)] = thing
         # The parts are taken before the yield, because a mock gains a part whenever the caller asks it for one.
-        parts, others = _parts_in(thing, through_classes=through_classes)
+        parts, others = parts_in(thing, through_classes=through_classes)
         yield thing
         if stop is not None and stop(thing):
             continue
@@ -87,7 +87,7 @@ def _is_step(thing: object) -> bool:
     return callable(thing) or isinstance(thing, Dataset)
 
 
-def _parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[object]]:
+def parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[object]]:
     """What `thing` holds directly: what is walked at once, and what is walked last."""
     if isinstance(thing, dict | list | tuple):
         return list(thing.values() if isinstance(thing, dict) else thing), []

@@ -65,6 +65,7 @@ vars(torch.cuda).update(
 )
 for _name in ("_lazy_call", "_lazy_init", "current_device", "device_count", "is_initialized"):
     setattr(torch.cuda.random, _name, getattr(torch.cuda, _name))  # That module has imported the stubs already.
+torch.Tensor.record_stream = _returning(None)
 torch._C._cuda_getDevice = _index_of
 torch.UntypedStorage.clone = _clone_storage
 for _index, _generator in enumerate(_GENERATORS):

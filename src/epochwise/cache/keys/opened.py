@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import all_suffixes
 from typing import Any
@@ -30,12 +30,17 @@ def noting_reads(stamps: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         _listening.opened = outer
-    if outer is not None:  # A cached transform has read another cache.
-        outer.update(opened | outer)
+    pass_on(opened)
     for path, before in opened.items():
         is_scratch = before and not os.path.exists(path)
         if before is not None and not is_scratch and _is_data(path):
             stamps.setdefault(path, before)
+
+
+def pass_on(stamps: Mapping[str, str | None]) -> None:
+    """Count these files as read in the `noting_reads` block around this call, if there is one."""
+    if stamps and (outer := getattr(_listening, "opened", None)) is not None:
+        outer.update({**stamps, **outer})
 
 
 def _is_data(path: str) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from epochwise.cache.keys.describe import digest
 from epochwise.cache.keys.files import stamp
+from epochwise.cache.keys.opened import pass_on
 from epochwise.cache.store import connections
 from epochwise.cache.store.budget import Budget, OverBudget
 from epochwise.cache.store.folder import Store
@@ -240,7 +241,8 @@ class Handle:
             return None
 
     def _look_up(self, store: Store, key: bytes) -> object:
-        return self._read(store, _with_files(key, _files_of(store, key)))
+        pass_on(stamps := _files_of(store, key))
+        return self._read(store, _with_files(key, stamps))
 
     def _read(self, store: Store, key: bytes) -> object:
         found = store.read(key)
