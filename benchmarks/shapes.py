@@ -120,9 +120,9 @@ def measure():
     yield from (Figure(name, each, "ms") for name, each in ms.items())
     for workers in WORKERS:
         for clock in ("CPU", "wall"):
-            gains = [gain(ms, shape, workers, clock) for shape in SHAPES if len(shape.size) == 3]
+            gains = [gain(ms, shape, workers, clock) for shape in SHAPES if shape.is_in_mean]
             for name, summary in (("geometric mean", statistics.geometric_mean), ("least", min), ("most", max)):
-                yield Figure(f"3D shapes, {workers} workers, gain in {clock} time: {name}", summary(gains), "x")
+                yield Figure(f"Six 3D shapes, {workers} workers, gain in {clock} time: {name}", summary(gains), "x")
     yield Figure(f"{SHAPES[0].name}: first epoch against no cache", cold[True] / cold[False], "x")
 
 

@@ -27,6 +27,7 @@ class Shape:
     epoch: int = 16  # records. An epoch comes to each volume several times.
     turns: int = 5  # of each contender
     turn_seconds: float = 0.6  # A contender runs whole epochs until this time is up.
+    is_in_mean: bool = True  # whether it is one of the six 3D shapes of the model zoo
 
 
 def write_data(folder):
@@ -116,6 +117,16 @@ def helper_crop(tuned):
     ]
 
 
+def affine_crop(tuned):
+    modes = ("bilinear", "nearest")
+    return [*random_crop(tuned), T.RandAffined(KEYS, CUBE, 1, (0.3,) * 3, scale_range=(0.1,) * 3, mode=modes)]
+
+
+def rotated_crop(tuned):
+    rotation = T.RandRotated(KEYS, 0.3, 0.3, 0.3, prob=1, mode=("bilinear", "nearest"))
+    return [*random_crop(tuned), rotation, T.RandZoomd(KEYS, 1, 0.8, 1.2, mode=("trilinear", "nearest"))]
+
+
 def small_images(tuned):
     return [
         T.LoadImaged("image", ensure_channel_first=True),
@@ -135,6 +146,7 @@ SHAPES = [
     Shape("Large crop of 7 channels", "four channels", large_crop, LARGE, batch=1, epoch=4),
     # Its rare transforms take most of the time, so it needs more records for a steady mean.
     Shape("Crop by a helper volume", "one channel", helper_crop, epoch=8, turn_seconds=2),
-    # Its contenders are closer to each other than two turns of one of them, so it needs more turns.
-    Shape("2D images", "slices", small_images, SLICE, batch=256, epoch=512, turns=15),
+    Shape("Affine in every sample", "one channel", affine_crop, epoch=8, is_in_mean=False),
+    Shape("Rotation and zoom in every sample", "one channel", rotated_crop, epoch=8, is_in_mean=False),
+    Shape("2D images", "slices", small_images, SLICE, batch=256, epoch=2048, turns=3, is_in_mean=False),
 ]
