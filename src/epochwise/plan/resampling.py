@@ -117,10 +117,10 @@ class Warp(Kernel):
     def run(
         self, stack: torch.Tensor, columns: torch.Tensor, scales: torch.Tensor, *axes: torch.Tensor
     ) -> torch.Tensor:
-        is_large = stack.ndim == 5 and stack.shape[1:].numel() >= ALONE
+        is_large = stack.ndim == 5 and len(stack) == 1 and stack.shape[1:].numel() >= ALONE
         if stack.is_cpu and is_large and self.dtype == torch.float32 and min(stack.shape[2:]) > 1:
-            return torch.stack([self._gathered(each, columns[:, [row]], axes) for row, each in enumerate(stack)])
-        grid = self._grid(columns, axes)
+            return self._gathered(stack[0], columns, axes)[None]
+        grid = self._grid(columns.view(*columns.shape, *[1] * len(axes)), axes)
         if self.is_centred:
             grid = grid * spread(scales, grid)  # This makes it float64, in which MONAI samples.
         sampled = functional.grid_sample(
@@ -130,7 +130,7 @@ class Warp(Kernel):
 
     def _grid(self, columns: torch.Tensor, axes: Sequence[torch.Tensor]) -> torch.Tensor:
         """The matrix product, in MONAI's order. A real one could run in TensorFloat-32, which is far too coarse."""
-        *factors, offset = columns.view(*columns.shape, *[1] * len(axes))
+        *factors, offset = columns
         (first, axis), *others = list(zip(factors, axes))[:: 1 if self.is_centred else -1]
         grid = first * axis
         for factor, axis in others:
@@ -142,15 +142,21 @@ class Warp(Kernel):
         padded = functional.pad(volume, [1, 2] * 3)
         flat, strides = padded.flatten(1), padded.stride()[:0:-1]
         result = volume.new_empty(len(volume), *self.size)
+        # torch uses vector instructions only if at most one operand is constant along the last axis.
+        columns = columns.view(*columns.shape, 1, 1, 1).repeat(1, 1, 1, 1, 1, self.size[2])
+        counts_in = torch.float32 if flat.shape[1] <= 2**24 else torch.float64
         thickness = max(_SLAB // math.prod(self.size[1:]), 1)
         for start in range(0, self.size[0], thickness):
             grid = self._grid(columns, [axes[0][start : start + thickness], *axes[1:]])[0].flatten(1)
-            index, fractions = grid.new_zeros((), dtype=torch.int32), []
+            index, origin, fractions = None, 0, []
             for places, size, stride in zip(grid, volume.shape[:0:-1], strides):
                 places, first = self._inside(places, size)
                 whole = places.round_() if self.mode == "nearest" else places.floor()
-                index = torch.add(index + (first + 1) * stride, whole.int(), alpha=stride)
                 fractions += [] if self.mode == "nearest" else [places.sub_(whole)]
+                index = whole.to(counts_in) if index is None else index.add_(whole, alpha=stride)
+                origin += (first + 1) * stride
+            assert index is not None
+            index = index.add_(origin).int()
             offsets = [sum(each) for each in itertools.product(*((0, s) for s in strides[: len(fractions)]))]
             for voxels, target in zip(flat, result):
                 corners = [voxels[offset:].index_select(0, index) for offset in offsets]

@@ -14,7 +14,7 @@ from monai.utils import TraceKeys, ensure_tuple, fall_back_tuple, get_equivalent
 
 from epochwise.plan.kernels import Border, Shape
 from epochwise.plan.resampling import AxisByAxis, Taps, Warp, resizing_taps
-from epochwise.plan.volume import Trace, Volume, embedded, require, trace_of, translation
+from epochwise.plan.volume import Trace, Volume, embedded, identity, require, trace_of, translation
 
 _GRID_MODES = {"nearest": "nearest", "bilinear": "bilinear", "trilinear": "bilinear", "linear": "bilinear"}
 _GRID_PADDINGS = ("zeros", "border", "reflection")
@@ -123,7 +123,7 @@ def rotate(
 
 
 def _rotation(angle: float, first: int, second: int, size: int) -> np.ndarray:
-    matrix, sine, cosine = np.eye(size), np.sin(angle), np.cos(angle)
+    matrix, sine, cosine = identity(size), math.sin(angle), math.cos(angle)
     matrix[first, first] = matrix[second, second] = cosine
     matrix[first, second], matrix[second, first] = -sine, sine
     return matrix

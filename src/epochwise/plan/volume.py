@@ -20,6 +20,7 @@ _IN_NUMPY = frozenset(
     (torch.float16, torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
 )
 _EXACT_IN_FLOAT32 = (torch.uint8, torch.int16, torch.bool)
+_IDENTITY = np.eye(4)
 _ATTRIBUTES = vars(MetaObj()).keys()
 
 
@@ -97,7 +98,7 @@ class Volume:
             self.like, self.affine, self.notes, self.traces = None, None, None, []
         elif self.like is None:
             self.like = _blank(self.ndim)
-            self.affine = np.eye(4)
+            self.affine = identity(4)
 
     def dressed(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor with this volume's metadata."""
@@ -185,17 +186,21 @@ def trace_of(transform: T.TraceableTransform | str, size: Shape, extra: Trace | 
     return trace
 
 
+def identity(size: int) -> np.ndarray:
+    return _IDENTITY[:size, :size].copy()  # It is several times quicker than `np.eye`.
+
+
 def embedded(matrix: np.ndarray, size: int) -> np.ndarray:
     """The matrix for another number of axes. A 2D image often has the affine of a volume."""
     if len(matrix) == size:
         return matrix
-    result, axes = np.eye(size), min(len(matrix), size) - 1
+    result, axes = identity(size), min(len(matrix), size) - 1
     result[:axes, :axes], result[:axes, -1] = matrix[:axes, :axes], matrix[:axes, -1]
     return result
 
 
 def translation(shifts: list[Any]) -> np.ndarray:
-    matrix = np.eye(len(shifts) + 1)
+    matrix = identity(len(shifts) + 1)
     matrix[:-1, -1] = shifts
     return matrix
 

@@ -5,10 +5,12 @@ the key, or no other process would find the entries. So a variable that changes 
 by the value that it had before.
 """
 
+import operator
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,8 +39,23 @@ class _Holder:
     snapshots: dict[str, object]
     kept: list[list[object]]  # the objects whose ids are in the snapshots, so that no id is reused
 
+    def __post_init__(self) -> None:
+        held = list(chain.from_iterable(self.kept))
+        self._views = [view for each in held if isinstance(each, list | dict | set) for view in _views_of(each)]
+        self._arrays = [each for each in held if isinstance(each, np.ndarray | torch.Tensor)]
+        self._first = self._glance(self.read())
+
+    def _glance(self, variables: Mapping[str, object]) -> tuple[list[object], list[object]]:
+        """What a snapshot covers, without a search for it: the objects, and the lengths and marks."""
+        views = (variables, variables.values(), *self._views)
+        return list(chain.from_iterable(views)), [*map(len, views), *map(_mark_of, self._arrays)]
+
     def changed(self) -> list[str]:
-        snapshots = _snapshots(self.read(), [])
+        variables = self.read()
+        objects, numbers = self._glance(variables)
+        if numbers == self._first[1] and all(map(operator.is_, objects, self._first[0])):
+            return []
+        snapshots = _snapshots(variables, [])
         if snapshots == self.snapshots:
             return []
         pinned = _pinned.get(id(self.thing), (None, {}))[1]
@@ -107,6 +124,10 @@ def _snapshot(value: object, kept: list[list[object]]) -> list[object]:
         snapshot.append(list(map(len, holders)))
         level = [*chain.from_iterable(chain(x, x.values()) if isinstance(x, dict) else x for x in holders)]
     return snapshot
+
+
+def _views_of(container: Any) -> list[Any]:
+    return [container, container.values()] if isinstance(container, dict) else [container]
 
 
 def _mark_of(array: np.ndarray | torch.Tensor) -> int | None:
