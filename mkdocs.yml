@@ -21,6 +21,7 @@ nav:
       - Data of unknown length: epochs.md
       - Shards: shards.md
       - The cache: cache.md
+      - Fast augmentation: augmentation.md
   - Several processes:
       - Training: ranks.md
       - The same model: same-model.md

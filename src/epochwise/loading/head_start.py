@@ -4,6 +4,7 @@ The tasks are only foreseen. Their results count if the next pass begins with th
 no file that they have read has changed. Otherwise they are thrown away.
 """
 
+import ctypes
 from collections.abc import Callable
 from itertools import chain
 
@@ -22,7 +23,7 @@ from epochwise.utils.walk import leaves_of, parts_in, reachable
 
 Foresee = Callable[[int], list[Task]]  # It gives that many of the next pass's first tasks, or fewer if it cannot.
 
-_SHARING_MODULES = ("multiprocessing", "mmap", "ctypes", "_ctypes")
+_SHARING_MODULES = ("multiprocessing", "mmap", "ctypes")
 
 
 def first_tasks(spec: LoaderSpec, config: PassConfig, count: int) -> list[Task]:
@@ -42,7 +43,7 @@ def _may_change_unseen(thing: object) -> bool:
         thing = thing.base
     if isinstance(thing, torch.Tensor):
         return thing.is_shared()
-    return isinstance(thing, memoryview) or type(thing).__module__.startswith(_SHARING_MODULES)
+    return isinstance(thing, memoryview | ctypes.Array) or type(thing).__module__.startswith(_SHARING_MODULES)
 
 
 def run_early(job: WorkerJob, task: Task) -> Result:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from epochwise.plan.events import PlansExecuted
-from epochwise.plan.kernels import ALONE, Arithmetic, Kernel, Measured, Shape
+from epochwise.plan.kernels import ALONE, Arithmetic, Kernel, MeasuredStack, Shape
 from epochwise.plan.volume import Operation, Volume
 from epochwise.utils.events import during
 from epochwise.utils.tensors import with_meta
@@ -20,7 +20,7 @@ _ON_A_GPU = 2**25  # voxels in a stack. It bounds the memory for grids, and stil
 _SLAB = 2**17  # voxels. A slab stays in the processor's cache from its copy to its last operation.
 _ALIGNMENT = 64
 
-Notes = list[Callable[[], None]]  # as in `Measured`
+Notes = list[Callable[[], None]]  # as in `MeasuredStack`
 Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
 
 
@@ -198,7 +198,7 @@ def _run(stack: torch.Tensor, calls: list[_Call], tensor_of: Callable[[Any], Any
             with during(PlansExecuted((call.name,), len(stack if rows is None else rows), str(stack.device))):
                 given = stack if rows is None else stack.index_select(0, rows)
                 result = call.kernel.run(given, *map(tensor_of, call.arguments))
-                if isinstance(result, Measured):
+                if isinstance(result, MeasuredStack):
                     notes.append(result.note)
                     result = result.values
                 if rows is None:

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 ALONE = 2**17  # On the CPU, a sample of this many voxels runs alone, and smaller ones in stacks of about this size.
 
 
-class Measured(NamedTuple):
+class MeasuredStack(NamedTuple):
     """A result, and a function that writes what was measured into the traces once the device has done its work."""
 
     values: torch.Tensor
@@ -32,7 +32,7 @@ class Kernel:
         """The arguments of `run` for these samples. Arrays among them arrive as tensors on the stack's device."""
         return ()
 
-    run: ClassVar[Callable[..., torch.Tensor | Measured]]  # It takes the stack, which it may overwrite, and those.
+    run: ClassVar[Callable[..., torch.Tensor | MeasuredStack]]  # It takes the stack, which it may overwrite, and those.
 
 
 def spread(numbers: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
@@ -170,7 +170,7 @@ class Normalize(Kernel):
 
     def run(
         self, stack: torch.Tensor, traces: list[Any], subtrahend: torch.Tensor | None, divisor: torch.Tensor | None
-    ) -> torch.Tensor | Measured:
+    ) -> torch.Tensor | MeasuredStack:
         flat = stack.reshape(len(stack), self.parts, -1)
         # The mask is of floats, because torch's operations on booleans are several times slower on the CPU.
         mask = torch.ne(flat, 0, out=torch.empty_like(flat)) if self.nonzero else None
@@ -188,7 +188,7 @@ class Normalize(Kernel):
         zeroed = None if mask is None else mask.mul_(torch.eq(flat, 0, out=torch.empty_like(flat)))
         facts = torch.cat([mean, divisor, count, count if zeroed is None else _count(zeroed)], 2)
         facts = facts.to("cpu", non_blocking=True)
-        return Measured(flat.view(stack.shape), lambda: self._note(traces, facts, zeroed))
+        return MeasuredStack(flat.view(stack.shape), lambda: self._note(traces, facts, zeroed))
 
     def _note(self, traces: list[Any], facts: torch.Tensor, zeroed: torch.Tensor | None) -> None:
         for row, (trace, parts) in enumerate(zip(traces, facts.tolist())):

@@ -17,7 +17,7 @@ ALONE = object()  # the key of the one value of a sample that is no dict
 Values = dict[Hashable, Any]
 
 
-class Origin(Protocol):
+class RecordOrigin(Protocol):
     """The cache entry that a record has come from."""
 
     def remember(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
@@ -31,7 +31,7 @@ class Origin(Protocol):
 class Planning:
     """What the transforms need to know while one record is planned."""
 
-    origin: Origin | None
+    origin: RecordOrigin | None
     tracks: bool  # `get_track_meta()`
     seeds_noise: bool  # whether the executor may draw noise
     stage: Stage = (0, "")

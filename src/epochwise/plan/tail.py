@@ -16,7 +16,7 @@ from epochwise.plan import crops
 from epochwise.plan.events import TransformPlanned
 from epochwise.plan.intensity import writes_in_place
 from epochwise.plan.narrow import narrowed, widened
-from epochwise.plan.sample import ALONE, Origin, Planning, Values, memory_of, real, settle
+from epochwise.plan.sample import ALONE, Planning, RecordOrigin, Values, memory_of, real, settle
 from epochwise.plan.table import TABLE, Plan, knows, parts_of
 from epochwise.plan.trial import is_faithful
 from epochwise.plan.volume import Stage, Unplannable, Volume
@@ -36,7 +36,7 @@ class Delivery(Enum):
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _TailStretch:
     """One transform that may be planned, or several in a row that are not."""
 
     run: Callable[[object], object]  # MONAI's own way
@@ -66,7 +66,9 @@ class Tail:
         """The record as a cache should store it."""
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
-    def __call__(self, record: Any, origin: Origin | None = None, delivery: Delivery = Delivery.TENSORS) -> object:
+    def __call__(
+        self, record: Any, origin: RecordOrigin | None = None, delivery: Delivery = Delivery.TENSORS
+    ) -> object:
         if any(tuple(each.transforms) != held or each.lazy != lazy for each, held, lazy in self._sequences):
             self._read()
         planning = Planning(origin, get_track_meta(), delivery is Delivery.FOR_DEVICE)
@@ -95,11 +97,11 @@ class Tail:
             if not is_planned:
                 keys = [_own_keys(flat[number]) for number in numbers]
                 union = None if None in keys else frozenset().union(*filter(None, keys))
-                self._stretches.append(_Stretch(part(self.transform, numbers[0], numbers[-1] + 1), union))
+                self._stretches.append(_TailStretch(part(self.transform, numbers[0], numbers[-1] + 1), union))
             for number in numbers if is_planned else ():
                 leaf, kind = flat[number], type(flat[number].transform)
                 self._stretches.append(
-                    _Stretch(
+                    _TailStretch(
                         part(self.transform, number, number + 1),
                         _own_keys(leaf),
                         leaf.transform,
@@ -123,7 +125,7 @@ class Tail:
                 values = widened(values, {key: dtype})
         return values
 
-    def _planned(self, stretch: _Stretch, data: Any, planning: Planning) -> object:
+    def _planned(self, stretch: _TailStretch, data: Any, planning: Planning) -> object:
         transform, is_list = stretch.transform, type(data) is list
         makes_samples = isinstance(transform, T.MultiSampleTrait)
         if (is_list and (makes_samples or not stretch.maps_lists)) or not all(each.tracing for each in stretch.traced):
@@ -154,7 +156,7 @@ class Tail:
         return list(map(_data_of, samples)) if is_list else _data_of(samples[0])
 
 
-def _by_monai(stretch: _Stretch, data: object, planning: Planning) -> object:
+def _by_monai(stretch: _TailStretch, data: object, planning: Planning) -> object:
     planning.unseen = set() if stretch.keys is None else planning.unseen - stretch.keys
     return stretch.run(_with_volumes(data, real, stretch.keys))
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from epochwise.ranks.rounds import Round, start_round
-from epochwise.ranks.sockets import LARGEST_ROW, Delivery, Mesh, connect_locally
+from epochwise.ranks.sockets import LARGEST_ROW, Mesh, SocketRound, connect_locally
 from epochwise.ranks.wire import pack, unpack
 from epochwise.utils.distributed import disconnect, lost_peers
 from epochwise.utils.events import during, emit
@@ -240,7 +240,7 @@ class ControlGroup:
         self.rounds += 1
         return self.rounds
 
-    def _wait(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
+    def _wait(self, work: dist.Work | SocketRound, number: int, purpose: str) -> None:
         if not work.is_completed():
             self._wait_in_slices(work, number, purpose)
         try:
@@ -248,7 +248,7 @@ class ControlGroup:
         except RuntimeError as error:
             raise self.failure() or self._lost_contact() from error
 
-    def _wait_in_slices(self, work: dist.Work | Delivery, number: int, purpose: str) -> None:
+    def _wait_in_slices(self, work: dist.Work | SocketRound, number: int, purpose: str) -> None:
         self.waiting_since = time.monotonic()
         try:
             with during(WaitingForRanks(purpose, self.label, tuple(self.members), number, self.interrupt)):

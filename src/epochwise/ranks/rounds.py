@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from epochwise.ranks.sockets import Delivery
+from epochwise.ranks.sockets import SocketRound
 
 _LARGEST_RING = 3  # Up to this many ranks, the ring has no more hops than the tree.
 
@@ -21,7 +21,7 @@ _LARGEST_RING = 3  # Up to this many ranks, the ring has no more hops than the t
 class Round:
     """The rows of all ranks, which may still be on their way."""
 
-    work: dist.Work | Delivery | None
+    work: dist.Work | SocketRound | None
     rows: np.ndarray  # one for each rank
     number: int = 0  # its number among the group's collectives
     marks: np.ndarray | None = None  # In a tree, each row is sent with a 1, so that a 0 shows a row that never came.

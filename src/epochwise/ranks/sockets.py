@@ -76,7 +76,7 @@ class Mesh:
         self.close.atexit = False
         _meshes.add(self)
 
-    def start_round(self, row: np.ndarray) -> tuple["Delivery", np.ndarray]:
+    def start_round(self, row: np.ndarray) -> tuple["SocketRound", np.ndarray]:
         """Send this rank's row. Returns what to wait for, and the array that will then hold the rows of all ranks."""
         rows = np.empty((len(self._links) + 1, len(row)), row.dtype)
         rows[self._rank] = row
@@ -88,7 +88,7 @@ class Mesh:
                 link.send()
                 link.receive()  # A round that nobody waits for must not fill the socket.
                 link.due.append(rows[other])
-            return Delivery(self, self._rounds), rows
+            return SocketRound(self, self._rounds), rows
 
     def lagging(self, number: int) -> list[_Link]:
         """The links that have yet to send or to receive their row of that round."""
@@ -107,7 +107,7 @@ class Mesh:
 
 
 @dataclass
-class Delivery:
+class SocketRound:
     """One round on a mesh, with the methods of torch's `Work`."""
 
     mesh: Mesh
