@@ -73,7 +73,9 @@ def figures_of(pipeline, *, caches=False, on_gpu=False):
     for _ in range(6):
         began = now
         for name, nature, seconds in pipeline:
-            spans.append(Span("transform", name, now, now + seconds, 1, 1, "in a worker", nature, nature == "random"))
+            spans.append(
+                Span("transform", name, now, now + seconds, 1, 1, "in a worker", nature, nature == "random", 1)
+            )
             now += seconds
         spans += [Span(kind, "", began, now, 1, 1, "") for kind in ("wait", "load")]
         steps.append(Span("step", "", now, now + 1, 1, 1, ""))

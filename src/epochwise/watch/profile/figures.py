@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, pairwise, takewhile
 from typing import NamedTuple
 
-from epochwise.watch.profile.spans import Span, TimedPass
+from epochwise.watch.profile.spans import ON_THE_DEVICE, Span, TimedPass
 
 _WORTH_A_CHANGE = 0.05  # of a step
 
@@ -63,7 +63,9 @@ def costs_of(cold: Figures, warm: Figures | None, spans: list[Span]) -> list[Cos
         return sum(own) / records if own else None
 
     costs = []
-    for name, span in {each.name: each for each in (*early, *first, *later)}.items():
+    on_device = {each.name for each in later or first if each.where == ON_THE_DEVICE}
+    for name, span in {each.name: each for each in (*early, *first, *later) if each.identity}.items():
+        span = replace(span, where=ON_THE_DEVICE) if name in on_device else span
         filled = per_record(name, early, sum(each.name == name for each in early))
         before = per_record(name, first, cold.timed.records) or filled
         costs.append(Cost(span, before, per_record(name, later, warm.timed.records) if warm else None))
@@ -112,5 +114,5 @@ def _savings(timed: TimedPass, running: list[Cost]) -> Iterator[tuple[float, str
             move = f"If the result allows it, move {costly.span.name} before it{cache}"
             yield gained + total([costly]), f"The cached part ends at {rest[0].span.name}. {move}"
     if timed.on_gpu:
-        planned = [each for each in running if each.span.is_planned and each.span.where != "on the device"]
+        planned = [each for each in running if each.span.is_planned and each.span.where != ON_THE_DEVICE]
         yield total(planned), "Pass device=, so that the random transforms run on the GPU"

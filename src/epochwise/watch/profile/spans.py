@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+ON_THE_DEVICE = "on the device"
+
 Nature = Literal["deterministic", "random", "unknown"]
 
 
@@ -19,7 +21,7 @@ class Span:
     where: str
     nature: Nature = "unknown"  # This and the next two are for transforms.
     is_planned: bool = False  # whether `device=` can run it
-    identity: int = 0
+    identity: int = 0  # 0 for the work that the plan does for a transform
 
     @property
     def seconds(self) -> float:

@@ -13,17 +13,18 @@ import torch
 from monai.transforms import RandomizableTrait, Transform
 
 from epochwise.cache.checks import checking
-from epochwise.cache.transform import CachedTransform
 from epochwise.feed.epoch import StepInEpoch
 from epochwise.feed.fetcher import PassOpening
 from epochwise.feed.passes import TimedBatches
 from epochwise.loading.job import WorkerJob
+from epochwise.plan.events import PlansExecuted, TransformPlanned
+from epochwise.plan.table import knows
 from epochwise.sources.protocol import Order
 from epochwise.sources.scanned import Scanned
 from epochwise.utils.events import on
 from epochwise.utils.pipeline import Leaf, is_sequence
 from epochwise.utils.walk import leaves_of, reachable
-from epochwise.watch.profile.spans import Nature, Span, TimedPass
+from epochwise.watch.profile.spans import ON_THE_DEVICE, Nature, Span, TimedPass
 from epochwise.watch.trial.inside import Call, cut, wrap
 from epochwise.watch.trial.notes import halt, note, surely, this_trial
 
@@ -50,15 +51,21 @@ _loaders: dict[str, _Loader] = {}
 def _timed(kind: Any, name: str, device: str = "cpu", **more: Any) -> Iterator[list[Span]]:
     """The list holds the span once the block has ended."""
     in_worker = torch.utils.data.get_worker_info() or threading.current_thread() is not threading.main_thread()
-    where = "on the device" if device != "cpu" else "in a worker" if in_worker else "in the training process"
+    where = ON_THE_DEVICE if device != "cpu" else "in a worker" if in_worker else "in the training process"
+    _catch_up(device != "cpu")
     start, spans = time.monotonic(), list[Span]()
     try:
         yield spans
     finally:
-        if (kind == "step" or device != "cpu") and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        _catch_up(kind == "step" or device != "cpu")
         spans.append(Span(kind, name, start, time.monotonic(), os.getpid(), threading.get_native_id(), where, **more))
         note(*spans) if _thread.held is None else _thread.held.extend(spans)
+
+
+def _catch_up(is_needed: bool) -> None:
+    """A GPU lags behind the host, so its work would count for whatever waits for it next."""
+    if is_needed and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 @on(PassOpening)
@@ -79,6 +86,7 @@ def _open(event: PassOpening) -> None:
     with surely():
         if isinstance(source, Scanned) and not source.ready_made:
             spec.source = replace(source, scan=scan)
+        spec.following = None  # Workers must not load the warm pass early, as its time would count for the cold one.
         steps = max(cast(int, this_trial().orders), _STEPS_FOR_A_WORKER * spec.workers)
         is_aside = not role.trains and any(each.latest and each.latest.trains for each in _loaders.values())
         cut(spec, event.config, source.batch_size * (2 if is_aside else steps))
@@ -125,21 +133,42 @@ def _nature_of(transform: object) -> Nature:
 
 
 def _time_transform(apply: Call, transform: object, data: object, *args: object, **kwargs: object) -> object:
-    # What a transform calls counts as its own time. The cache's checks happen only once in a job.
-    if _thread.is_in_transform or checking.is_on or is_sequence(transform) or isinstance(transform, CachedTransform):
+    if is_sequence(transform) or type(transform).__module__.startswith("epochwise."):
         return apply(transform, data, *args, **kwargs)
     device = "cuda" if any(getattr(each, "is_cuda", False) for each in leaves_of(data)) else "cpu"
+    with _timed_transform(transform, device):
+        return apply(transform, data, *args, **kwargs)
+
+
+@on(TransformPlanned)
+def _time_plan(event: TransformPlanned) -> Iterator[None]:
+    with _timed_transform(event.transform):
+        yield
+
+
+@on(PlansExecuted)
+def _time_execution(event: PlansExecuted) -> Iterator[None]:
+    with _timed_once(" + ".join(event.names), event.device):
+        yield
+
+
+def _timed_transform(transform: object, device: str = "cpu") -> contextlib.AbstractContextManager[None]:
+    facts = {"nature": _nature_of(transform), "is_planned": knows(transform), "identity": id(transform)}
+    return _timed_once(Leaf(transform, False, ()).name, device, **facts)
+
+
+@contextlib.contextmanager
+def _timed_once(name: str, device: str, **facts: Any) -> Iterator[None]:
+    """What a transform calls counts as its own time. The cache's checks happen only once in a job."""
+    if _thread.is_in_transform or checking.is_on:
+        yield
+        return
     _thread.is_in_transform = True
     try:
-        with _timed_transform(transform, device):
-            return apply(transform, data, *args, **kwargs)
+        with _timed("transform", name, device, **facts):
+            yield
     finally:
         _thread.is_in_transform = False
-
-
-def _timed_transform(transform: object, device: str = "cpu") -> contextlib.AbstractContextManager[object]:
-    name = Leaf(transform, False, ()).name
-    return _timed("transform", name, device, nature=_nature_of(transform), identity=id(transform))
 
 
 wrap(TimedBatches, "__next__", _time_wait)
