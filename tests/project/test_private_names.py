@@ -27,7 +27,6 @@ PINNED = {
     " _transform",
     "monai.data.grid_dataset": "_generate_patches",
     "monai.data.iterable_dataset": "_flattened",
-    "monai.data.meta_obj": "_is_batch",
     "monai.engines.workflow": "_compare_metrics",
     "monai.handlers.checkpoint_saver": "_key_metric_checkpoint",
     "monai.handlers.classification_saver": "_filenames _outputs",

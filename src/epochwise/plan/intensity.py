@@ -8,7 +8,7 @@ import torch
 from monai import transforms as T
 from monai.networks.layers import gaussian_1d
 
-from epochwise.plan.kernels import Arithmetic, Contrast, GivenNoise, Normalize, Rescale, SeededNoise
+from epochwise.plan.kernels import Arithmetic, Contrast, GivenNoise, Normalization, Rescale, SeededNoise
 from epochwise.plan.resampling import AxisByAxis, filtering_taps
 from epochwise.plan.spatial import fires, torch_dtype
 from epochwise.plan.volume import Volume, require
@@ -94,7 +94,7 @@ def check_normalize(transform: T.NormalizeIntensity, volume: Volume) -> None:
     _normalization(transform, volume)
 
 
-def _normalization(transform: Any, volume: Volume) -> Normalize:
+def _normalization(transform: Any, volume: Volume) -> Normalization:
     parts = volume.shape[0] if transform.channel_wise else 1
 
     def given(value: Any) -> tuple[float, ...] | None:
@@ -105,7 +105,7 @@ def _normalization(transform: Any, volume: Volume) -> Normalize:
         require(len(values) == parts and all(isinstance(each, numbers.Real) for each in values))
         return values
 
-    return Normalize(transform.nonzero, parts, given(transform.subtrahend), given(transform.divisor))
+    return Normalization(transform.nonzero, parts, given(transform.subtrahend), given(transform.divisor))
 
 
 def normalize(transform: Any, volume: Volume) -> None:

@@ -156,7 +156,7 @@ class Contrast(Kernel):
 
 
 @dataclass(frozen=True)
-class Normalize(Kernel):
+class Normalization(Kernel):
     """Each sample's `numbers` are the part of its trace that is to hold what was measured, or None."""
 
     nonzero: bool
