@@ -80,10 +80,15 @@ def test_a_runtime_cache_dataset_is_taken_over_with_its_rate_and_set_data(log):
     assert isinstance(engine.state.runtime_cache, SharedCache)
 
 
+class OwnLookUp(D.CacheDataset):
+    def _transform(self, index):
+        return super()._transform(index)
+
+
 @pytest.mark.parametrize(
     ("make", "advice"),
     [
-        (lambda: D.CacheDataset(records(2), Sample(), progress=False), "runtime_cache=True"),
+        (lambda: OwnLookUp(records(2), Sample(), progress=False), "Put the loading into a transform"),
         (lambda: D.PersistentDataset(records(2), Sample(), None), r"SharedCache\(directory"),
         (lambda: Numbers(2), "epochwise.Stream"),
     ],

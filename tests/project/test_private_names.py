@@ -24,7 +24,7 @@ PINNED = {
     "monai.bundle.config_item": "_target_",
     "monai.bundle.config_parser": "_meta_",
     "monai.data.dataset": "_cache _compute_data_idx _fill_cache _load_cache_item _replace_done _replace_mgr _start_pos"
-    " _transform",
+    " _cachecheck _hash_keys _post_transform _transform",
     "monai.data.grid_dataset": "_generate_patches",
     "monai.data.iterable_dataset": "_flattened",
     "monai.engines.workflow": "_compare_metrics",

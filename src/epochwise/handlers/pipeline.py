@@ -49,8 +49,8 @@ class PipelineHandler(Handler):
     Args:
         restart: A function that returns fresh data, as you would give it to `engine.run`. It is called for each pass
             over the data after the first. Use it when the data is a one-shot iterator.
-        cache: `True`, or a `SharedCache`, caches the results of the deterministic transforms. A `CacheDataset` with
-            `runtime_cache` uses the shared cache even without this option.
+        cache: `True`, or a `SharedCache`, caches the results of the deterministic transforms. What a `CacheDataset`
+            has computed moves there. One with `runtime_cache` uses the shared cache even without this option.
         local: Set it if this rank runs the engine alone, such as an evaluator on rank 0.
         invariant: Makes dropout, BatchNorm and a MONAI trainer's loss give the results of one process, on any number
             of ranks. The ranks then exchange a few numbers for each BatchNorm layer and for the loss.

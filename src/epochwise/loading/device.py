@@ -17,6 +17,7 @@ from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
 from epochwise.cache.transform import CachedTransform
 from epochwise.plan.tail import Delivery, Tail
+from epochwise.sources.held import Held
 from epochwise.sources.indexed import is_plain, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.sources.rewire import rewire
@@ -144,6 +145,9 @@ class _Deferring:
 
 def _split(dataset: Any) -> tuple[Loadable, Callable[..., object] | None, int]:
     """The dataset with only its head, its whole transform (None if it is not cut), and where the cut is."""
+    if isinstance(dataset, Held):
+        inner, transform, cut = _split(dataset.dataset)
+        return dataset if transform is None else Held(inner), transform, cut
     load = load_of(dataset) if is_plain(dataset) else dataset
     stock = isinstance(load, Dataset) and all(
         getattr(type(load), name).__module__.startswith("monai.data.dataset") for name in ("__getitem__", "_transform")

@@ -1,6 +1,6 @@
 """One sample on its way through the plan. Each of its values is a `Volume`, or is as MONAI would hold it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -37,6 +37,7 @@ class Planning:
     stage: Stage = (0, "")
     # The keys under which no code of MONAI's or of the user's has yet seen the value that the cache has served.
     unseen: set[Hashable] = field(default_factory=set)
+    loans: Mapping[int, torch.UntypedStorage] = field(default_factory=dict)  # by address, what nothing may write to
 
     def volumes(self, transform: Any, values: Values) -> dict[int, Volume]:
         """The volumes that a transform works on, by the number of their key. Their types are as yet unchanged."""

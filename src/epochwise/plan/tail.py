@@ -15,6 +15,7 @@ from epochwise.formats.codec import Narrowed
 from epochwise.plan import crops
 from epochwise.plan.events import TransformPlanned
 from epochwise.plan.intensity import writes_in_place
+from epochwise.plan.loans import Loans, give_back
 from epochwise.plan.narrow import narrowed, widened
 from epochwise.plan.sample import ALONE, Planning, RecordOrigin, Values, memory_of, real, settle
 from epochwise.plan.table import TABLE, Plan, knows, parts_of
@@ -67,11 +68,16 @@ class Tail:
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
     def __call__(
-        self, record: Any, origin: RecordOrigin | None = None, delivery: Delivery = Delivery.TENSORS
+        self,
+        record: Any,
+        origin: RecordOrigin | None = None,
+        delivery: Delivery = Delivery.TENSORS,
+        loans: Loans | None = None,
     ) -> object:
+        """The record may be written to, but for the memory in `loans`."""
         if any(tuple(each.transforms) != held or each.lazy != lazy for each, held, lazy in self._sequences):
             self._read()
-        planning = Planning(origin, get_track_meta(), delivery is Delivery.FOR_DEVICE)
+        planning = Planning(origin, get_track_meta(), delivery is Delivery.FOR_DEVICE, loans=loans or {})
         if isinstance(record, Narrowed):
             record = self._planned_widening(record)
         served = _values_of(record) if origin is not None else {}
@@ -81,7 +87,7 @@ class Tail:
         for stretch in self._stretches:
             data = self._planned(stretch, data, planning) if stretch.plan else _by_monai(stretch, data, planning)
         if delivery is Delivery.TENSORS:
-            return _with_volumes(data, real)
+            return _with_volumes(_own(data, None, planning, apart=True), real)
         # Other memory may be written to before the batch is made, as by a reader that has one buffer.
         return _with_volumes(data, lambda volume: volume if volume.memory in lasting else _detached(volume))
 
@@ -134,6 +140,8 @@ class Tail:
         planning.stage = stretch.stage
         samples = [dict(each) if type(each) is dict else {ALONE: each} for each in (data if is_list else [data])]
         overlaps = is_list and writes_in_place(transform) and _detach_from_views(samples, stretch.keys)
+        if overlaps:
+            give_back(samples, stretch.keys, planning.loans)
         for number, values in enumerate(samples):
             views = {key: each.twin() for key, each in values.items() if overlaps and _is_view(each, stretch.keys, key)}
             try:
@@ -141,6 +149,7 @@ class Tail:
                     made = stretch.plan(transform, values, planning)
             except Unplannable:
                 # MONAI may write into memory that the other samples still have to read.
+                give_back(samples, stretch.keys, planning.loans)
                 _detach_from_views(samples, stretch.keys)
                 result = _by_monai(stretch, _data_of(values), planning)
                 if not is_list:
@@ -158,7 +167,16 @@ class Tail:
 
 def _by_monai(stretch: _TailStretch, data: object, planning: Planning) -> object:
     planning.unseen = set() if stretch.keys is None else planning.unseen - stretch.keys
-    return stretch.run(_with_volumes(data, real, stretch.keys))
+    return stretch.run(_with_volumes(_own(data, stretch.keys, planning), real, stretch.keys))
+
+
+def _own(data: Any, keys: frozenset[Hashable] | None, planning: Planning, *, apart: bool = False) -> object:
+    """The data with nothing lent under these keys."""
+    if not planning.loans:
+        return data
+    samples = list(map(_values_of, data if type(data) is list else [data]))
+    give_back(samples, keys, planning.loans, apart=apart)
+    return list(map(_data_of, samples)) if type(data) is list else _data_of(samples[0])
 
 
 def _with_volumes(data: Any, change: Callable[[Volume], object], keys: frozenset[Hashable] | None = None) -> object:

@@ -12,6 +12,7 @@ from epochwise.cache.shared import SharedCache, default_cache
 from epochwise.cache.transform import CachedTransform
 from epochwise.cache.wrapper import CachedPipeline
 from epochwise.plan.tail import Delivery
+from epochwise.sources.held import Held, can_hold, can_share, share
 from epochwise.sources.indexed import is_plain, is_runtime_cached, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.utils.messages import warn
@@ -44,7 +45,7 @@ def delivering(dataset: Loadable, delivery: Delivery) -> Loadable:
     """The dataset with plans for items, wherever nothing comes between a pipeline and the batch."""
 
     def change(load: object) -> object:
-        if not isinstance(load, Load) or load.transform is None:
+        if not isinstance(load, Load | Held) or load.transform is None:
             return load
         twin = replaced(load, delivery=delivery)
         twin.tail()  # Workers then inherit its trials.
@@ -62,7 +63,7 @@ class Caching:
         self.spares_devices = False  # whether to leave alone a runtime cache that holds its results on a device
 
     def __call__(self, dataset: Loadable) -> Loadable:
-        return rewire(dataset, self._serve)
+        return rewire(rewire(dataset, self._serve), _held)
 
     def _serve(self, dataset: Any) -> object:
         if is_runtime_cached(dataset):
@@ -76,13 +77,16 @@ class Caching:
             limit = min(int(dataset.set_num), int(len(dataset.data) * dataset.set_rate))
             track_meta = dataset.track_meta if isinstance(dataset, SharedCacheDataset) else None
             return self._cached(load_of(dataset.data).then(dataset.transform), cache, limit, track_meta)
+        if self._everything and self.cache is not None and can_share(dataset):
+            share(dataset, self.cache)
+            return dataset
         if not isinstance(dataset, Load) and not is_plain(dataset):
             if self._everything and not any(isinstance(each, CachedPipeline) for each in reachable(dataset)):
                 warn(_advice(dataset))
             return dataset
         load = dataset if isinstance(dataset, Load) else load_of(dataset)
         if _has_own_loading(load.data):  # The costly part is in an inner dataset, so that is the one to cache.
-            inner = self(load.data)
+            inner = rewire(load.data, self._serve)
             return dataset if inner is load.data else Load(inner, load.transform)
         if self._everything and self.cache is not None and load.transform is not None:
             return self._cached(load, self.cache, None)
@@ -90,6 +94,14 @@ class Caching:
 
     def _cached(self, load: Load, cache: SharedCache, limit: int | None, track_meta: bool | None = None) -> Load:
         return Load(load.data, load.transform, CachedTransform(load.transform, cache, track_meta), limit)
+
+
+def _held(dataset: object) -> object:
+    load = Load(dataset.data, dataset.transform) if type(dataset) is Dataset and is_plain(dataset) else dataset
+    if isinstance(load, Load) and load.cached is None and load.data is not None:
+        inner = rewire(load.data, _held)
+        return dataset if inner is load.data else replaced(load, data=inner)
+    return Held(dataset) if can_hold(dataset) else dataset
 
 
 def _has_own_loading(data: object) -> bool:
@@ -104,8 +116,8 @@ def _advice(dataset: object) -> str:
         remedy = "it rotates a cache of its own. To share one, use SharedCacheDataset with cache_rate="
     elif isinstance(dataset, PersistentDataset):
         remedy = "it has a cache of its own. To replace it, use SharedCacheDataset with SharedCache(directory=...)"
-    elif isinstance(dataset, CacheDataset) and dataset.runtime_cache in (False, None):
-        remedy = "it has already filled a copy of its own. Pass it runtime_cache=True, or use SharedCacheDataset"
+    elif can_hold(dataset):
+        remedy = "it keeps a copy of its own on each rank. To share one, pass it runtime_cache=True"
     else:
         remedy = (
             "its loading is not a plain transform of cheap records. Put the loading into a transform, and wrap that "

@@ -67,6 +67,12 @@ def use_huge_pages(descriptor: int, size: int) -> None:
         libc.madvise(mapped.address, whole, _MADV_COLLAPSE)
 
 
+def release_free_memory() -> None:
+    """Give freed memory back to the system. glibc keeps what the threads that filled a dataset have allocated."""
+    if (trim := getattr(_libc(), "malloc_trim", None)) is not None:
+        trim(0)
+
+
 def map_privately(path: str, size: int) -> np.ndarray:
     """The file's bytes. Pages are shared with every other reader until they are written to."""
     if len(_maps) >= _most_maps():
