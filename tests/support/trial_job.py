@@ -81,13 +81,20 @@ if has("engine"):
     handlers = [epochwise.PipelineHandler(**options), epochwise.ResumeHandler("checkpoints")]
     SupervisedTrainer("cpu", 1000, loader, network, optimizer, loss, train_handlers=handlers).run()
     sys.exit()
+folder = f"checkpoints-{time.time()}" if has("dated") else "checkpoints"
+if has("inference"):
+    loader, means = epochwise.prepare(loader, uneven="free", network=plain), []
+    loader.resume(folder, every=100, parts={"means": means})
+    for batch in loader:
+        means += [each.mean().item() for each in plain(batch["image"])]
+    print(loader.gather(means))
+    sys.exit()
 if not has("stock"):
     loader = epochwise.prepare(loader, network=network, **options)
     validation = epochwise.prepare(
         DataLoader(Dataset(range(1000), load), batch_size=1 if has("padding") else 2), uneven="free"
     )
     parts = {"optimizer": optimizer, "scheduler": scheduler, "average": average, "shadow": shadow}
-    folder = f"checkpoints-{time.time()}" if has("dated") else "checkpoints"
     loader.resume(folder, parts={name: each for name, each in parts.items() if not has(f"no-{name}")})
     if has("look"):
         next(iter(loader)), next(iter(validation))

@@ -75,6 +75,10 @@ def test_the_remedies_pass(tmp_path, words, ranks, steps):
     assert ("with their scores" in found[0].summary) == ("engine" not in words)
 
 
+def test_an_inference_goes_on_in_the_middle_however_rarely_it_saves(tmp_path):
+    assert [each.result for each in verdicts(tmp_path, "inference", "ranks", "resume")] == ["same"] * 2
+
+
 def test_a_network_that_refuses_one_sample_is_checked_without_a_filler(tmp_path):
     (verdict,) = verdicts(tmp_path, "flat-norm invariant", "ranks")
     assert verdict.result == "same" and "but no filler" in verdict.summary, verdict
@@ -91,6 +95,7 @@ def test_a_network_that_refuses_one_sample_is_checked_without_a_filler(tmp_path)
         ("no-group no-ddp", "ranks", "no process group"),
         ("presharded", "ranks", "data of its own"),
         ("dated", "resume", "did not go on from a checkpoint"),
+        ("dated inference", "resume", "did not go on from a checkpoint"),
     ],
 )
 def test_a_check_that_was_not_made_does_not_pass(tmp_path, words, check, expected):

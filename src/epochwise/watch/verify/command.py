@@ -100,12 +100,9 @@ class Verification:
         run = self._launcher.run("started again", _RECORDER, self._orders, is_restart=True)
         # A validation before the training has other weights after a restart.
         notes = list(dropwhile(lambda x: not (isinstance(x, Begun) and x.moment.trains == trains), run.notes))
-        begun = Transcript(notes).all(Begun)
-        if (
-            not run.failure
-            and trains
-            and (not begun or begun[0].moment == next(x for x in self.first.steps if x.trains))
-        ):
+        start = next(each for each in self.first.all(Begun) if each.moment.trains == trains)
+        again = next((each for each in notes if isinstance(each, Begun)), start)
+        if not run.failure and (again.moment, again.records.keys()) == (start.moment, start.records.keys()):
             reason = "The second start did not go on from a checkpoint. Give resume the same directory in each start."
             return Verdict("resume", "not checked", reason)
         both = replace(run, notes=[*killed.notes, *notes])

@@ -18,7 +18,7 @@ _OF_DATA = 1e-4
 _OF_THE_SAME_SUMS = 1e-5
 _SPREADS = 4  # Kernels that are not deterministic may differ by this many times what they did between two runs.
 _GROWTH = 4  # Rounding grows a little from layer to layer, while a fault comes at once.
-_SWITCHES = 10  # DenseNet121 needs up to 4.2, in any dtype.
+_SWITCHES = 20  # DenseNet121 has needed up to half of this, in a step of one small image.
 _FLOOR = 0.1  # A gradient that is 0 but for rounding is judged against this share of the largest one.
 
 

@@ -1,5 +1,6 @@
 """Inside a run of `verify`: gives each pass its few steps, and notes what the transforms make of each record."""
 
+import inspect
 import os
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from epochwise.loading.items import ItemLoader
 from epochwise.loading.reader import BatchReader
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
+from epochwise.saving.policy import Policy
 from epochwise.sources.scanned import Scanned
 from epochwise.sources.tasks import Arrival
 from epochwise.utils.batches import STACKING_COLLATES
@@ -131,6 +133,14 @@ def _as_when_filled(load: Call, dataset: CacheDataset, index: int) -> object:
         return load(dataset, index)
 
 
+def _save_each_case(init: Call, policy: Policy, *args: Any, **kwargs: object) -> None:
+    """An inference of a few cases would else save nothing, and its restart would show nothing."""
+    call = inspect.signature(init).bind(policy, *args, **kwargs)
+    if call.arguments["cases"] is not None:
+        call.arguments["every"] = 1
+    init(*call.args, **call.kwargs)
+
+
 def _set_epoch_length(feed: DataFeed, length: int | None) -> None:
     vars(feed)["epoch_length"] = length and min(length, orders.steps)
 
@@ -140,4 +150,5 @@ wrap(ItemLoader, "_item", _trace_record)
 wrap(monai.transforms.transform, "_apply_transform", _trace_transform)
 wrap(CacheDataset, "_fill_cache", _fill_on_demand)
 wrap(CacheDataset, "_load_cache_item", _as_when_filled)
+wrap(Policy, "__init__", _save_each_case)
 DataFeed.epoch_length = property(lambda feed: vars(feed)["epoch_length"], _set_epoch_length)  # type: ignore[assignment]
