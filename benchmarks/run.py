@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 NAMES = ("steps", "invariance", "scale", "cache_scale", "shapes", "cache_reads", "resuming", "threads", "lmdb_reads")
+NAMES += ("first_epoch",)
 OUT = Path("runs/bench")
 
 

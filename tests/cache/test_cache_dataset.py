@@ -193,7 +193,7 @@ def test_a_write_into_a_moved_entry_and_new_data_reach_the_loader():
 def test_what_does_not_fit_the_shared_cache_stays_where_it_is():
     dataset = D.CacheDataset(range(4), usual(LARGE_SHAPES[1]), **FILLED)
     entries = copy.deepcopy(dataset._cache)
-    with pytest.warns(UserWarning, match="cache is full"):
+    with pytest.warns(UserWarning, match=r"MB of a CacheDataset stay"):
         epochs(dataset, cache=SharedCache(max_bytes=2**21 + 2**19))
     assert_same(dataset._cache, entries)
 

@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import random
+import re
 import resource
 import signal
 import stat
@@ -22,7 +23,8 @@ from ignite.engine import Engine
 from monai import transforms as T
 from monai.data import DataLoader, Dataset
 
-from epochwise import PipelineHandler, SharedCache, SharedCacheDataset
+import epochwise
+from epochwise import PipelineHandler, SharedCache, SharedCacheDataset, Stream
 from epochwise.cache.shared import handle_of
 from epochwise.cache.store.budget import available_memory
 from epochwise.formats import codec
@@ -69,6 +71,27 @@ def test_past_its_budget_the_cache_warns_once_and_training_goes_on():
     assert ["Raise SharedCache(max_bytes" in text for text in said] == [True]
     assert stats["entries"] == 9
     assert 9 * MB < stats["bytes"] <= 10 * MB
+
+
+@pytest.mark.parametrize("kind", ["SharedCacheDataset", "Dataset", "Stream"])
+def test_a_full_cache_in_memory_gives_figures_and_a_line_that_holds_all(kind, tmp_path, monkeypatch):
+    def read(cache):
+        if kind == "SharedCacheDataset":
+            return list(SharedCacheDataset(range(8), Fill(10**6), cache))
+        data = Dataset(range(8), Fill(10**6)) if kind == "Dataset" else Stream(lambda: iter(range(8)), Fill(10**6))
+        return list(epochwise.prepare(DataLoader(data), cache=cache))
+
+    monkeypatch.chdir(tmp_path)
+    with SharedCache(3_500_000) as cache, pytest.warns(UserWarning, match="cache is full") as caught:
+        read(cache)
+    text = str(caught[0].message)
+    if kind == "Stream":
+        assert "3 records in 3.0 MB, and each one more takes about 1.0 MB" in text
+    else:
+        assert "3 of 8 records in 3.0 MB. All would take about 8.0 MB, which is 5.0 MB more" in text
+    with eval(re.search(r"cache=(epochwise.SharedCache\(.*?\))", text)[1]) as advised:
+        read(advised)
+        assert advised.stats()["entries"] == 8
 
 
 def on_a_small_file_system(where, megabytes, max_bytes):

@@ -148,6 +148,28 @@ def test_warm_shares_the_work_between_the_ranks_that_call_it(log, workers):
     assert logged(log) == list(range(30))
 
 
+@pytest.mark.parametrize(("workers", "filled"), [(0, 0), (1, 0), (2, 3), (None, 3)])
+def test_it_takes_the_arguments_of_a_cache_dataset_and_fills_at_once_with_several_workers(workers, filled, capsys, log):
+    options = {"cache_rate": 0.8, "cache_num": 3, "num_workers": workers, "progress": False, "copy_cache": False}
+    dataset = SharedCacheDataset(data=records(5), transform=pipeline(log), **options)
+    assert dataset.cache.stats()["entries"] == filled
+    dataset.warm()
+    assert logged(log) == [0, 1, 2]
+    assert not capsys.readouterr().err
+
+
+def build_before_the_group(log):
+    dataset = SharedCacheDataset(records(6), pipeline(log), num_workers=2, progress=False)
+    join_group()
+    dataset.warm(0)
+    dist.barrier()
+
+
+def test_a_rank_without_its_group_does_not_fill_a_cache_that_it_will_leave(log):
+    run_ranks(2, build_before_the_group, log, group=False)
+    assert logged(log) == list(range(6))
+
+
 def test_warm_shows_progress(capsys, log):
     SharedCacheDataset(records(3), pipeline(log)).warm(0)
     assert "3/3" in capsys.readouterr().err

@@ -66,7 +66,7 @@ def _volumes_in(entry: Any) -> list[torch.Tensor]:
 
 
 class Borrowed:
-    """It is the plan's `Origin` for `record`. It raises `Unplannable` if the dataset's own way is the quicker one."""
+    """The `RecordOrigin` of its `record`. It raises `Unplannable` if the dataset's own way is the quicker one."""
 
     def __init__(self, entry: object, facts: Handle | None, *, copies: bool) -> None:
         self._entry = entry

@@ -14,9 +14,11 @@ import numpy as np
 import torch
 
 from epochwise.cache.borrowing import is_dense, note
+from epochwise.cache.store.budget import amount
 from epochwise.cache.store.handle import Computed, Handle, StoredEntry, counts
 from epochwise.cache.store.pages import release_free_memory
 from epochwise.formats.codec import raw_bytes
+from epochwise.utils.messages import collecting, warn
 from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import leaves_of, map_leaves
 
@@ -31,6 +33,7 @@ def move(entries: list[Any], records: object, handle: Handle) -> None:
     users = Counter(holders.values())
     kept = set(map(id, leaves_of(records)))
     free = {number for number, address in holders.items() if users[address] == 1 and number not in kept}
+    left = 0
     for indices in _runs(entries, free):
         arrays = {id(each): each for index in indices for each in leaves_of(entries[index]) if id(each) in free}
         free -= arrays.keys()  # Once they are freed, other objects may get their ids.
@@ -38,9 +41,15 @@ def move(entries: list[Any], records: object, handle: Handle) -> None:
         moved: dict[int, object] = {}
         for group in (small, *([each] for each in arrays.values() if _bare(each).nbytes >= _ALONE)):
             moved |= _stored(group, handle, is_alone=group is not small) if group else {}
+        left += sum(_bare(each).nbytes for number, each in arrays.items() if number not in moved)
         for index in indices:
             entries[index] = map_leaves(entries[index], lambda each: moved.get(id(each), each))  # noqa: B023
     release_free_memory()
+    if left:
+        warn(
+            f"The shared cache is full or off, so {amount(left)} of a CacheDataset stay in this rank's own memory. "
+            "To share them, make room in /dev/shm, or pass cache=epochwise.SharedCache(directory=...)."
+        )
 
 
 def _runs(entries: list[Any], free: set[int]) -> Iterator[range]:
@@ -61,7 +70,8 @@ def _stored(arrays: list[Any], handle: Handle, *, is_alone: bool) -> dict[int, o
         contents.update(f"{type(each).__name__} {each.dtype} {tuple(each.shape)}".encode())
         contents.update(raw_bytes(each).data if isinstance(each, torch.Tensor) else each.data)
     key = contents.digest()[:16]
-    stored: Any = handle.fetch(key, lambda: Computed(values, key, {}))
+    with collecting([]):  # The cache's own warning would speak of records that are loaded uncached.
+        stored: Any = handle.fetch(key, lambda: Computed(values, key, {}))
     if (entry := counts.served) is None:
         return {}
     twins = {id(old): with_meta(new, old) for old, new in zip(arrays, stored)}

@@ -117,6 +117,11 @@ class CachedTransform:
         self._refresh()
         return self._prefix(len(self._texts))
 
+    def expect(self, data: Any, count: int) -> None:
+        """Say how many records of `data` are to be cached, so that a full cache can tell how much room they need."""
+        first = brief(data[0]) if count and isinstance(data, list | tuple | range) else ""
+        self._handle.expected[digest(f"{self._prefix(len(self._texts))} {count} {first}")] = count
+
     def walked_parts(self) -> list[object]:
         return [self.transform]
 

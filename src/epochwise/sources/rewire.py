@@ -17,7 +17,7 @@ from epochwise.sources.indexed import is_plain, is_runtime_cached, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.utils.messages import warn
 from epochwise.utils.pipeline import is_deterministic, leaves, targets_accelerator
-from epochwise.utils.walk import inherits, reachable, replaced
+from epochwise.utils.walk import inherits, length_of, reachable, replaced
 
 
 def rewire(dataset: Any, change: Callable[[Any], object], *, last_only: bool = False) -> Any:
@@ -93,7 +93,10 @@ class Caching:
         return load
 
     def _cached(self, load: Load, cache: SharedCache, limit: int | None, track_meta: bool | None = None) -> Load:
-        return Load(load.data, load.transform, CachedTransform(load.transform, cache, track_meta), limit)
+        cached = CachedTransform(load.transform, cache, track_meta)
+        if (length := length_of(load.data)) is not None:
+            cached.expect(load.data, length if limit is None else min(limit, length))
+        return Load(load.data, load.transform, cached, limit)
 
 
 def _held(dataset: object) -> object:

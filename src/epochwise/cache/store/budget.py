@@ -1,7 +1,10 @@
 """How much a cache may hold."""
 
+import contextlib
 import shutil
 from pathlib import Path
+
+from epochwise.cache.store.pack import Totals
 
 _MB = 2**20
 _CGROUP = Path("/sys/fs/cgroup")
@@ -44,7 +47,7 @@ class Budget:
         if shared.free - size < reserve:
             raise OverBudget(
                 f"shared memory (/dev/shm, {shared.total // _MB} MB) has only the room left that DataLoader needs. "
-                "Enlarge it (docker run --shm-size=...), or use SharedCache(directory=...)"
+                "Enlarge it (docker run --shm-size=...)"
             )
         available = available_memory()
         if available is None:
@@ -54,9 +57,33 @@ class Budget:
         floor = 256 * _MB if self._max_bytes is not None else max(used + size, 256 * _MB)
         if available - size < floor:
             raise OverBudget(
-                "it has taken its share of the free memory. Give the job more, set SharedCache(max_bytes=...), "
-                "or use SharedCache(directory=...)"
+                "it has taken its share of the free memory. Give the job more, or set SharedCache(max_bytes=...)"
             )
+
+
+def room_for_all(held: Totals, refused: int, expected: int) -> str:
+    """What a full cache in memory holds, and what would hold the rest. `refused` is the size of one more entry."""
+    each = (held.bytes + refused) / (held.entries + 1)
+    needed = each * expected
+    if expected > held.entries:
+        text = (
+            f"It holds {held.entries:,} of {expected:,} records in {amount(held.bytes)}. All would take about "
+            f"{amount(needed)}, which is {amount(needed - held.bytes)} more."
+        )
+    else:  # A stream has no length.
+        text = (
+            f"It holds {held.entries:,} records in {amount(held.bytes)}, and each one more takes about {amount(each)}."
+        )
+    folder, free = "/a/folder/on/a/larger/disk", ""
+    with contextlib.suppress(OSError):
+        if (room := shutil.disk_usage(Path.cwd()).free) > max(needed, held.bytes + refused):
+            folder, free = str(Path.cwd() / "cache"), f", where {amount(room)} are free"
+    return f"{text} To keep them all on disk, pass cache=epochwise.SharedCache(directory={folder!r}){free}"
+
+
+def amount(size: float) -> str:
+    unit, name = next(((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB")) if size >= unit), (1e3, "kB"))
+    return f"{size / unit:,.1f} {name}"
 
 
 def available_memory(proc: Path = _PROC, cgroups: Path = _CGROUP) -> int | None:

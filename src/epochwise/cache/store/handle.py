@@ -15,7 +15,7 @@ from epochwise.cache.keys.describe import digest
 from epochwise.cache.keys.files import stamp
 from epochwise.cache.keys.opened import pass_on
 from epochwise.cache.store import connections
-from epochwise.cache.store.budget import Budget, OverBudget
+from epochwise.cache.store.budget import Budget, OverBudget, room_for_all
 from epochwise.cache.store.folder import Store
 from epochwise.formats.codec import Damaged, Unstorable, decode, encode
 from epochwise.utils.distributed import has_group
@@ -63,6 +63,7 @@ class Handle:
         self.max_bytes = max_bytes
         self.directory = directory
         self.types = types
+        self.expected: dict[bytes, int] = {}  # the number of records of each dataset that it serves
         self._name = secrets.token_hex(8)  # the same in this handle's copies in workers
         self._token: str | None = None
         self._provisional_in: int | None = None  # the process that chose the token before it had a group
@@ -72,7 +73,7 @@ class Handle:
 
     def __getstate__(self) -> dict[str, object]:
         self.join_job()
-        shared = ("max_bytes", "directory", "types", "version", "_name", "_token", "_provisional_in")
+        shared = ("max_bytes", "directory", "types", "version", "expected", "_name", "_token", "_provisional_in")
         return {name: getattr(self, name) for name in shared}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -268,14 +269,16 @@ class Handle:
         files, notes_key = known | dict(opened), _notes_key(key)
         key = _with_files(key, files)
         try:
-            store.write(key, encode(compact(value), self._allowed_types), self._budget.admit)
+            pieces = encode(compact(value), self._allowed_types)
+            store.write(key, pieces, self._budget.admit)
             if files.keys() != known.keys():
                 store.set_note(notes_key, json.dumps(list(files)).encode())
         except Unstorable as reason:
             self.warn_once(f"A result is not cached: {reason}.")
             return value
         except OverBudget as reason:
-            self._give_up(f"{reason}")
+            figures = room_for_all(store.totals(), sum(map(len, pieces)), sum(self.expected.values()))
+            self._give_up(f"{reason}" if self.directory else f"{reason}. {figures}")
             return value
         except OSError as error:
             self._give_up_on(error)
