@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 NAMES = ("steps", "invariance", "scale", "cache_scale", "shapes", "cache_reads", "resuming", "threads", "lmdb_reads")
-NAMES += ("first_epoch",)
+NAMES += ("first_epoch", "cold_reads")
 OUT = Path("runs/bench")
 
 

@@ -151,6 +151,21 @@ def test_a_labels_entry_hits_whether_it_is_wide_or_narrow(tmp_path, version):
         assert (cache.stats()["hits"], cache.stats()["misses"]) == (1, 0)
 
 
+def large_labelled():
+    image = torch.arange(104.0**3).reshape(1, 104, 104, 104) % 7 / 4
+    return [{"image": image, "label": image.floor()}], labelled()[1]
+
+
+@same_monai
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_large_entry_hits_with_one_checksum_or_with_one_for_each_block(tmp_path, version):
+    shutil.unpack_archive(FIXTURES / f"cache-{version}-large.tar.gz", tmp_path)
+    assert next(tmp_path.rglob("*.entry")).read_bytes()[7] == version
+    with SharedCache(directory=tmp_path) as cache:
+        assert_same(SharedCacheDataset(*large_labelled(), cache)[0], Dataset(*large_labelled())[0])
+        assert (cache.stats()["hits"], cache.stats()["misses"]) == (1, 0)
+
+
 @same_monai
 def test_keys_do_not_change_so_that_stored_entries_are_found(tmp_path):
     with SharedCache(directory=tmp_path) as cache:

@@ -98,6 +98,9 @@ class Borrowed:
         again = Borrowed(self._entry, self._facts, copies=self._copies)
         return None if again.loans else again.record
 
+    def load(self, views: Iterable[np.ndarray] | None = None) -> None:
+        """All of it is in memory."""
+
     def _copy(self, value: Any) -> object:
         """As `deepcopy`, which would take longer over a header than the plan takes over its crops."""
         kind = type(value)

@@ -10,7 +10,6 @@ from monai.data import Dataset, get_track_meta
 from torch.utils.data import DataLoader
 
 from epochwise.cache.shared import SharedCache, default_cache, handle_of
-from epochwise.cache.store.handle import ABSENT
 from epochwise.cache.transform import CachedTransform
 from epochwise.utils.distributed import has_group
 from epochwise.utils.generators import globals_kept
@@ -162,7 +161,7 @@ class _Filler(Dataset):
         record = None
         try:
             record = own_copy(self.dataset.data[index])
-            return self.dataset._current().start(own_copy(record), wait=wait)[0] is not ABSENT
+            return self.dataset._current().fill(own_copy(record), wait=wait)
         except Exception as error:
             if not is_skippable(error):
                 raise

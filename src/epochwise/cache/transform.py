@@ -18,8 +18,9 @@ from epochwise.cache.keys.describe import Undescribable, digest
 from epochwise.cache.keys.drift import Drift
 from epochwise.cache.keys.files import named_files
 from epochwise.cache.keys.opened import noting_reads
+from epochwise.cache.served import ServedEntry
 from epochwise.cache.shared import SharedCache, handle_of
-from epochwise.cache.store.handle import Computed, Handle, StoredEntry, counts
+from epochwise.cache.store.handle import ABSENT, Computed, counts
 from epochwise.cache.tracking import differs, one_at_a_time, tracking
 from epochwise.formats.codec import Narrowed
 from epochwise.plan.narrow import widened
@@ -50,21 +51,7 @@ class _Stretch:
 class Started(NamedTuple):
     value: object
     done: int  # how many leaves the value has been through
-    entry: StoredEntry | None = None  # set if the value came out of the cache
-
-
-@dataclass
-class _ServedEntry:
-    """What the plan may ask about the record that it has served."""
-
-    handle: Handle
-    entry: StoredEntry
-
-    def remember(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
-        return self.handle.remember(f"{self.entry} {fact}", work_out)
-
-    def read_again(self) -> object:
-        return self.handle.peek(self.entry)
+    origin: ServedEntry | None = None  # set if the value came out of the cache
 
 
 class CachedTransform:
@@ -128,12 +115,19 @@ class CachedTransform:
     def __call__(self, record: object) -> object:
         return self.finish(self.start(record))
 
-    def start(self, record: object, *, wait: bool = True) -> Started:
-        """The record after the cached part."""
+    def start(self, record: object, *, wait: bool = True, whole: bool = False) -> Started:
+        """The record after the cached part. Unless it is `whole`, only `finish` may look at its voxels."""
         with tracking(self.track_meta):
-            return self._start(record, wait=wait)
+            return self._start(record, wait=wait, whole=whole)
 
-    def _start(self, record: object, *, wait: bool) -> Started:
+    def fill(self, record: object, *, wait: bool) -> bool:
+        """Store the record and its label index. False if another process is at it."""
+        value, done, origin = self.start(record, wait=wait)
+        if origin is not None and self._handle.directory is not None:
+            self._tail(done).index(value, origin)
+        return value is not ABSENT
+
+    def _start(self, record: object, *, wait: bool, whole: bool) -> Started:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
@@ -158,25 +152,33 @@ class CachedTransform:
             others = {path: stamp for path, stamp in opened.items() if path not in named}
             return Computed(value, self._key(done, described), others)
 
-        key = self._key(done, described)
-        value = self._handle.fetch(key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value))
-        entry = counts.served if done == stretches[-1].stop else None
-        if is_hit and entry and not self._is_checked and not self._passes_check(record, value, stretches):
+        key, tail = self._key(done, described), self._tail(done)
+        spare = tail.cropped_first if tail.crops_first and not whole else None
+        value = self._handle.fetch(
+            key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value), spare=spare
+        )
+        entry, reader, counts.reader = counts.served, counts.reader, None
+        if entry is None or done != stretches[-1].stop:
+            return Started(value, done)
+        unread = {} if reader is None else tail.cropped_first(value)
+        origin = ServedEntry(self._handle, entry, tail, unread, reader, lambda: self.start(record, whole=True).value)
+        if is_hit and not self._is_checked and not self._passes_check(record, value, origin, stretches):
             return self._uncached(record)
-        return Started(value, done, entry)
+        return Started(value, done, origin)
 
     def _uncached(self, record: object) -> Started:
         """`CacheDataset` runs the deterministic start once, so a script does not notice if that writes in place."""
         is_run_again = self._leaves and is_deterministic(self._leaves[0])
         return Started(private_copy(record)[0] if is_run_again else record, 0)
 
-    def _passes_check(self, record: object, stored: object, stretches: list[_Stretch]) -> bool:
+    def _passes_check(self, record: object, stored: object, origin: ServedEntry, stretches: list[_Stretch]) -> bool:
         """Compute a hit afresh, once in a job for each pipeline and environment. If it differs, caching ends."""
 
         def compare() -> bytes:
             with as_a_check():
                 fresh, done = self._compute(record, stretches, {})
             release_traces(fresh)
+            origin.load()
             whole = widened(stored.value, stored.dtypes) if isinstance(stored, Narrowed) else stored
             return b"same" if done != stretches[-1].stop or are_alike(fresh, whole, ROUNDING) else b"stale"
 
@@ -201,14 +203,15 @@ class CachedTransform:
             # Caching may have ended early, but `CacheDataset` would have run all of the deterministic start.
             end = safe_cut(self._leaves, len(list(itertools.takewhile(is_deterministic, self._leaves))))
             if started.done < end:
+                if started.origin is not None:
+                    started.origin.load()
                 with tracking(self.track_meta):
                     started = Started(part(self.transform, started.done, end)(started.value), end)
             return self._finish(started, delivery)
 
     def _finish(self, started: Started, delivery: Delivery) -> object:
-        value, done, stored = started
-        entry = None if stored is None else _ServedEntry(self._handle, stored)
-        return self._tail(done)(value, entry, delivery)
+        value, done, origin = started
+        return self._tail(done)(value, origin, delivery)
 
     def _tail(self, done: int) -> Tail:
         if done not in self._tails:

@@ -2,6 +2,9 @@
 
     header | tree (a pickle) | array | array | ...        arrays start on 64-byte boundaries
 
+Format 3 is for large entries on disk. It pads that to whole blocks, and appends the CRC-32 so far at the end of each
+block. Any run of blocks can then be checked in one call, without reading the others.
+
 The tree needs no code of epochwise to load: tensors, arrays and MONAI's types are stored as tagged tuples. The caller
 decides which other classes it may name, so a cache directory can be read without running anything from it.
 """
@@ -9,6 +12,7 @@ decides which other classes it may name, so a cache directory can be read withou
 import collections
 import datetime
 import io
+import math
 import pathlib
 import pickle
 import re
@@ -27,7 +31,10 @@ from monai.data import MetaTensor
 from epochwise.utils.code import qualified
 
 _HEADER = struct.Struct("<8sQQI")  # magic, size of the tree, size of all, CRC-32 of all that follows
-_MAGIC, _MAGIC_2 = b"epochw\x00\x01", b"epochw\x00\x02"  # the last byte is the entry's format
+_MAGIC, _MAGIC_2, _MAGIC_3 = b"epochw\x00\x01", b"epochw\x00\x02", b"epochw\x00\x03"  # The last byte is the format.
+_SIZES = 24  # the bytes of the header before its checksum
+BLOCK = 4096
+IN_BLOCKS = 2**22  # the size from which an entry may take format 3
 _ALIGN = 64
 _INLINE = 1024  # a smaller array is stored in the tree
 
@@ -44,7 +51,7 @@ _PRIMITIVES = frozenset({str, int, float, bool, type(None), bytes, bytearray, di
 
 @dataclass
 class Narrowed:
-    """A record in which some tensors have a smaller dtype than they should have. It takes format 2."""
+    """A record in which some tensors have a smaller dtype than they should have. It takes format 2 or 3."""
 
     value: dict[Hashable, Any]
     dtypes: dict[Hashable, torch.dtype]
@@ -71,6 +78,7 @@ class _Encoder(pickle.Pickler):
         self._outside = outside
         self._tags: dict[int, tuple[object, object]] = {}  # so that one tensor under two keys stays one tensor
         self.arrays: list[np.ndarray] = []
+        self.has_twins = False  # whether a large array is held in two places
         self._size = 0
 
     def persistent_id(self, value: object) -> object:
@@ -78,6 +86,8 @@ class _Encoder(pickle.Pickler):
             return None
         if id(value) not in self._tags:
             self._tags[id(value)] = value, self._tag(value)
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            self.has_twins |= math.prod(value.shape) >= _INLINE // 16
         return self._tags[id(value)][1]
 
     def reducer_override(self, value: object) -> Any:
@@ -218,10 +228,13 @@ def _padded(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
 
-def encode(value: object, types: Collection[type] | None, outside: list[Any] | None = None) -> list[Any]:
+def encode(
+    value: object, types: Collection[type] | None, outside: list[Any] | None = None, *, in_blocks: bool = False
+) -> list[Any]:
     """The pieces of an entry. With `types`, only those and the built-in ones pass, and there is a checksum.
 
-    With `outside`, large tensors are appended to that list, and the entry only refers to them.
+    With `outside`, large tensors are appended to that list, and the entry only refers to them. With `in_blocks`, a
+    large entry can be read in parts, unless an array that is left unread could be reached in a second way.
     """
     file = io.BytesIO()
     encoder = _Encoder(file, types, outside)
@@ -236,11 +249,52 @@ def encode(value: object, types: Collection[type] | None, outside: list[Any] | N
     for array in encoder.arrays:
         pieces += [bytes(_padded(size) - size), array.data]
         size = _padded(size) + array.size
+    if in_blocks and size >= IN_BLOCKS and not encoder.has_twins:
+        return _in_blocks([*pieces, bytes(-size % BLOCK)], -(-size // BLOCK))
     checksum = 0
     if types is not None:
         for piece in pieces:
             checksum = zlib.crc32(piece, checksum)
     return [_HEADER.pack(_MAGIC_2 if type(value) is Narrowed else _MAGIC, len(tree), size, checksum), *pieces]
+
+
+def _in_blocks(pieces: list[Any], count: int) -> list[Any]:
+    sizes = _HEADER.pack(_MAGIC_3, len(pieces[0]), count * (BLOCK + 4), 0)[:_SIZES]
+    sums, checksum, room = [], zlib.crc32(sizes), BLOCK - _HEADER.size
+    for piece in (memoryview(each) for each in pieces):
+        while len(piece) >= room:
+            checksum = zlib.crc32(piece[:room], checksum)
+            sums.append(checksum)
+            piece, room = piece[room:], BLOCK
+        checksum, room = zlib.crc32(piece, checksum), room - len(piece)
+    return [sizes + struct.pack("<I", checksum), *pieces, np.array(sums, "<u4").tobytes()]
+
+
+def is_in_blocks(entry: np.ndarray) -> bool:
+    magic, tree_size, size, _ = _HEADER.unpack_from(entry.data)
+    return magic == _MAGIC_3 and size == entry.size and _HEADER.size + tree_size <= block_count(entry) * BLOCK
+
+
+def head_of(entry: np.ndarray) -> np.ndarray:
+    """The header and the tree."""
+    return entry[: _HEADER.size + _HEADER.unpack_from(entry.data)[1]]
+
+
+def block_count(entry: np.ndarray) -> int:
+    return entry.size // (BLOCK + 4)
+
+
+def sums_of(entry: np.ndarray, first: int, stop: int) -> np.ndarray:
+    """The bytes of the checksums before and after these blocks, and of those between."""
+    table = block_count(entry) * BLOCK - 4
+    return entry[table + 4 * first : table + 4 * stop + 4]
+
+
+def check_blocks(entry: np.ndarray, first: int, stop: int) -> None:
+    data, sums = entry.data, sums_of(entry, first, stop).view("<u4")
+    before = int(sums[0]) if first else zlib.crc32(data[:_SIZES])
+    if zlib.crc32(data[max(first * BLOCK, _HEADER.size) : stop * BLOCK], before) != sums[-1]:
+        raise Damaged("its checksum is wrong")
 
 
 def decode(
@@ -252,12 +306,12 @@ def decode(
     if entry.size < _HEADER.size:
         raise Damaged("it is cut short")
     magic, tree_size, size, checksum = _HEADER.unpack_from(entry.data)
-    if (
-        magic not in (_MAGIC, _MAGIC_2)
-        or size != entry.size
-        or (verify and zlib.crc32(entry[_HEADER.size :].data) != checksum)
-    ):
-        raise Damaged("its size or checksum is wrong")
+    if magic not in (_MAGIC, _MAGIC_2, _MAGIC_3) or size != entry.size:
+        raise Damaged("its format or size is wrong")
+    if verify and magic == _MAGIC_3:
+        check_blocks(entry, 0, block_count(entry))
+    elif verify and zlib.crc32(entry[_HEADER.size :].data) != checksum:
+        raise Damaged("its checksum is wrong")
     end = _HEADER.size + tree_size
     try:
         return _Decoder(entry[_HEADER.size : end].tobytes(), entry[_padded(end) :], types, outside).load()

@@ -59,8 +59,9 @@ def plan_guided(transform: Any, values: Values, planning: Planning) -> list[Valu
         lists = [values.pop(getattr(transform, name), None) for name in _INDEX_KEYS if hasattr(transform, name)]
         own = [getattr(cropper, name.removesuffix("_key")) for name in _INDEX_KEYS if hasattr(transform, name)]
         if all(each is None for each in (*lists, *own)):
-            lists = _indexed(transform, values, planning) or lists
+            lists = indexed(transform, values, planning) or lists
         if any(given is None and kept is None for given, kept in zip(lists, own)):
+            planning.load(None)
             label, image = _searchable(label), _searchable(image)
         cropper.randomize(label, *lists, image)
     samples = _samples(transform, values, cropper.num_samples, planning)
@@ -143,7 +144,7 @@ def _searchable(value: object) -> object:
     return voxels_of(twin)
 
 
-def _indexed(transform: Any, values: Values, planning: Planning) -> Any:
+def indexed(transform: Any, values: Values, planning: Planning) -> Any:
     """The lists of voxels that the crop chooses its centres from, or None if MONAI must search the label itself."""
     cropper = transform.cropper
     keys = [transform.label_key, *([transform.image_key] if values.get(transform.image_key) is not None else [])]
@@ -159,11 +160,23 @@ def _indexed(transform: Any, values: Values, planning: Planning) -> Any:
         return None
     if label.dtype == torch.float16 or (label.shape[0] == 1 and getattr(cropper, "num_classes", 2) is None):
         return None
-    index = LabelIndex(cropper, _voxels(label), _voxels(image[0]) if image else None, torch.Size(label.shape))
-    lists = index.lists(planning.origin.remember(f"{keys} {index.settings}", index.count))
+    origin = planning.origin
+    bright = _voxels(image[0], planning) if image else None
+    index = LabelIndex(cropper, _voxels(label, planning), bright, torch.Size(label.shape))
+
+    def count() -> bytes:
+        origin.load()
+        return index.count()
+
+    lists = index.lists(origin.remember(f"{keys} {index.settings}", count))
     return lists if type(cropper) is T.RandCropByPosNegLabel else [lists]
 
 
-def _voxels(volume: Volume) -> Voxels:
-    flat, dtype = torch.from_numpy(volume.source).flatten(1), volume.dtype
-    return lambda start, stop: flat[:, start:stop].to(dtype)
+def _voxels(volume: Volume, planning: Planning) -> Voxels:
+    flat, dtype = volume.source.reshape(len(volume.source), -1), volume.dtype
+
+    def between(start: int, stop: int) -> torch.Tensor:
+        planning.load([part := flat[:, start:stop]])
+        return torch.from_numpy(part).to(dtype)
+
+    return between

@@ -1,6 +1,6 @@
 """One sample on its way through the plan. Each of its values is a `Volume`, or is as MONAI would hold it."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ import torch
 from monai import transforms as T
 
 from epochwise.plan.execute import voxels_of
-from epochwise.plan.volume import Stage, Volume, require
+from epochwise.plan.volume import Stage, Unplannable, Volume, require
 from epochwise.utils.tensors import plain
 
 ALONE = object()  # the key of the one value of a sample that is no dict
@@ -26,6 +26,9 @@ class RecordOrigin(Protocol):
     def read_again(self) -> object:
         """The record on a copy-on-write map of its own, or None if it has been removed."""
 
+    def load(self, views: Iterable[np.ndarray] | None = None) -> None:
+        """Read and check these parts of the volumes that `Tail.cropped_first` names, or all. They are unsafe before."""
+
 
 @dataclass
 class Planning:
@@ -38,6 +41,11 @@ class Planning:
     # The keys under which no code of MONAI's or of the user's has yet seen the value that the cache has served.
     unseen: set[Hashable] = field(default_factory=set)
     loans: Mapping[int, torch.UntypedStorage] = field(default_factory=dict)  # by address, what nothing may write to
+    is_loaded: bool = True  # If not, voxels of the record may only be looked at after `load`.
+
+    def load(self, views: Iterable[np.ndarray] | None) -> None:
+        if not self.is_loaded and self.origin is not None:
+            self.origin.load(views)
 
     def volumes(self, transform: Any, values: Values) -> dict[int, Volume]:
         """The volumes that a transform works on, by the number of their key. Their types are as yet unchanged."""
@@ -67,6 +75,14 @@ def memory_of(value: object) -> int | None:
     if isinstance(value, torch.Tensor) and (values := plain(value)).layout == torch.strided:
         return values.untyped_storage().data_ptr()
     return None
+
+
+def array_of(value: object) -> np.ndarray | None:
+    """The voxels that a plan reads, or would read if the value had one."""
+    try:
+        return (value if type(value) is Volume else Volume.of(value)).source
+    except Unplannable:
+        return None
 
 
 def real(value: object) -> object:

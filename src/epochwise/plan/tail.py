@@ -1,7 +1,7 @@
 """`Tail` runs a pipeline. It plans the transforms that the table knows, and gives all others real voxels."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -17,13 +17,14 @@ from epochwise.plan.events import TransformPlanned
 from epochwise.plan.intensity import writes_in_place
 from epochwise.plan.loans import Loans, give_back
 from epochwise.plan.narrow import narrowed, widened
-from epochwise.plan.sample import ALONE, Planning, RecordOrigin, Values, memory_of, real, settle
+from epochwise.plan.sample import ALONE, Planning, RecordOrigin, Values, array_of, memory_of, real, settle
 from epochwise.plan.table import TABLE, Plan, knows, parts_of
 from epochwise.plan.trial import is_faithful
 from epochwise.plan.volume import Stage, Unplannable, Volume
 from epochwise.utils.events import during
 from epochwise.utils.pipeline import Leaf, is_deterministic, is_sequence, leaves, part, targets_accelerator
 from epochwise.utils.shortcuts import is_on
+from epochwise.utils.tensors import plain
 
 _CROPS = (crops.plan_crop, crops.plan_samples, crops.plan_guided)
 _ONLY_OWN_KEYS = (T.Lambdad, T.RandLambdad, T.AsDiscreted, T.DeleteItemsd, T.SqueezeDimd, T.RepeatChanneld)
@@ -67,6 +68,18 @@ class Tail:
         """The record as a cache should store it."""
         return narrowed(record, self._narrow_keys) if is_on("narrow_labels") else record
 
+    def cropped_first(self, record: object) -> dict[Hashable, np.ndarray]:
+        """The volumes of which the first transform needs only a part."""
+        values = _values_of(record.value if isinstance(record, Narrowed) else record)
+        keys = getattr(self._stretches[0].transform, "keys", [ALONE]) if self.crops_first else ()
+        return {key: array for key in keys if (array := array_of(values.get(key))) is not None}
+
+    def index(self, record: object, origin: RecordOrigin) -> None:
+        """Have the origin remember what the first crop will ask about its label."""
+        values = _values_of(self._planned_widening(record, origin) if isinstance(record, Narrowed) else record)
+        if self.crops_first and getattr(crop := self._stretches[0].transform, "label_key", None) in values:
+            crops.indexed(crop, values, Planning(origin, False, False, unseen=set(values)))
+
     def __call__(
         self,
         record: Any,
@@ -79,13 +92,19 @@ class Tail:
             self._read()
         planning = Planning(origin, get_track_meta(), delivery is Delivery.FOR_DEVICE, loans=loans or {})
         if isinstance(record, Narrowed):
-            record = self._planned_widening(record)
+            record = self._planned_widening(record, origin)
         served = _values_of(record) if origin is not None else {}
         planning.unseen = set(served)
         lasting = {each.memory if type(each) is Volume else memory_of(each) for each in served.values()}
         data = record  # `record` stays alive meanwhile, so no other volume can get the address of one of its own.
+        planning.is_loaded = origin is None
+        if not self.crops_first:  # The pipeline may have been changed since the record was read.
+            planning.load(None)
         for stretch in self._stretches:
             data = self._planned(stretch, data, planning) if stretch.plan else _by_monai(stretch, data, planning)
+            if not planning.is_loaded:
+                planning.load(_views_in(data))
+                planning.is_loaded = True
         if delivery is Delivery.TENSORS:
             return _with_volumes(_own(data, None, planning, apart=True), real)
         # Other memory may be written to before the batch is made, as by a reader that has one buffer.
@@ -117,10 +136,11 @@ class Tail:
                         tuple(each for each in parts_of(leaf.transform) if isinstance(each, T.TraceableTransform)),
                     )
                 )
-        crops_first = self._start in planned and self._stretches[0].plan in _CROPS
-        self._narrow_keys = _keys_to_narrow(flat[self._start].transform, flat[self._start + 1 :]) if crops_first else ()
+        self.crops_first = self._start in planned and self._stretches[0].plan in _CROPS
+        later = flat[self._start + 1 :]
+        self._narrow_keys = _keys_to_narrow(flat[self._start].transform, later) if self.crops_first else ()
 
-    def _planned_widening(self, record: Narrowed) -> Values:
+    def _planned_widening(self, record: Narrowed, origin: RecordOrigin | None) -> Values:
         values = dict(record.value)
         for key, dtype in record.dtypes.items():
             try:
@@ -128,6 +148,8 @@ class Tail:
                     raise Unplannable
                 values[key] = Volume.of(values[key], dtype)
             except Unplannable:
+                if origin is not None:
+                    origin.load([plain(values[key]).numpy()])
                 values = widened(values, {key: dtype})
         return values
 
@@ -166,6 +188,7 @@ class Tail:
 
 
 def _by_monai(stretch: _TailStretch, data: object, planning: Planning) -> object:
+    planning.load(None)
     planning.unseen = set() if stretch.keys is None else planning.unseen - stretch.keys
     return stretch.run(_with_volumes(_own(data, stretch.keys, planning), real, stretch.keys))
 
@@ -191,6 +214,11 @@ def _with_volumes(data: Any, change: Callable[[Volume], object], keys: frozenset
         }
         return data | due if due else data
     return data
+
+
+def _views_in(data: object) -> Iterator[np.ndarray]:
+    for sample in data if type(data) is list else [data]:
+        yield from (array for each in _values_of(sample).values() if (array := array_of(each)) is not None)
 
 
 def _values_of(data: object) -> Values:

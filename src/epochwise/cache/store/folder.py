@@ -19,7 +19,7 @@ from epochwise.cache.store import janitor
 from epochwise.cache.store.janitor import LOCKS, USER_COUNT, USERS
 from epochwise.cache.store.locks import LockFile
 from epochwise.cache.store.pack import Pack, Totals
-from epochwise.cache.store.pages import map_privately, use_huge_pages
+from epochwise.cache.store.pages import drop_pages, map_privately, use_huge_pages
 from epochwise.cache.store.usage import UseTimes, last_use, note_use
 from epochwise.utils.messages import EpochwiseError
 
@@ -96,6 +96,9 @@ class Store:
             return os.stat(self._path(key, "entry"))
         except FileNotFoundError:
             return None
+
+    def drop_pages(self, key: bytes) -> None:
+        drop_pages(self._path(key, "entry"))
 
     def write(self, key: bytes, pieces: Sequence[Any], admit: Callable[[int, int], None]) -> None:
         """Publish an entry whose claim the caller holds. `admit(used, size)` raises if there is no room."""

@@ -8,16 +8,21 @@ import secrets
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from epochwise.cache.keys.describe import digest
 from epochwise.cache.keys.files import stamp
 from epochwise.cache.keys.opened import pass_on
 from epochwise.cache.store import connections
-from epochwise.cache.store.budget import Budget, OverBudget, room_for_all
+from epochwise.cache.store.budget import Budget, OverBudget, available_memory, room_for_all
 from epochwise.cache.store.folder import Store
-from epochwise.formats.codec import Damaged, Unstorable, decode, encode
+from epochwise.cache.store.pages import read_only_on_demand, seems_present
+from epochwise.cache.store.parts import Ledger, PartReader
+from epochwise.formats.codec import IN_BLOCKS, Damaged, Unstorable, block_count, decode, encode, head_of, is_in_blocks
 from epochwise.utils.distributed import has_group
 from epochwise.utils.messages import Once, is_collecting, warn
 
@@ -25,6 +30,8 @@ FORMAT = 1  # a directory keeps each format in a folder of its own
 ABSENT = object()
 _HEADER_BYTES = 28  # They hold an entry's size and, on disk, its checksum.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+Spare = Callable[[object], Mapping[Hashable, np.ndarray]]  # the arrays of a value that need not be read at once
 
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -48,6 +55,7 @@ class Counts(threading.local):
     hits = 0
     misses = 0
     served: StoredEntry | None = None  # where the latest value came from, if it came out of a store
+    reader: PartReader | None = None  # what reads the arrays that were spared in that value, until it is taken
 
 
 counts = Counts()
@@ -108,15 +116,16 @@ class Handle:
         *,
         wait: bool = True,
         compact: Callable[[object], object] = lambda value: value,
+        spare: Spare | None = None,
     ) -> object:
         """The entry. This process computes it, unless another has done so or is doing so.
 
         Without `wait`, an entry that another process is computing gives `ABSENT`. What is stored, and read back, is
-        `compact(value)`.
+        `compact(value)`. If `counts.reader` is then set, it must load what is used of the arrays that `spare` names.
         """
         counts.served = None
         store = self._usable_store()
-        value = ABSENT if store is None else self._look_up(store, key)
+        value = ABSENT if store is None else self._look_up(store, key, spare)
         if value is ABSENT:
             if store is not None and store.refusal is not None and store.refusal.errno in _NO_LOCKS:
                 self._give_up_on(store.refusal)
@@ -136,10 +145,11 @@ class Handle:
         self._count(hit=True)
         return value
 
-    def peek(self, entry: StoredEntry) -> object:
-        """The entry again, or None if it has gone. It counts as neither a hit nor a miss."""
+    def peek(self, entry: StoredEntry, spare: Spare | None = None) -> object:
+        """The entry again, or None if it has gone. It counts as no hit, and what is spared must not be used."""
         store = self._usable_store()
-        value = ABSENT if store is None else self._read(store, entry.key)
+        value = ABSENT if store is None else self._read(store, entry.key, spare)
+        counts.reader = None
         return value if value is not ABSENT and counts.served == entry else None
 
     def mark(self, fact: str) -> bool:
@@ -156,6 +166,19 @@ class Handle:
             if (known := self._job().marked(key)) is None:
                 self._job().mark(key, known := work_out())
         return work_out() if known is None else known
+
+    def keep(self, fact: str, work_out: Callable[[], bytes]) -> bytes:
+        """As `remember`, for a fact about an entry. On disk it lasts as the entry does, which saves reading that."""
+        if self.directory is None:
+            return self.remember(fact, work_out)
+        key = digest(fact)
+        with contextlib.suppress(OSError):
+            if (note := self.data().note(key)) and note[:4] == _checksum(key + note[4:]):
+                return note[4:]
+        known = self.remember(fact, work_out)
+        with contextlib.suppress(OSError):
+            self.data().set_note(key, _checksum(key + known) + known)
+        return known
 
     def distrust(self, pipeline: str) -> None:
         """Note with the entries that some are stale. A later job might check one that is not, and use them all."""
@@ -241,25 +264,54 @@ class Handle:
             self._give_up_on(error)
             return None
 
-    def _look_up(self, store: Store, key: bytes) -> object:
+    def _look_up(self, store: Store, key: bytes, spare: Spare | None = None) -> object:
         pass_on(stamps := _files_of(store, key))
-        return self._read(store, _with_files(key, stamps))
+        return self._read(store, _with_files(key, stamps), spare)
 
-    def _read(self, store: Store, key: bytes) -> object:
+    def _read(self, store: Store, key: bytes, spare: Spare | None = None) -> object:
         found = store.read(key)
         if found is None:
             return ABSENT
         entry, status = found
         verify = self.directory is not None and (status is None or not self.knows(_verified(key, status)))
+        reader = self._reader(store, key, entry, status, verify=verify) if spare and status else None
         try:
-            value = decode(entry, self._allowed_types, verify=verify)
+            if spare is None or reader is None:
+                value = decode(entry, self._allowed_types, verify=verify)
+            else:
+                reader.load([head_of(entry)])
+                value = decode(entry, self._allowed_types)
+                reader.load_all_but(spare(value).values())
         except Damaged:
             self.warn_once(f"The cache in {store.folder} holds a damaged entry. It is computed again.")
             return ABSENT
-        if verify and status is not None:
+        if verify and status is not None and reader is None:
             self.mark(_verified(key, status))
         counts.served = StoredEntry(key, (entry[:_HEADER_BYTES].tobytes(), status and status.st_mtime_ns))
+        counts.reader = reader
         return value
+
+    def _reader(
+        self, store: Store, key: bytes, entry: np.ndarray, status: os.stat_result, *, verify: bool
+    ) -> PartReader | None:
+        """What reads the entry in parts, or None if it is to be read as a whole."""
+        if self.directory is None or entry.size < IN_BLOCKS or (not verify and seems_present(entry)):
+            return None
+        read_only_on_demand(entry)
+        if is_in_blocks(entry):
+            folder = None
+            with contextlib.suppress(OSError):
+                folder = self._job().folder
+            ledger = Ledger(folder, key, digest(_verified(key, status)), block_count(entry)) if verify else None
+            reader = PartReader(entry, ledger)
+            if not reader.stays_in_memory or store.totals().bytes > (available_memory() or 0):
+                return reader
+            # The whole cache fits in memory. Linux keeps a file that is read in one go on larger pages than one that
+            # is read in parts, and those halve the time of each later hit.
+            if not seems_present(entry):
+                store.drop_pages(key)
+        read_only_on_demand(entry, is_so=False)
+        return None
 
     def _write(
         self, store: Store, key: bytes, value: object, compact: Callable[[object], object], opened: Mapping[str, str]
@@ -269,7 +321,7 @@ class Handle:
         files, notes_key = known | dict(opened), _notes_key(key)
         key = _with_files(key, files)
         try:
-            pieces = encode(compact(value), self._allowed_types)
+            pieces = encode(compact(value), self._allowed_types, in_blocks=self.directory is not None)
             store.write(key, pieces, self._budget.admit)
             if files.keys() != known.keys():
                 store.set_note(notes_key, json.dumps(list(files)).encode())
@@ -320,6 +372,10 @@ class Handle:
         else:
             self.misses += 1
             counts.misses += 1
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
 
 
 def _notes_key(key: bytes) -> bytes:

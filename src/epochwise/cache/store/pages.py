@@ -21,6 +21,7 @@ import torch
 from epochwise.utils.shortcuts import is_on
 
 _HUGE = 2 * 2**20
+_REQUEST = 2**17  # Linux cuts a longer request down to what the device reads ahead.
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python's mmap module has neither
 _maps: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 _FAILED = ctypes.c_void_p(-1).value
@@ -36,6 +37,7 @@ def _libc() -> ctypes.CDLL | None:
     libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
     libc.munmap.argtypes = [address, size]
     libc.madvise.argtypes = [address, size, number]
+    libc.mincore.argtypes = [address, size, address]
     return libc
 
 
@@ -65,6 +67,49 @@ def use_huge_pages(descriptor: int, size: int) -> None:
     with contextlib.suppress(MemoryError):
         mapped = _AlignedMap(libc, descriptor, whole, mmap.MAP_SHARED)
         libc.madvise(mapped.address, whole, _MADV_COLLAPSE)
+
+
+def read_only_on_demand(mapped: np.ndarray, *, is_so: bool = True) -> None:
+    """Keep a page fault in this map from reading the pages around it too, which would be most of a crop's bytes."""
+    if (libc := _libc()) is not None:
+        libc.madvise(mapped.ctypes.data, mapped.size, mmap.MADV_RANDOM if is_so else mmap.MADV_NORMAL)
+
+
+def absent(address: int, offsets: np.ndarray) -> np.ndarray:
+    """For each of these rising offsets into a map, whether its page would have to come from the disk."""
+    pages = (address + offsets) // mmap.PAGESIZE
+    first, present = int(pages[0]), np.ones(pages[-1] - pages[0] + 1, np.uint8)
+    if (libc := _libc()) is not None:
+        libc.mincore(first * mmap.PAGESIZE, len(present) * mmap.PAGESIZE, present.ctypes.data)
+    return present[pages - first] & 1 == 0
+
+
+def seems_present(mapped: np.ndarray) -> bool:
+    """Whether some pages from all over the map are in memory. Asking about all would take a tenth of a hit's time."""
+    if (libc := _libc()) is None:
+        return True
+    start, present = mapped.ctypes.data, ctypes.create_string_buffer(1)
+    for address in range(start, start + mapped.size, mapped.size // 16 + 1):
+        if libc.mincore(address - address % mmap.PAGESIZE, 1, present) or not present.raw[0] & 1:
+            return False
+    return True
+
+
+def drop_pages(path: str) -> None:
+    with contextlib.suppress(OSError, AttributeError), open(path, "rb") as file:  # macOS and Windows cannot do it.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_ahead(address: int, size: int) -> None:
+    """Ask the disk for this part of a map, without waiting for it."""
+    if (libc := _libc()) is None:
+        return
+    first, stop = address - address % mmap.PAGESIZE, address + size
+    if size >= 4 * _HUGE:  # Linux reads so long a run well by itself, and then onto larger pages.
+        libc.madvise(first, stop - first, mmap.MADV_NORMAL)
+        return
+    for start in range(first, stop, _REQUEST):
+        libc.madvise(start, min(_REQUEST, stop - start), mmap.MADV_WILLNEED)
 
 
 def release_free_memory() -> None:
