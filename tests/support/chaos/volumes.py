@@ -16,6 +16,8 @@ _LARGE = 256 * 1024  # bytes
 _SIDE = 32
 _MARGIN = (4, 4, 8)  # by which a volume is larger than its crop
 _SPACING = 1009  # between the places at which two records begin in the strip
+# A measured mean would differ from MONAI's by rounding, and the trials compare bits.
+_NORMALIZATION = {"subtrahend": 3.0, "divisor": 32.0, "nonzero": True}
 _FACTOR, _OFFSET = 0.5, 3.0
 _HELPER_SHAPE = (1, 41, 40, 40)  # This is just over 256 KB.
 
@@ -64,7 +66,7 @@ def voxels_of(sample, plan):
     if plan.augments and sample.id not in VALIDATION_IDS:
         image = image * (1 + _FACTOR) + _OFFSET
         if plan.normalises:
-            image = T.NormalizeIntensity(nonzero=True)(image).as_subclass(torch.Tensor)
+            image = T.NormalizeIntensity(**_NORMALIZATION)(image).as_subclass(torch.Tensor)
     return image, label
 
 
@@ -151,7 +153,7 @@ def _augmentations(plan):
         T.RandRotated("image", prob=0.3, mode="nearest"),  # Its angle is zero, so each voxel stays known.
         T.RandScaleIntensityd("image", (_FACTOR, _FACTOR), prob=1),
         T.RandShiftIntensityd("image", (_OFFSET, _OFFSET), prob=1),
-        *([T.NormalizeIntensityd("image", nonzero=True)] if plan.normalises else []),
+        *([T.NormalizeIntensityd("image", **_NORMALIZATION)] if plan.normalises else []),
     ]
 
 
