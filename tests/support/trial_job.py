@@ -101,6 +101,10 @@ if not has("stock"):
 for epoch in () if has("stock") else loader.epochs(1000):
     network.train()
     for number, batch in enumerate(loader, 1):
+        if has("closure"):
+            optimizer.zero_grad()
+            optimizer.step(lambda batch=batch: loss(network(batch["image"]), batch["label"]).backward())
+            continue
         with torch.autocast("cpu", enabled=has("autocast")):
             output = network(batch["image"])
         loss(output.float(), batch["label"]).backward()

@@ -43,6 +43,7 @@ def verdicts(folder, words, *checks, ranks=2, steps=3, timeout=60):
         ("dice autocast", "ranks", r"the gradient of.*DiceLoss\(batch=True\) is no mean.*GlobalLoss"),
         ("padding", "ranks", r"batch\['image'\].*the shape.*collate_fn collate.*shares its batch"),
         ("sum", "ranks", "the gradient of.*a sum over samples.*reduction='sum'"),
+        ("sum closure", "ranks", "the gradient of.*a sum over samples"),
         ("own-dice", "ranks", "the gradient of Sequential.2.*no mean over samples.*GlobalLoss"),
         ("no-ddp", "ranks", "do not average their gradients"),
         ("scaled-rate", "ranks", r"\['lr'\].*0.02 in place of 0.01"),

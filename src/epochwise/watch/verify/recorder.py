@@ -71,6 +71,7 @@ class _StepNotes:
         self.running = weakref.ref(event.running)
         self.layers: dict[int, str] = {}
         self.networks: list[Module] = []
+        self.trained = event.run.role.networks if moment.trains else ()
         self.used: list[set[int]] = []  # the ids of each layer's own parameters, in the order of the calls
         self.calls = Counter[object]()
         self.held: list[Measured] = []  # outputs that may turn out to be those of windows, and not of samples
@@ -183,6 +184,9 @@ class _Recorder:
     def before_forward(self, module: Module, _: object) -> None:
         if not self.open or id(module) in (notes := self.open[-1]).layers or _is_wrapper(module):
             return
+        # Lightning calls its module only under DDP, and else the layers inside. Their names must not depend on that.
+        holders = (each for network in notes.trained for each in network.modules() if not _is_wrapper(each))
+        module = next((each for each in holders if any(module is inner for inner in each.modules())), module)
         twins = sum(type(each) is type(module) for each in notes.networks)
         root = type(module).__name__ + f" {twins + 1}" * bool(twins)
         notes.networks.append(module)
@@ -213,7 +217,20 @@ class _Recorder:
             elif any(module is each for each in notes.networks):
                 notes.held += notes.own(Stage.OUTPUT, name, output, name)
 
-    def before_update(self, optimizer: Optimizer, *_: object) -> None:
+    def before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+        if not callable(closure):
+            self._note_gradients(optimizer)
+            return None
+
+        def noting() -> object:  # Lightning runs the whole step in a closure, so there are no gradients before it.
+            loss = closure()
+            self._note_gradients(optimizer)
+            return loss
+
+        return (args, kwargs | {"closure": noting}) if "closure" in kwargs else ((args[0], noting), kwargs)
+
+    def _note_gradients(self, optimizer: Optimizer) -> None:
         if (notes := self.training) is None or bool(getattr(optimizer, "found_inf", False)):
             return
         with surely():
