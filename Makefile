@@ -43,7 +43,7 @@ docs: $(VENV)/has-docs
 reference: $(VENV)/has-docs
 	$(BIN)/python docs/make_reference.py
 
-bench: $(VENV)/has-test
+bench: $(VENV)/has-test $(VENV)/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # As for test-gpu, nothing is installed if $(PYTHON) has the libraries and sees a GPU.

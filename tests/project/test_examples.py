@@ -7,13 +7,17 @@ import sys
 import nibabel
 import numpy as np
 import pytest
+import torch
 from monai.bundle import ConfigWorkflow, verify_net_in_out
+from monai.losses import DiceLoss
 
+from epochwise import prepare
 from support.launching import ROOT, TORCHRUN, finish, python, start
 from support.processes import kill_tree
 from support.ranks import free_port, wait_for
 
 sys.path.insert(0, str(ROOT / "examples"))
+from disc_data import disc_loader, disc_network
 from mri_data import read_datalist, write_slabs
 
 CONFIGS = ROOT / "examples/bundle/configs"
@@ -34,6 +38,20 @@ def test_plain_ignite_under_mp_spawn():
     assert output.count("'records': 101, 'steps': 13") == 8
     slope, intercept = map(float, re.search(r"y = (\S+) x \+ (\S+)", output).groups())
     assert (slope, intercept) == pytest.approx((3, 1), abs=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["lightning", "accelerate"])
+def test_two_ranks_under_another_library_train_the_model_of_a_plain_loop_in_one_process(library, tmp_path):
+    on_two_ranks(f"examples/with_{library}.py", "--out", tmp_path)
+    torch.manual_seed(0)
+    network = disc_network()
+    optimizer, loader = torch.optim.SGD(network.parameters(), 0.5, momentum=0.9), prepare(disc_loader(1), seed=0)
+    for batch in [batch for _ in range(3) for batch in loader]:
+        optimizer.zero_grad()
+        DiceLoss(sigmoid=True)(network(batch["image"]), batch["label"]).backward()
+        optimizer.step()
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt"), network.state_dict(), rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow
