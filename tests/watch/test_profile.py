@@ -22,15 +22,16 @@ from monai.data import CacheDataset, DataLoader, Dataset
 class Read(T.Transform):
     def __call__(self, number):
         time.sleep(0.01)
-        return torch.full((1, 4), float(number))
+        return torch.full((1, 4, 4), float(number))
 
 def untold(image):
     return image
 
 steps = [Read(), *[untold] * ("untold" in sys.argv), T.ScaleIntensity(), T.RandFlip(1.0)]
+steps += [T.RandGaussianNoise(1.0)] * ("device" in sys.argv)
 dataset = CacheDataset(range(8), steps, progress=False) if "eager" in sys.argv else Dataset(range(10**5), steps)
 loader = DataLoader(dataset, batch_size=2, shuffle=True, num_workers=int("worker" in sys.argv))
-loader = epochwise.prepare(loader, cache="cache" in sys.argv)
+loader = epochwise.prepare(loader, cache="cache" in sys.argv, device="cpu" if "device" in sys.argv else None)
 for epoch in range(10**5):
     for batch in loader:
         T.AsDiscrete(threshold=0.5)(batch)
@@ -54,6 +55,11 @@ def _printed(folder, *words):
             "cache worker untold",
             {"Read": "cached"} | dict.fromkeys(["untold", "ScaleIntensity", "RandFlip"], "in a worker"),
         ),
+        (
+            "cache worker device",
+            dict.fromkeys(["Read", "ScaleIntensity"], "cached")
+            | {"RandFlip": "in a worker", "RandGaussianNoise": "in the training process"},
+        ),
     ],
 )
 def test_the_table_says_where_each_transform_ran(tmp_path, words, places):
@@ -67,23 +73,22 @@ def test_the_table_says_where_each_transform_ran(tmp_path, words, places):
     assert len({each["pid"] for each in events}) == (3 if "worker" in words else 1)
 
 
-def figures_of(pipeline, *, caches=False, on_gpu=False):
+def figures_of(pipeline, *, caches=False, could_ship=False):
     """Six steps of one record that work for 1 s each, without workers. The pipeline has (name, nature, seconds)."""
     spans, steps, now = [], [], 0.0
     for _ in range(6):
         began = now
         for name, nature, seconds in pipeline:
-            spans.append(
-                Span("transform", name, now, now + seconds, 1, 1, "in a worker", nature, nature == "random", 1)
-            )
+            spans.append(Span("transform", name, now, now + seconds, 1, 1, "", nature, name in ("Crop", "Warp"), 1))
+            spans += [Span("transform", name, now, now, 1, 1, "")] * (name == "Warp")  # the plan's work
             now += seconds
         spans += [Span(kind, "", began, now, 1, 1, "") for kind in ("wait", "load")]
         steps.append(Span("step", "", now, now + 1, 1, 1, ""))
         now += 1
-    return Figures(TimedPass("", True, 0, tuple(steps), 6, 0, 0, caches, on_gpu, frozenset()), spans)
+    return Figures(TimedPass("", True, 0, tuple(steps), 6, 0, 0, caches, could_ship, could_ship, frozenset()), spans)
 
 
-LOAD, CROP = ("Load", "deterministic", 6), ("Crop", "random", 1)
+LOAD, CROP, WARP = ("Load", "deterministic", 6), ("Crop", "random", 1), ("Warp", "random", 2)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +98,8 @@ LOAD, CROP = ("Load", "deterministic", 6), ("Crop", "random", 1)
         ([LOAD, CROP], {}, 64, [(7, "num_workers from 0 to 7"), (6, "cache=True")]),
         ([("f", "unknown", 1), LOAD, CROP], {"caches": True}, 1, [(7, "ends at f.*Lambda")]),
         ([CROP, LOAD], {"caches": True}, 1, [(6, "ends at Crop.*move Load")]),
-        ([CROP, ("Warp", "random", 2)], {"on_gpu": True}, 1, [(3, "device="), (1, "num_workers")]),
+        ([CROP, WARP], {"could_ship": True}, 1, [(2, "device="), (1, "num_workers")]),
+        ([WARP, ("Own", "random", 1)], {"could_ship": True}, 1, [(1, "num_workers")]),
         ([("Load", "deterministic", 0.01)], {}, 8, []),
     ],
 )

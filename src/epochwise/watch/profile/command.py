@@ -43,7 +43,7 @@ def _report(passes: list[Figures], spans: list[Span]) -> Iterator[str]:
     if costs := costs_of(cold, warm, spans):
         width = max(len("ms for each record"), *(len(each.span.name) for each in costs))
         yield f"\n{'ms for each record':<{width}}{'cold':>9}{'warm':>9}  where"
-        for span, before, after in costs:
+        for span, before, after, _ in costs:
             where = "cached" if after is None and (warm or span.end < cold.timed.start) else span.where
             yield f"{span.name:<{width}}{_ms(before):>9}{_ms(after):>9}  {where}"
     yield f"\nLoading a batch takes {_ms(last.load)} ms in all."

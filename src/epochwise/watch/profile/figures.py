@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, pairwise, takewhile
 from typing import NamedTuple
 
-from epochwise.watch.profile.spans import ON_THE_DEVICE, Span, TimedPass
+from epochwise.watch.profile.spans import Span, TimedPass
 
 _WORTH_A_CHANGE = 0.05  # of a step
 
@@ -17,6 +17,7 @@ class Cost(NamedTuple):
     span: Span  # the latest
     cold: float | None  # seconds for each record
     warm: float | None
+    is_executed: bool  # whether the plan had work to do for it, beyond the copy that crops and flips are
 
 
 @dataclass
@@ -63,12 +64,13 @@ def costs_of(cold: Figures, warm: Figures | None, spans: list[Span]) -> list[Cos
         return sum(own) / records if own else None
 
     costs = []
-    on_device = {each.name for each in later or first if each.where == ON_THE_DEVICE}
     for name, span in {each.name: each for each in (*early, *first, *later) if each.identity}.items():
-        span = replace(span, where=ON_THE_DEVICE) if name in on_device else span
+        # A planned transform draws in one place, and may have its work done in another.
+        work = [each for each in later or first if each.name == name and not each.identity]
+        span = replace(span, where=max(work or [span], key=lambda each: each.seconds).where)
         filled = per_record(name, early, sum(each.name == name for each in early))
         before = per_record(name, first, cold.timed.records) or filled
-        costs.append(Cost(span, before, per_record(name, later, warm.timed.records) if warm else None))
+        costs.append(Cost(span, before, per_record(name, later, warm.timed.records) if warm else None, bool(work)))
     return costs
 
 
@@ -113,6 +115,7 @@ def _savings(timed: TimedPass, running: list[Cost]) -> Iterator[tuple[float, str
         if total([costly]) > _WORTH_A_CHANGE * gained:
             move = f"If the result allows it, move {costly.span.name} before it{cache}"
             yield gained + total([costly]), f"The cached part ends at {rest[0].span.name}. {move}"
-    if timed.on_gpu:
-        planned = [each for each in running if each.span.is_planned and each.span.where != ON_THE_DEVICE]
-        yield total(planned), "Pass device=, so that the random transforms run on the GPU"
+    if timed.could_ship:
+        last = takewhile(lambda each: each.span.is_planned, reversed(running))
+        moved = [each for each in last if each.is_executed]
+        yield total(moved), "Pass device=, so that the random transforms run on the GPU"

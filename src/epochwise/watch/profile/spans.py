@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ON_THE_DEVICE = "on the device"
-
 Nature = Literal["deterministic", "random", "unknown"]
 
 
@@ -20,7 +18,7 @@ class Span:
     thread: int
     where: str
     nature: Nature = "unknown"  # This and the next two are for transforms.
-    is_planned: bool = False  # whether `device=` can run it
+    is_planned: bool = False  # whether the plan has taken it
     identity: int = 0  # 0 for the work that the plan does for a transform
 
     @property
@@ -41,6 +39,7 @@ class TimedPass:
     workers: int
     caches: bool
     on_gpu: bool
+    could_ship: bool  # whether `device=` is still to be passed, and would bring the batch's plans to a GPU
     transforms: frozenset[int]  # the identities of those in its dataset
 
 

@@ -18,13 +18,13 @@ from epochwise.feed.fetcher import PassOpening
 from epochwise.feed.passes import TimedBatches
 from epochwise.loading.job import WorkerJob
 from epochwise.plan.events import PlansExecuted, TransformPlanned
-from epochwise.plan.table import knows
 from epochwise.sources.protocol import Order
 from epochwise.sources.scanned import Scanned
+from epochwise.utils.batches import STACKING_COLLATES
 from epochwise.utils.events import on
 from epochwise.utils.pipeline import Leaf, is_sequence
 from epochwise.utils.walk import leaves_of, reachable
-from epochwise.watch.profile.spans import ON_THE_DEVICE, Nature, Span, TimedPass
+from epochwise.watch.profile.spans import Nature, Span, TimedPass
 from epochwise.watch.trial.inside import Call, cut, wrap
 from epochwise.watch.trial.notes import halt, note, surely, this_trial
 
@@ -51,7 +51,7 @@ _loaders: dict[str, _Loader] = {}
 def _timed(kind: Any, name: str, device: str = "cpu", **more: Any) -> Iterator[list[Span]]:
     """The list holds the span once the block has ended."""
     in_worker = torch.utils.data.get_worker_info() or threading.current_thread() is not threading.main_thread()
-    where = ON_THE_DEVICE if device != "cpu" else "in a worker" if in_worker else "in the training process"
+    where = "on the device" if device != "cpu" else "in a worker" if in_worker else "in the training process"
     _catch_up(device != "cpu")
     start, spans = time.monotonic(), list[Span]()
     try:
@@ -92,8 +92,9 @@ def _open(event: PassOpening) -> None:
         cut(spec, event.config, source.batch_size * (2 if is_aside else steps))
         own = frozenset(id(each) for each in reachable(source.dataset) if callable(each))
         on_gpu = any(each.is_cuda for network in role.networks for each in network.parameters())
-        caches = event.run.options.caches
-        loader.latest = TimedPass(role.name, role.trains, time.monotonic(), (), 0, 0, spec.workers, caches, on_gpu, own)
+        could_ship = on_gpu and spec.device is None and spec.batched and spec.collate in STACKING_COLLATES
+        facts = spec.workers, event.run.options.caches, on_gpu, could_ship, own
+        loader.latest = TimedPass(role.name, role.trains, time.monotonic(), (), 0, 0, *facts)
 
 
 @on(StepInEpoch)
@@ -142,7 +143,7 @@ def _time_transform(apply: Call, transform: object, data: object, *args: object,
 
 @on(TransformPlanned)
 def _time_plan(event: TransformPlanned) -> Iterator[None]:
-    with _timed_transform(event.transform):
+    with _timed_transform(event.transform, is_planned=True):
         yield
 
 
@@ -152,8 +153,8 @@ def _time_execution(event: PlansExecuted) -> Iterator[None]:
         yield
 
 
-def _timed_transform(transform: object, device: str = "cpu") -> contextlib.AbstractContextManager[None]:
-    facts = {"nature": _nature_of(transform), "is_planned": knows(transform), "identity": id(transform)}
+def _timed_transform(transform: object, device: str = "cpu", **facts: Any) -> contextlib.AbstractContextManager[None]:
+    facts |= {"nature": _nature_of(transform), "identity": id(transform)}
     return _timed_once(Leaf(transform, False, ()).name, device, **facts)
 
 
