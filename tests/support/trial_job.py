@@ -95,11 +95,14 @@ if not has("stock"):
         DataLoader(Dataset(range(1000), load), batch_size=1 if has("padding") else 2), uneven="free"
     )
     parts = {"optimizer": optimizer, "scheduler": scheduler, "average": average, "shadow": shadow}
+    if has("plateau"):
+        parts["plateau"] = plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
     loader.resume(folder, parts={name: each for name, each in parts.items() if not has(f"no-{name}")})
     if has("look"):
         next(iter(loader)), next(iter(validation))
 for epoch in () if has("stock") else loader.epochs(1000):
     network.train()
+    total = 0.0
     for number, batch in enumerate(loader, 1):
         if has("closure"):
             optimizer.zero_grad()
@@ -107,7 +110,10 @@ for epoch in () if has("stock") else loader.epochs(1000):
             continue
         with torch.autocast("cpu", enabled=has("autocast")):
             output = network(batch["image"])
-        loss(output.float(), batch["label"]).backward()
+        (value := loss(output.float(), batch["label"])).backward()
+        if has("plateau"):
+            total += value.item()
+            loader.step_loss(value)
         if has("hang"):
             (out / "hangs").touch()
             time.sleep(100)
@@ -121,6 +127,8 @@ for epoch in () if has("stock") else loader.epochs(1000):
         for name, each in plain.named_parameters():
             shadow[name].lerp_(each.detach(), 0.1)
     scheduler.step()
+    if has("plateau"):
+        plateau.step(total if has("own-loss") else loader.report["loss"])
     if epoch % (4 if has("rare") else 500 if has("late") else 1) == 0:
         network.eval()
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """`epochwise verify` on a script with known faults. Most tests make only the runs of one check, and fork them."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -9,9 +10,11 @@ import shutil
 import signal
 import sys
 
+import numpy as np
 import pytest
 
 from epochwise.__main__ import main
+from epochwise.utils.messages import brief
 from epochwise.watch.trial.launch import Launcher
 from epochwise.watch.verify.command import Verification, status_of
 from support.launching import ROOT, finish, start
@@ -48,6 +51,8 @@ def verdicts(folder, words, *checks, ranks=2, steps=3, timeout=60):
         ("no-ddp", "ranks", "do not average their gradients"),
         ("scaled-rate", "ranks", r"\['lr'\].*0.02 in place of 0.01"),
         ("score", "ranks", "the validation in epoch 1, the gathered list"),
+        ("plateau own-loss", "ranks", r"given to ReduceLROnPlateau.*one rank's own loss.*report\['loss'\]"),
+        ("plateau own-loss", "resume", r"given to ReduceLROnPlateau.*running sum.*report\['loss'\]"),
         ("unseeded workers", "repeat", r"batch\['image'\].*The transform AddNoise draws from a generator"),
         ("no-seed", "repeat", "built without a seed"),
         ("no-scheduler", "resume", "lacks scheduler .StepLR.*parts="),
@@ -64,7 +69,7 @@ def test_a_fault_is_found_and_named(tmp_path, words, check, expected):
 @pytest.mark.parametrize(
     ("words", "ranks", "steps"),
     [
-        ("norm dropout invariant dice global autocast look rare eager", 2, 3),
+        ("norm dropout invariant dice global autocast look rare eager plateau", 2, 3),
         ("sum reduction accumulate autocast", 3, 4),
         ("engine norm dice invariant length", 2, 3),
     ],
@@ -91,7 +96,6 @@ def test_a_network_that_refuses_one_sample_is_checked_without_a_filler(tmp_path)
         ("stock", "repeat", "no step through epochwise"),
         ("hang", "repeat", "no step for 2 s"),
         ("accumulate", "repeat", "No optimizer made a step.*--steps"),
-        ("late", "repeat", "no validation to compare"),
         ("fail", "ranks", "status 1 on rank.*this rank has failed"),
         ("no-group no-ddp", "ranks", "no process group"),
         ("presharded", "ranks", "data of its own"),
@@ -103,6 +107,23 @@ def test_a_check_that_was_not_made_does_not_pass(tmp_path, words, check, expecte
     found = verdicts(tmp_path, words, check, timeout=2 if words == "hang" else 60)
     assert status_of(found) == 2 and all(each.result == "not checked" for each in found), found
     assert re.search(expected, found[0].summary, re.DOTALL), found
+
+
+def test_a_record_that_holds_an_array_is_named_in_one_line():
+    assert brief({"image": np.eye(2)}) == "{'image': array([[1., 0.], [0., 1.]])}"
+
+
+def _all_verdicts(folder, *words):
+    os.chdir(folder)
+    verification = Verification(Launcher((JOB, *words), folder / "scratch", 60, 1), 2, 3)
+    verification.repeat = functools.partial(verification.repeat, is_fresh=False)
+    return verification.verdicts()
+
+
+def test_the_training_is_checked_though_the_validation_comes_too_late(tmp_path):
+    found = run_alone(_all_verdicts, tmp_path, "late", "norm")
+    assert [each.result for each in found] == ["same", "differs", "same", "not checked"], found
+    assert "only the training is compared" in found[3].summary
 
 
 def test_a_real_runs_files_are_neither_read_nor_changed(tmp_path):

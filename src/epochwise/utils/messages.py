@@ -4,6 +4,7 @@ import errno
 import numbers
 import operator
 import os
+import re
 import reprlib
 import threading
 import warnings
@@ -85,12 +86,12 @@ class Once:
 
 
 def brief(value: object) -> str:
-    """A repr that is short enough for a message but keeps file names whole."""
+    """A repr in one line that is short enough for a message but keeps file names whole."""
     shortener = reprlib.Repr()
     shortener.maxstring = 300
     shortener.maxother = 160
     shortener.maxdict = 8
-    return shortener.repr(value)
+    return re.sub(r"\n\s*", " ", shortener.repr(value))  # That of an array has several lines.
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from epochwise.order.seeds import derive
 from epochwise.watch.verify.compare import Comparison, Difference
-from epochwise.watch.verify.entries import Measured, OverTheBatch, Stage, Traced
+from epochwise.watch.verify.entries import PLATEAU, Measured, OverTheBatch, Stage, Traced
 
 _SEED = "Call monai.utils.set_determinism(0) or torch.manual_seed(0) at the top of the script."
 _INVARIANT = "Pass invariant=True to prepare or PipelineHandler, with every network as network=."
@@ -128,6 +128,11 @@ def _of_ranks(comparison: Comparison, value: Measured) -> tuple[str, str]:
         )
     if value.stage is Stage.GRADIENT:
         return _of_gradients(comparison, value)
+    if value.kind == PLATEAU:
+        return (
+            "The scheduler gets one rank's own loss or score, or a mean over steps, so the ranks' rates may part.",
+            "Give it report['loss'] of the loader or the engine, or a score that is pooled by gather.",
+        )
     if value.stage is Stage.SCORE:
         return "The metric depends on how the records are split.", "Compute it for each record, and pool it by gather."
     if value.stage is Stage.SETTING:
@@ -168,6 +173,11 @@ def _of_gradients(comparison: Comparison, value: Measured) -> tuple[str, str]:
 def _of_a_resume(comparison: Comparison, value: Measured) -> tuple[str, str]:
     if value.stage is Stage.STATE:
         return f"The checkpoint lacks {value.name.partition('[')[0]} ({value.kind}), so it starts afresh.", _PARTS
+    if value.kind == PLATEAU:
+        return (
+            "The scheduler gets a value that lacks the steps before the stop, such as a running sum of the loss.",
+            "Give it report['loss'] of the loader or the engine, or keep the sum in a dict among parts=.",
+        )
     what = {
         Stage.SETTING: "a scheduler, or a counter that sets this",
         Stage.WEIGHTS: "the optimizer" if value.kind else "this network, such as an average of weights",

@@ -15,7 +15,7 @@ from epochwise.watch.trial.inside import STARTS_RANKS, USES_CHECKPOINTS
 from epochwise.watch.trial.launch import Finished, Launcher
 from epochwise.watch.verify.causes import explain
 from epochwise.watch.verify.compare import Comparison, Transcript
-from epochwise.watch.verify.entries import Begun, Measured, Opened, Orders, Stage
+from epochwise.watch.verify.entries import MOST_EPOCHS, VALIDATES_LATE, Begun, Measured, Opened, Orders, Stage
 
 _RECORDER = "epochwise.watch.verify.recorder"
 
@@ -56,7 +56,14 @@ class Verification:
         repeat = Verdict("repeat", "not checked", self.failure) if self.failure else self.repeat()
         if repeat.result != "same":
             return [repeat, *(Verdict(each, "not checked", "repeat must pass first") for each in ("ranks", "resume"))]
-        return [repeat, self.ranks(), self.resume()]
+        found = [repeat, self.ranks(), self.resume()]
+        if VALIDATES_LATE in self.first.notes:
+            reason = (
+                f"A loader or an engine has not run in the first {MOST_EPOCHS} epochs, so only the training is "
+                "compared. Give the script arguments that make it validate sooner."
+            )
+            found.append(Verdict("scores", "not checked", reason))
+        return found
 
     def repeat(self, *, is_fresh: bool = True) -> Verdict:
         run = self._launcher.run("one rank again", _RECORDER, self._orders, is_fresh=is_fresh)

@@ -16,6 +16,9 @@ from epochwise.utils.tensors import plain
 Sample = tuple[Place, int]  # a record's place in its pass, and the number of the sample among those of the record
 
 LAST_LAYER = "last layer"  # the `kind` of a gradient
+PLATEAU = "plateau"  # the `kind` of a score that a scheduler was given
+MOST_EPOCHS = 20  # how long the first run waits for a validation
+VALIDATES_LATE = "validates late"  # the note that it has waited in vain
 _BUCKETS = 251  # A prime, so that it does not line up with the sides of an image.
 
 

@@ -44,6 +44,9 @@ from epochwise.watch.unsaved import within_reach
 from epochwise.watch.verify.data import orders, own_collates, record_names
 from epochwise.watch.verify.entries import (
     LAST_LAYER,
+    MOST_EPOCHS,
+    PLATEAU,
+    VALIDATES_LATE,
     Autocast,
     Begun,
     Measured,
@@ -54,7 +57,6 @@ from epochwise.watch.verify.entries import (
     sketches,
 )
 
-MOST_EPOCHS = 20  # how long the first run waits for a validation
 _STATEFUL = (Optimizer, torch.amp.GradScaler, BaseParamScheduler, *TORCH_SCHEDULERS)
 
 
@@ -157,11 +159,16 @@ class _Recorder:
             each.requests and not each.position.epoch for each in instances_of(DataFeed)
         )
         if is_due and len(self.epochs) > MOST_EPOCHS:
-            give_up(
-                f"A loader or an engine has not run in the first {MOST_EPOCHS} epochs, so there is no validation to "
-                "compare. Give the script arguments that make it validate sooner."
-            )
+            note(VALIDATES_LATE)
+            return True
         return not is_due
+
+    def note_plateau(self, step: Call, scheduler: object, metrics: object, *rest: object, **more: object) -> object:
+        """Its rate would show a wrong score only after its patience, and so in a later epoch than any here."""
+        if self.training is not None:
+            with surely():
+                self.training.shared(Stage.SCORE, f"value given to {type(scheduler).__name__}", metrics, PLATEAU)
+        return step(scheduler, metrics, *rest, **more)
 
     def _note_state(self, notes: _StepNotes, networks: tuple[Module, ...]) -> None:
         """Note the script's variables that a checkpoint ought to bring back."""
@@ -340,6 +347,7 @@ on(FirstStepIsNext)(lambda event: setattr(_recorder, "saved", event))
 on(EngineStarted)(lambda event: _recorder.engines.update({id(event.feed.run.effects.setting): event.engine}))
 wrap(torch.autocast, "__enter__", uncompiled(_note_autocast))
 wrap(PreparedLoader, "gather", _recorder.gather)
+wrap(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", _recorder.note_plateau)
 register_module_forward_pre_hook(_recorder.before_forward)
 register_module_forward_hook(_recorder.after_forward)
 register_optimizer_step_pre_hook(_recorder.before_update)
