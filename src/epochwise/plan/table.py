@@ -1,5 +1,6 @@
 """The transforms that the plan knows. Each has one entry, for both its array form and its dictionary form."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,13 +38,13 @@ class _Usual:
 
     def __call__(self, transform: Any, values: Values, planning: Planning) -> None:
         volumes = planning.volumes(transform, values)
-        inner = getattr(transform, self.inner) if self.inner and isinstance(transform, T.MapTransform) else transform
+        has_keys, is_random, is_traced = _traits_of(transform.__class__)
+        inner = getattr(transform, self.inner) if self.inner and has_keys else transform
         options = {number: [_option(transform, inner, name, number) for name in self.options] for number in volumes}
         for number, volume in volumes.items() if self.check else ():
             self.check(inner, volume, *options[number])  # type: ignore[misc]
         require(not any(getattr(transform, "factor_key", ())))
         require(type(inner) is not T.RandGaussianNoise or len({each.shape for each in volumes.values()}) == 1)
-        is_random, is_traced = isinstance(transform, T.Randomizable), isinstance(transform, T.TraceableTransform)
         first, runs = next(iter(volumes.values())), True
         drawn: tuple[object, ...] = ()
         if is_random and inner is not transform:
@@ -62,6 +63,11 @@ class _Usual:
                 volume.cast(torch.float32)
             if is_random and is_traced and inner is not transform:
                 volume.wrap_trace(transform, has_run=runs)
+
+
+@functools.cache
+def _traits_of(kind: type) -> list[bool]:
+    return [issubclass(kind, each) for each in (T.MapTransform, T.Randomizable, T.TraceableTransform)]
 
 
 def _option(transform: object, inner: object, name: str, number: int) -> object:

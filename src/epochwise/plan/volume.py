@@ -20,6 +20,7 @@ _IN_NUMPY = frozenset(
     (torch.float16, torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
 )
 _EXACT_IN_FLOAT32 = (torch.uint8, torch.int16, torch.bool)
+_TRACE_KEYS = (*T.TraceableTransform.transform_info_keys(), TraceKeys.ORIG_SIZE, TraceKeys.LAZY)
 _IDENTITY = np.eye(4)
 _ATTRIBUTES = vars(MetaObj()).keys()
 
@@ -177,10 +178,10 @@ class Volume:
 def trace_of(transform: T.TraceableTransform | str, size: Shape, extra: Trace | None) -> Trace:
     """A name stands for a helper that MONAI would build for one call."""
     if isinstance(transform, str):
-        trace = dict(zip(T.TraceableTransform.transform_info_keys(), (transform, TraceKeys.NONE, True, True)))
-    else:
-        trace = transform.get_transform_info()
-    trace[TraceKeys.ORIG_SIZE], trace[TraceKeys.LAZY] = size, False
+        named: tuple[object, ...] = (transform, TraceKeys.NONE, True, True)
+    else:  # This is `get_transform_info`, which takes five times as long.
+        named = (type(transform).__name__, id(transform), True, getattr(transform, "_do_transform", True))
+    trace = dict(zip(_TRACE_KEYS, (*named, size, False)))
     if extra is not None:
         trace[TraceKeys.EXTRA_INFO] = extra
     return trace

@@ -17,6 +17,7 @@ R = TypeVar("R")
 Observer = Callable[[E], Iterator[None] | None]
 
 _observers: defaultdict[type, list[Observer[object]]] = defaultdict(list)
+_UNOBSERVED = contextlib.nullcontext()
 
 
 def on(kind: type[E]) -> Callable[[Observer[E]], Observer[E]]:
@@ -34,9 +35,13 @@ def emit(event: object) -> None:
         _guarded(observer, event)
 
 
-@contextlib.contextmanager
-def during(event: object) -> Iterator[None]:
+def during(event: object) -> contextlib.AbstractContextManager[None]:
     """Emit an event that lasts as long as the block. An observer may yield once, to wait for its end."""
+    return _observed(event) if _observers[type(event)] else _UNOBSERVED
+
+
+@contextlib.contextmanager
+def _observed(event: object) -> Iterator[None]:
     waiting = [rest for observer in _observers[type(event)] if (rest := _guarded(observer, event)) is not None]
     try:
         for rest in waiting:

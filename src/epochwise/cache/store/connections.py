@@ -41,7 +41,10 @@ _process = _Process()
 
 
 def has_memory() -> bool:
-    return os.path.isdir(MEMORY)
+    return _is_folder(MEMORY)
+
+
+_is_folder = functools.cache(os.path.isdir)  # Each read asks twice.
 
 
 def _prefix() -> str:
