@@ -96,6 +96,8 @@ def _weights(folder: Path, part: str | None, tries: int = _TRIES) -> tuple[str, 
             raise
         return _weights(folder, part, tries - 1)
     weights = dict(from_plain(state, None, _ON_CPU))
+    if {key.partition(".")[0] for key in weights} == {"module", "n_averaged"}:  # torch's `AveragedModel`
+        weights = {key.removeprefix("module."): each for key, each in weights.items() if key != "n_averaged"}
     try:
         refuse({key: each for key, each in weights.items() if type(each) is not torch.Tensor})
     except Unloadable:
@@ -113,9 +115,7 @@ def _chosen(parts: dict[str, object], part: str | None) -> str:
     if name not in with_tensors:
         listed = ", ".join(map(repr, modules))
         remedy = f"Pass --part with one of {listed}." if modules else "The progress of an inference holds none."
-        raise EpochwiseError(
-            f"export takes a part that holds weights, but the checkpoint has no such {name!r}. {remedy}"
-        )
+        raise EpochwiseError(f"export takes a part of the checkpoint that holds weights, got {name!r}. {remedy}")
     return name
 
 

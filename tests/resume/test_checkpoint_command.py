@@ -72,6 +72,12 @@ def test_a_part_is_chosen_and_no_file_is_replaced_unasked(tmp_path):
     assert gap(loaded(file), expected) == 0
 
 
+def test_the_bare_network_loads_averaged_weights(tmp_path):
+    train(tmp_path, average=torch.optim.swa_utils.AveragedModel(model()))
+    command("export", tmp_path, tmp_path / "model.pt", "--part", "average")
+    assert gap(loaded(tmp_path / "model.pt"), weights(model())) == 0
+
+
 @pytest.mark.filterwarnings("error:epochwise")
 def test_exports_beside_a_running_job_neither_fail_nor_disturb_it(tmp_path):
     train(tmp_path / "run", epochs=1)
