@@ -150,6 +150,12 @@ def test_the_command_line_under_torchrun(tmp_path, expected):
     assert (tmp_path / "resume.pt").exists()
 
 
+def test_resume_dir_says_that_it_does_not_serve_an_inference(tmp_path):
+    config = flat_config(tmp_path) | {"run": ["$@evaluator.run()"]}
+    with pytest.warns(UserWarning, match="'evaluator' runs without one.*ResumeHandler"):
+        run_bundle(tmp_path, config, trainer="evaluator", resume_dir=str(tmp_path / "resume"))
+
+
 def test_repeats_and_a_batch_loss(tmp_path):
     more = {"dataloader#_target_": "ThreadDataLoader", "dataloader#repeats": 2}
     more["trainer#loss_function"] = {"_target_": "support.bundles.BatchLoss"}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from ignite.engine import Events
 from monai.apps.utils import get_logger
 from monai.bundle import ConfigWorkflow, ReferenceResolver
 from monai.engines import Trainer, Workflow
@@ -14,7 +15,7 @@ from epochwise.bundle.edits import edit_config
 from epochwise.engines.adapter import adapter_of, has_pipeline_handler
 from epochwise.handlers.pipeline import PipelineHandler
 from epochwise.handlers.resume import ResumeHandler
-from epochwise.utils.messages import brief, is_path, require_count
+from epochwise.utils.messages import brief, is_path, require_count, warn
 from epochwise.utils.walk import leaves_of
 
 _OPTIONS = "epochwise_pipeline_options"  # their id in the config, so that MONAI resolves them
@@ -105,6 +106,15 @@ class BundleWorkflow(ConfigWorkflow):
             self._resume._config = self.parser.ref_resolver.resolved_content
             self._resume.attach(engine)
             self._log(f"'{name}' saves to and resumes from {self._resume._folder}")
+        elif self._resume is not None and not adapter_of(engine).make_saver:
+            engine.add_event_handler(Events.STARTED, self._warn_if_unsaved, name)
+
+    def _warn_if_unsaved(self, name: str) -> None:
+        if not any(isinstance(each, Trainer) for each in self._engines):
+            warn(
+                f"resume_dir serves a trainer, but '{name}' runs without one, so its progress is not saved. To resume "
+                "an inference, add an epochwise.ResumeHandler to that evaluator's handlers."
+            )
 
     def _log(self, change: str) -> None:
         if os.environ.get("RANK", "0") == "0":
