@@ -94,6 +94,8 @@ if not has("stock"):
     validation = epochwise.prepare(
         DataLoader(Dataset(range(1000), load), batch_size=1 if has("padding") else 2), uneven="free"
     )
+    if has("sized"):
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=len(loader))
     parts = {"optimizer": optimizer, "scheduler": scheduler, "average": average, "shadow": shadow}
     if has("plateau"):
         parts["plateau"] = plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)

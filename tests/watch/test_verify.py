@@ -70,7 +70,7 @@ def test_a_fault_is_found_and_named(tmp_path, words, check, expected):
     ("words", "ranks", "steps"),
     [
         ("norm dropout invariant dice global autocast look rare eager plateau", 2, 3),
-        ("sum reduction accumulate autocast", 3, 4),
+        ("sum reduction accumulate autocast sized", 3, 4),
         ("engine norm dice invariant length", 2, 3),
     ],
 )

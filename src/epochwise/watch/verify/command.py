@@ -15,7 +15,7 @@ from epochwise.watch.trial.inside import STARTS_RANKS, USES_CHECKPOINTS
 from epochwise.watch.trial.launch import Finished, Launcher
 from epochwise.watch.verify.causes import explain
 from epochwise.watch.verify.compare import Comparison, Transcript
-from epochwise.watch.verify.entries import MOST_EPOCHS, VALIDATES_LATE, Begun, Measured, Opened, Orders, Stage
+from epochwise.watch.verify.entries import MOST_EPOCHS, VALIDATES_LATE, Begun, Counted, Measured, Opened, Orders, Stage
 
 _RECORDER = "epochwise.watch.verify.recorder"
 
@@ -50,7 +50,8 @@ class Verification:
         self.first = Transcript(run.notes)
         self.failure = run.failure or _nothing_to_compare(self.first, steps)
         sizes = {each.loader: each.batch_size for each in reversed(self.first.all(Opened))}
-        self._orders = replace(orders, batch_sizes=sizes, moments=frozenset(self.first.steps))
+        lengths = frozenset(self.first.all(Counted))
+        self._orders = replace(orders, batch_sizes=sizes, lengths=lengths, moments=frozenset(self.first.steps))
 
     def verdicts(self) -> list[Verdict]:
         repeat = Verdict("repeat", "not checked", self.failure) if self.failure else self.repeat()

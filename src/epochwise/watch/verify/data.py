@@ -17,6 +17,7 @@ from epochwise.feed.feed import DataFeed
 from epochwise.feed.fetcher import PassOpening
 from epochwise.loading.items import ItemLoader
 from epochwise.loading.reader import BatchReader
+from epochwise.loops import loader as loops
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
 from epochwise.saving.policy import Policy
@@ -25,10 +26,10 @@ from epochwise.sources.tasks import Arrival
 from epochwise.utils.batches import STACKING_COLLATES
 from epochwise.utils.events import on
 from epochwise.utils.pipeline import Leaf
-from epochwise.utils.walk import leaves_of
+from epochwise.utils.walk import leaves_of, length_of
 from epochwise.watch.trial.inside import Call, cut, require_group, wrap
 from epochwise.watch.trial.notes import note, surely, this_trial
-from epochwise.watch.verify.entries import Opened, Orders, Traced, sketches
+from epochwise.watch.verify.entries import Counted, Opened, Orders, Traced, sketches
 
 orders = cast(Orders, this_trial().orders)
 record_names: dict[tuple[int, Place], str] = {}  # by the seed of the pass and the place in it
@@ -79,6 +80,17 @@ def _obstacle(event: PassOpening) -> str | None:
     if source.separable:
         return None if source.dealt_first else "the shards have no lanes"
     return "the dataset loads as it yields, in several workers" if spec.workers > 1 else None
+
+
+def _count_as_at_first(count: Call, feed: DataFeed, uneven: str) -> object:
+    """Ranks get the first run's global batch, whatever the script gives each, so a schedule must get its steps too."""
+    steps = count(feed, uneven)
+    if uneven == "free":
+        return steps
+    records = length_of(getattr(feed.fetcher.data, "dataset", None))
+    note(Counted(records, steps))
+    at_first = [each.steps for each in orders.lengths if each.records == records]
+    return at_first[0] if len(at_first) == 1 else steps
 
 
 def _name_records(batch_of: Call, reader: BatchReader, arrival: Arrival) -> Batch:
@@ -145,6 +157,7 @@ def _set_epoch_length(feed: DataFeed, length: int | None) -> None:
     vars(feed)["epoch_length"] = length and min(length, orders.steps)
 
 
+wrap(loops, "_step_count", _count_as_at_first)
 wrap(BatchReader, "_batch_of", _name_records)
 wrap(ItemLoader, "_item", _trace_record)
 wrap(monai.transforms.transform, "_apply_transform", _trace_transform)

@@ -51,12 +51,21 @@ class Stage(Enum):
 
 
 @dataclass(frozen=True)
+class Counted:
+    """The script has asked how many steps an epoch has."""
+
+    records: int | None
+    steps: int | None
+
+
+@dataclass(frozen=True)
 class Orders:
     steps: int  # in an epoch
     most_ranks: int  # The batches are cut so that this many ranks can share them.
     gradients: Path  # The first run writes its gradients here, and the others train with them.
     fewest: int = 1  # records in a step
     batch_sizes: dict[str, int] = field(default_factory=dict)  # those that the script has chosen in the first run
+    lengths: frozenset[Counted] = frozenset()  # those that the script was told in the first run
     moments: frozenset[Moment] | None = None  # those of the first run, or None in that run
     kill_at: tuple[Moment, int] | None = None  # with the number of the step
 
