@@ -9,7 +9,7 @@ from monai import data as D
 from common import Figure, interleaved, on_ranks, pipeline, volumes
 from epochwise import SharedCacheDataset, prepare
 
-RECORDS, CORES = 48, 2
+RECORDS, CORES = 32, 2
 
 
 def first_epoch(kind):
