@@ -95,7 +95,8 @@ if not has("stock"):
         DataLoader(Dataset(range(1000), load), batch_size=1 if has("padding") else 2), uneven="free"
     )
     if has("sized"):
-        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=len(loader))
+        stock = DataLoader(dataset, batch_size=4, sampler=torch.utils.data.DistributedSampler(dataset))
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=len(loader) + len(stock))
     parts = {"optimizer": optimizer, "scheduler": scheduler, "average": average, "shadow": shadow}
     if has("plateau"):
         parts["plateau"] = plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)

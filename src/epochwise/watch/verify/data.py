@@ -11,6 +11,7 @@ import monai.transforms.transform
 import numpy as np
 import torch
 from monai.data import CacheDataset, get_track_meta
+from torch.utils.data import DataLoader, DistributedSampler
 
 from epochwise.cache.tracking import tracking
 from epochwise.feed.feed import DataFeed
@@ -82,15 +83,23 @@ def _obstacle(event: PassOpening) -> str | None:
     return "the dataset loads as it yields, in several workers" if spec.workers > 1 else None
 
 
-def _count_as_at_first(count: Call, feed: DataFeed, uneven: str) -> object:
+def _as_at_first(counted: Counted) -> int | None:
     """Ranks get the first run's global batch, whatever the script gives each, so a schedule must get its steps too."""
-    steps = count(feed, uneven)
-    if uneven == "free":
-        return steps
-    records = length_of(getattr(feed.fetcher.data, "dataset", None))
-    note(Counted(records, steps))
-    at_first = [each.steps for each in orders.lengths if each.records == records]
-    return at_first[0] if len(at_first) == 1 else steps
+    note(counted)
+    at_first = [each.steps for each in orders.lengths if replace(each, steps=counted.steps) == counted]
+    return at_first[0] if len(at_first) == 1 else counted.steps
+
+
+def _step_count(count: Call, feed: DataFeed, uneven: str) -> int | None:
+    steps, records = count(feed, uneven), length_of(getattr(feed.fetcher.data, "dataset", None))
+    return steps if uneven == "free" else _as_at_first(Counted(records, steps, is_stock=False))
+
+
+def _stock_length(length: Call, loader: DataLoader[object]) -> int | None:
+    """Without a `DistributedSampler`, it does not follow the global batch in a real job either."""
+    steps = length(loader)
+    at_first = _as_at_first(Counted(length_of(loader.dataset), steps, is_stock=True))
+    return at_first if isinstance(loader.sampler, DistributedSampler) else steps
 
 
 def _name_records(batch_of: Call, reader: BatchReader, arrival: Arrival) -> Batch:
@@ -157,7 +166,8 @@ def _set_epoch_length(feed: DataFeed, length: int | None) -> None:
     vars(feed)["epoch_length"] = length and min(length, orders.steps)
 
 
-wrap(loops, "_step_count", _count_as_at_first)
+wrap(loops, "_step_count", _step_count)
+wrap(DataLoader, "__len__", _stock_length)
 wrap(BatchReader, "_batch_of", _name_records)
 wrap(ItemLoader, "_item", _trace_record)
 wrap(monai.transforms.transform, "_apply_transform", _trace_transform)

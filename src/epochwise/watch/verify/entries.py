@@ -56,6 +56,7 @@ class Counted:
 
     records: int | None
     steps: int | None
+    is_stock: bool  # whether it has asked torch's loader, and not epochwise
 
 
 @dataclass(frozen=True)
