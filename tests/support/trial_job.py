@@ -82,6 +82,12 @@ if has("engine"):
     SupervisedTrainer("cpu", 1000, loader, network, optimizer, loss, train_handlers=handlers).run()
     sys.exit()
 folder = f"checkpoints-{time.time()}" if has("dated") else "checkpoints"
+if has("stock-training"):
+    loss(plain(load(0)["image"][None]), load(0)["label"][None]).backward()
+    optimizer.step()
+    for batch in epochwise.prepare(loader, uneven="free", seed=0):
+        plain(batch["image"])
+    sys.exit()
 if has("inference"):
     loader, means = epochwise.prepare(loader, uneven="free", network=plain), []
     loader.resume(folder, every=100, parts={"means": means})
@@ -124,6 +130,8 @@ for epoch in () if has("stock") else loader.epochs(1000):
             raise ValueError("this rank has failed")
         if has("accumulate") and number % 4:
             continue
+        if has("cleared"):
+            optimizer.zero_grad()
         optimizer.step()
         optimizer.zero_grad()
         average.update_parameters(plain)

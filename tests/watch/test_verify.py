@@ -96,6 +96,8 @@ def test_a_network_that_refuses_one_sample_is_checked_without_a_filler(tmp_path)
         ("stock", "repeat", "no step through epochwise"),
         ("hang", "repeat", "no step for 2 s"),
         ("accumulate", "repeat", "No optimizer made a step.*--steps"),
+        ("cleared sum", "ranks", "Every gradient was missing or 0"),
+        ("stock-training", "repeat", "An optimizer made a step, but no training loader"),
         ("fail", "ranks", "status 1 on rank.*this rank has failed"),
         ("no-group no-ddp", "ranks", "no process group"),
         ("presharded", "ranks", "data of its own"),

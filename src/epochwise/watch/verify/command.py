@@ -15,7 +15,17 @@ from epochwise.watch.trial.inside import STARTS_RANKS, USES_CHECKPOINTS
 from epochwise.watch.trial.launch import Finished, Launcher
 from epochwise.watch.verify.causes import explain
 from epochwise.watch.verify.compare import Comparison, Transcript
-from epochwise.watch.verify.entries import MOST_EPOCHS, VALIDATES_LATE, Begun, Counted, Measured, Opened, Orders, Stage
+from epochwise.watch.verify.entries import (
+    MOST_EPOCHS,
+    UPDATES_UNSEEN,
+    VALIDATES_LATE,
+    Begun,
+    Counted,
+    Measured,
+    Opened,
+    Orders,
+    Stage,
+)
 
 _RECORDER = "epochwise.watch.verify.recorder"
 
@@ -138,10 +148,21 @@ class Verification:
 def _nothing_to_compare(first: Transcript, steps: int) -> str | None:
     if not first.steps:
         return NEVER_USED
-    if any(each.trains for each in first.steps) and not any(map(first.updates, first.steps)):
+    if not any(each.trains for each in first.steps):
+        reason = (
+            "An optimizer made a step, but no training loader went through epochwise, so no gradient was seen. Give "
+            "the trainer a PipelineHandler, or prepare its loader without uneven='free'."
+        )
+        return reason if UPDATES_UNSEEN in first.notes else None
+    if not any(map(first.updates, first.steps)):
         return (
             f"No optimizer made a step in epochs of {steps} steps. If gradients are accumulated, or a scaler skips "
             "the first steps, raise --steps. If the loader is for evaluation, pass uneven='free'."
+        )
+    if not any(each.sketch.any() for each in first.all(Measured) if each.stage is Stage.GRADIENT):
+        return (
+            "Every gradient was missing or 0 when the optimizer made its steps, so there is no training to compare. "
+            "Give it the parameters of the network that runs, and call its step between backward and zero_grad."
         )
     return None
 

@@ -19,6 +19,7 @@ LAST_LAYER = "last layer"  # the `kind` of a gradient
 PLATEAU = "plateau"  # the `kind` of a score that a scheduler was given
 MOST_EPOCHS = 20  # how long the first run waits for a validation
 VALIDATES_LATE = "validates late"  # the note that it has waited in vain
+UPDATES_UNSEEN = "updates unseen"  # the note that an optimizer has made a step before any training step
 _BUCKETS = 251  # A prime, so that it does not line up with the sides of an image.
 
 

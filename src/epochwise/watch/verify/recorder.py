@@ -46,6 +46,7 @@ from epochwise.watch.verify.entries import (
     LAST_LAYER,
     MOST_EPOCHS,
     PLATEAU,
+    UPDATES_UNSEEN,
     VALIDATES_LATE,
     Autocast,
     Begun,
@@ -262,10 +263,12 @@ class _Recorder:
                         mine.detach().copy_(gradient.to(mine.device) * scale)
 
     def after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if self.training is not None:
-            with surely():
-                for name, parameter in self._parameters_of(optimizer).items():
-                    self.training.shared(Stage.WEIGHTS, name, parameter, "updated")
+        if self.training is None:
+            note(UPDATES_UNSEEN)
+            return
+        with surely():
+            for name, parameter in self._parameters_of(optimizer).items():
+                self.training.shared(Stage.WEIGHTS, name, parameter, "updated")
 
     def _parameters_of(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         everyone = [each for group in optimizer.param_groups for each in group["params"]]
