@@ -174,17 +174,40 @@ def measure(job, device, contenders, seconds):
     return [*cells, f"{cpu[STOCK] / cpu[OURS]:.0f} x" if STOCK in cpu else f"{1000 * cpu[OURS]:.1f} ms"]
 
 
+def saved_in_workers(job):
+    """With no step. Workers do the same for `device="cpu"` as for a GPU, so this needs none."""
+    cpu = {}
+    for who in (OURS, STOCK):
+        with loader_of(who, job, torch.device("cpu")) as loader:
+            for _ in loader if who == OURS else [next(iter(loader))]:
+                pass
+            cpu[who] = epochs(loader, lambda batch: None, 5)[1]
+        del loader
+    return [
+        job.name,
+        *(f"{1000 * cpu[who] / job.batch:.3g}" for who in (STOCK, OURS)),
+        f"{cpu[STOCK] / cpu[OURS]:.0f} x",
+    ]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alone", action="store_true", help="measure only epochwise")
-    alone, has_gpu = parser.parse_args().alone, torch.cuda.is_available()
+    parser.add_argument("--workers", action="store_true", help="measure only the workers' CPU time, at full size")
+    given, has_gpu = parser.parse_args(), torch.cuda.is_available()
+    if given.workers:
+        print(f"| ms of the workers' CPU time per record | `{STOCK}` | {OURS} | Gain |\n{'|---' * 4}|")
+        with tempfile.TemporaryDirectory() as folder:
+            for job in jobs(folder, is_small=False):
+                print(f"| {' | '.join(saved_in_workers(job))} |", flush=True)
+        return
     device = torch.device("cuda" if has_gpu else "cpu")
     torch.backends.cudnn.benchmark = True
     print(torch.cuda.get_device_name() if has_gpu else "There is no GPU, so these figures mean nothing.")
     print(f"| Job | Resident step | {OURS} | `{STOCK}` | Fast recipe | Workers' CPU time saved |\n{'|---' * 6}|")
     with tempfile.TemporaryDirectory() as folder:
         for job in jobs(folder, is_small=not has_gpu):
-            cells = measure(job, device, [OURS] if alone else [OURS, STOCK, FAST], 1.5 if has_gpu else 0)
+            cells = measure(job, device, [OURS] if given.alone else [OURS, STOCK, FAST], 1.5 if has_gpu else 0)
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

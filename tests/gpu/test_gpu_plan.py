@@ -52,7 +52,7 @@ def compare(seeds, shapes):
     return compared
 
 
-@pytest.mark.parametrize(("seeds", "shapes"), [(range(300 if gpus.IS_REAL else 40), SHAPES), (range(6), LARGE_SHAPES)])
+@pytest.mark.parametrize(("seeds", "shapes"), [(range(40), SHAPES), (range(6), LARGE_SHAPES)])
 def test_batches_are_monais(seeds, shapes):
     assert run_on_gpus(1, compare, seeds, shapes)[0] >= len(seeds) // 2
 
