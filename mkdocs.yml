@@ -15,13 +15,12 @@ nav:
       - Plain loops: loops.md
       - Prefetchers and other loops: loop-shapes.md
       - Bundles: bundles.md
-      - Moving over: moving.md
   - Your data:
       - Datasets and loaders: loaders.md
       - Data of unknown length: epochs.md
       - Shards: shards.md
       - The cache: cache.md
-      - Fast augmentation: augmentation.md
+      - Making a job fast: augmentation.md
   - Several processes:
       - Training: ranks.md
       - The same model: same-model.md
@@ -34,7 +33,7 @@ nav:
       - Fine-tuning and deployment: fine-tuning.md
       - Inference: inference.md
   - Finding a fault:
-      - Checking a job: verify.md
+      - Verifying a job: verify.md
       - Profiling: profile.md
       - Logging: monitoring.md
       - Hangs: hangs.md
