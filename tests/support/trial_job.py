@@ -118,7 +118,8 @@ for epoch in () if has("stock") else loader.epochs(1000):
             optimizer.step(lambda batch=batch: loss(network(batch["image"]), batch["label"]).backward())
             continue
         with torch.autocast("cpu", enabled=has("autocast")):
-            output = network(batch["image"])
+            parts = batch["image"].split(1) if has("windows") else [batch["image"]]
+            output = torch.cat(list(map(network, parts)))
         (value := loss(output.float(), batch["label"])).backward()
         if has("plateau"):
             total += value.item()

@@ -42,6 +42,7 @@ def verdicts(folder, words, *checks, ranks=2, steps=3, timeout=60):
         ("norm", "ranks", r"step 1 of epoch 1, the output of BatchNorm2d '1'.*record \d+.*statistics.*invariant=True"),
         ("norm autocast", "ranks", "BatchNorm2d '1'.*statistics.*invariant=True"),
         ("dropout", "ranks", "the output of Dropout '2'.*mask.*invariant=True"),
+        ("dropout invariant windows", "ranks", "the gradient of.*Dropout '2'.*sliding window.*in one call"),
         ("contrastive", "ranks", "the gradient of.*ContrastiveLoss is no mean.*GlobalLoss"),
         ("dice autocast", "ranks", r"the gradient of.*DiceLoss\(batch=True\) is no mean.*GlobalLoss"),
         ("padding", "ranks", r"batch\['image'\].*the shape.*collate_fn collate.*shares its batch"),

@@ -167,6 +167,14 @@ def _of_gradients(comparison: Comparison, value: Measured) -> tuple[str, str]:
             f"The loss is a sum over samples, and DDP averages the ranks, so the gradient is 1/{len(counts)} of it.",
             "Pass reduction='sum' to prepare or PipelineHandler.",
         )
+    whole_outputs = (x for x in comparison.first.values[value.moment] if x.stage is Stage.OUTPUT and len(x.samples) > 1)
+    if layer := next((x.name for x in whole_outputs if re.match(r"\w*(Drop|BatchNorm)", x.name)), None):
+        return (
+            f"{layer} could not be compared, because it does not get one row for each sample, as under a sliding "
+            "window. Either it depends on how the step is split, or the loss is no mean over samples.",
+            "Give the network the whole batch in one call, or do without that layer. If the gradient still differs, "
+            "wrap the loss in epochwise.GlobalLoss.",
+        )
     return "The loss is no mean over samples, as with class weights, a mask, or pairs of samples.", _GLOBAL_LOSS
 
 
