@@ -145,4 +145,5 @@ for epoch in () if has("stock") else loader.epochs(1000):
         network.eval()
         with torch.no_grad():
             means = [each.mean().item() for batch in validation for each in network(batch["image"])]
+        assert not has("sized") or len(validation) == -(-len(means) // 2)  # Lightning relies on that.
         print(validation.gather([each + int(os.environ["RANK"]) * has("score") for each in means]))

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from epochwise.cache.tracking import tracking
 from epochwise.feed.feed import DataFeed
 from epochwise.feed.fetcher import PassOpening
+from epochwise.feed.run import pass_config
 from epochwise.loading.items import ItemLoader
 from epochwise.loading.reader import BatchReader
 from epochwise.loops import loader as loops
@@ -23,9 +24,11 @@ from epochwise.order.seeds import derive
 from epochwise.order.steps import Batch, Place
 from epochwise.saving.policy import Policy
 from epochwise.sources.scanned import Scanned
+from epochwise.sources.spec import spec_of
 from epochwise.sources.tasks import Arrival
 from epochwise.utils.batches import STACKING_COLLATES
 from epochwise.utils.events import on
+from epochwise.utils.messages import collecting
 from epochwise.utils.pipeline import Leaf
 from epochwise.utils.walk import leaves_of, length_of
 from epochwise.watch.trial.inside import Call, cut, require_group, wrap
@@ -50,7 +53,7 @@ def _shorten(event: PassOpening) -> None:
             own_collates[role.name] = getattr(spec.collate, "__name__", type(spec.collate).__name__)
         size = orders.batch_sizes.get(role.name, source.batch_size)
         if not role.trains:
-            keys = size * ranks * max(orders.steps // ranks, 1) + isinstance(source, Scanned)
+            keys = _records_to_evaluate(size) + isinstance(source, Scanned)
         elif _obstacle(event):
             keys = size * orders.steps
         else:
@@ -59,6 +62,11 @@ def _shorten(event: PassOpening) -> None:
             size, keys = whole // split.share[1], _records_in(event, whole)
         spec.source = replace(source, batch_size=size)
         cut(spec, event.config, keys)
+
+
+def _records_to_evaluate(size: int) -> int:
+    """Those of the full steps. Where the data allows, one more makes the ranks' shares unequal."""
+    return size * orders.most_ranks * max(orders.steps // orders.most_ranks, 1)
 
 
 def _records_in(event: PassOpening, whole: int) -> int:
@@ -93,6 +101,21 @@ def _as_at_first(counted: Counted) -> int | None:
 def _step_count(count: Call, feed: DataFeed, uneven: str) -> int | None:
     steps, records = count(feed, uneven), length_of(getattr(feed.fetcher.data, "dataset", None))
     return steps if uneven == "free" else _as_at_first(Counted(records, steps, is_stock=False))
+
+
+def _prepared_length(length: Call, loader: loops.PreparedLoader) -> int:
+    """That of an evaluation is its short pass's, because Lightning takes as many batches as `len` promises."""
+    steps, feed, role = length(loader), loader._feed, loader._role()
+    if role.trains or feed.options.epoch_length:
+        return steps
+    config = pass_config(feed.options, feed.position, role.uneven)
+    with collecting([]):
+        spec = spec_of(feed.fetcher.data, config, lambda load: load)
+    if not isinstance(source := spec.source, Scanned) or source.length is None:
+        return steps
+    size = orders.batch_sizes.get(role.name, source.batch_size)
+    records = min(source.kept or source.length, _records_to_evaluate(size) + 1)
+    return replace(source, batch_size=size).layout(config.split).steps(records) * spec.repeats
 
 
 def _stock_length(length: Call, loader: DataLoader[object]) -> int | None:
@@ -167,6 +190,7 @@ def _set_epoch_length(feed: DataFeed, length: int | None) -> None:
 
 
 wrap(loops, "_step_count", _step_count)
+wrap(loops.PreparedLoader, "__len__", _prepared_length)
 wrap(DataLoader, "__len__", _stock_length)
 wrap(BatchReader, "_batch_of", _name_records)
 wrap(ItemLoader, "_item", _trace_record)
