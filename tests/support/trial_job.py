@@ -1,5 +1,6 @@
 """A user's script for `epochwise verify`. It is right, unless its arguments name faults or other shapes."""
 
+import functools
 import os
 import sys
 import time
@@ -107,6 +108,9 @@ if not has("stock"):
     if has("plateau"):
         parts["plateau"] = plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
     loader.resume(folder, parts={name: each for name, each in parts.items() if not has(f"no-{name}")})
+    for batch in validation if has("sanity") else ():  # Without DDP, Lightning calls only the layers of its module.
+        with torch.no_grad():
+            functools.reduce(lambda x, layer: layer(x), plain if network is plain else [network], batch["image"])
     if has("look"):
         next(iter(loader)), next(iter(validation))
 for epoch in () if has("stock") else loader.epochs(1000):

@@ -48,6 +48,7 @@ def verdicts(folder, words, *checks, ranks=2, steps=3, timeout=60):
         ("padding", "ranks", r"batch\['image'\].*the shape.*collate_fn collate.*shares its batch"),
         ("sum", "ranks", "the gradient of.*a sum over samples.*reduction='sum'"),
         ("sum closure", "ranks", "the gradient of.*a sum over samples"),
+        ("sum sanity", "ranks", "the gradient of.*a sum over samples"),
         ("own-dice", "ranks", "the gradient of Sequential.2.*no mean over samples.*GlobalLoss"),
         ("no-ddp", "ranks", "do not average their gradients"),
         ("scaled-rate", "ranks", r"\['lr'\].*0.02 in place of 0.01"),

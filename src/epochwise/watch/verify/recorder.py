@@ -102,7 +102,7 @@ class _Recorder:
         self.repeats = Counter[Moment]()
         self.epochs: set[Moment] = set()
         self.has_validated = False
-        self.parameters: dict[int, str] = {}
+        self.parameters: dict[int, str] = {}  # the names that they first had in a training step
         self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()  # by their `Setting`
         self.saved: FirstStepIsNext | None = None
 
@@ -204,7 +204,8 @@ class _Recorder:
             for path, parameter in module.named_parameters():
                 if is_sharded(parameter):
                     give_up("The weights are sharded, as by FSDP2, and cannot be compared. Verify the script with DDP.")
-                notes.shared(Stage.WEIGHTS, self.parameters.setdefault(id(parameter), f"{root}.{path}"), parameter)
+                name_of = self.parameters.setdefault if notes.moment.trains else self.parameters.get
+                notes.shared(Stage.WEIGHTS, name_of(id(parameter), f"{root}.{path}"), parameter)
             for path, buffer in module.named_buffers() if next(module.parameters(), None) is not None else ():
                 notes.shared(Stage.BUFFERS, f"{root}.{path}", buffer)
 
