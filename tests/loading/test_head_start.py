@@ -68,6 +68,7 @@ def test_epochs_are_those_of_a_loader_without_workers(change, tmp_path):
     batches, calls = job(tmp_path / "workers", change, 2)
     assert batches == job(tmp_path / "none", change, 0)[0]
     assert change or calls <= 3 * COUNT + 2 * DEPTH, "no record has been loaded twice for one epoch"
+    assert change != "number" or calls == 3 * COUNT + 2 * DEPTH, "it is tried only once"
 
 
 @pytest.mark.parametrize("memory", [lambda: multiprocessing.RawArray("i", 1), lambda: torch.zeros(1).share_memory_()])

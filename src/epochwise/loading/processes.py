@@ -66,9 +66,10 @@ class ProcessWorkers(Workers):
         }
         self._loader: DataLoader[Parcel] = DataLoader(remote, num_workers=count, **options | own)
         self._iterator: Any = None
+        self._was_wrong = False  # A loop that has spoilt one head start is likely to spoil each, which only costs time.
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Result]:
-        foresee, self.foresee = self.foresee if self.lasting else None, None
+        foresee, self.foresee = self.foresee if self.lasting and not self._was_wrong else None, None
         self._tasks.error = None
         ready: deque[Result] = deque()
         if self._tasks.is_ahead:
@@ -76,7 +77,7 @@ class ProcessWorkers(Workers):
             if self._tasks.go_on(tasks, foresee):
                 ready.extend(self._receive() for _ in range(self._tasks.depth))
             if not (ready and all(map(still_holds, ready))):
-                tasks, ready = again, deque()
+                tasks, ready, foresee, self._was_wrong = again, deque(), None, True
             del again  # It would keep every task of the pass.
         if not ready:
             self._tasks.begin(tasks, foresee)
