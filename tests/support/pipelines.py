@@ -146,7 +146,7 @@ def _steps(pick, shape):
     return forms | {"subclass": (OwnFlip, OwnFlipd, {})}
 
 
-def drawn(seed, shapes=SHAPES, without=()):
+def drawn(seed, shapes=SHAPES):
     """The pipeline for this seed, and the names of its steps. Each call builds it anew."""
     draw = random.Random(seed)
 
@@ -156,7 +156,7 @@ def drawn(seed, shapes=SHAPES, without=()):
     shape, is_dict = pick(*shapes), pick(True, True, False)
     dtype, meta = pick(torch.float32, torch.float32, torch.uint8, torch.int64), pick(None, {"pixdim": np.ones(8)})
     transforms = [Case(shape, dtype, is_dict, draw.random() < 0.05, meta, pick(len(shape) + 1, 4))]
-    choices = [name for name in _steps(pick, shape) if name not in without]
+    choices = list(_steps(pick, shape))
     later = [name for name in choices if name not in ("samples", "pos/neg", "classes")]
     names = [pick(*choices[:4], pick(*choices), "flip"), *draw.choices(later, k=draw.randint(1, 4))]
     for name in names:

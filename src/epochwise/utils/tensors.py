@@ -1,6 +1,5 @@
 """Tensors with and without MONAI's metadata."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,18 +31,6 @@ def with_meta(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     result = tensor.as_subclass(type(like))
     vars(result).update(vars(like))
     return result
-
-
-def without_voxels(volume: torch.Tensor) -> torch.Tensor:
-    """A volume of the same size, dtype and metadata that has no channel, so that working on it costs nothing."""
-    values = plain(volume)
-    return with_meta(values.new_empty(0, *values.shape[1:]), volume)
-
-
-def is_row_major(tensor: torch.Tensor) -> bool:
-    """Whether it is contiguous, or could be a crop of a tensor that is."""
-    strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
-    return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))
 
 
 @contextmanager
