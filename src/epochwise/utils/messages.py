@@ -121,9 +121,9 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def with_progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """Show a progress bar over the items, if tqdm is installed and the output is a terminal."""
+    """Show a progress bar over the items, if tqdm is installed."""
     tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
-    return tqdm(items, desc=label, total=total, disable=None) if has_tqdm else items
+    return tqdm(items, desc=label, total=total) if has_tqdm else items
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
