@@ -98,7 +98,8 @@ def main():
         decollate=False,
         train_handlers=[
             epochwise.PipelineHandler(cache=True, invariant=True),
-            epochwise.ResumeHandler(args.out / "checkpoints"),
+            # With other --epochs, a new cosine begins. The old one would go on from its last rate, which may be 0.
+            epochwise.ResumeHandler(args.out / "checkpoints", fresh=["scheduler"]),
             LrScheduleHandler(scheduler, print_lr=False),
             ValidationHandler(1, evaluator),
         ],
