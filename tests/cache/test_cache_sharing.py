@@ -10,7 +10,7 @@ from monai import data as D
 from monai import transforms as T
 from monai.engines import SupervisedEvaluator
 from monai.handlers import ValidationHandler
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, SequentialSampler, Subset
 
 from epochwise import CacheHandler, PipelineHandler, SharedCache, SharedCacheDataset, Stream, ThreadLoader
 from support.ranks import join_group, rank, run_alone, run_ranks
@@ -69,17 +69,19 @@ def test_the_handler_serves(log, cache, kind):
     assert engine.state.runtime_cache is cache
 
 
+class OwnOrder(SequentialSampler):
+    """Under a sampler of the user's own, workers load nothing for a later epoch, so each load can be counted."""
+
+
 def test_a_runtime_cache_dataset_is_taken_over_with_its_rate_and_set_data(log):
     dataset = D.CacheDataset(records(4), pipeline(log), cache_rate=0.75, cache_num=4, runtime_cache=True)
-    loader, engine = D.DataLoader(dataset, num_workers=2, persistent_workers=True), echo(PipelineHandler())
+    loader = D.DataLoader(dataset, sampler=OwnOrder(dataset), num_workers=2, persistent_workers=True)
+    engine = echo(PipelineHandler())
     engine.run(loader, max_epochs=2)
-    # A worker may have loaded an uncached record ahead, for an epoch that never comes.
-    assert logged(log) in ([0, 1, 2, 3, 3], [0, 1, 2, 3, 3, 3])
+    assert logged(log) == [0, 1, 2, 3, 3]
     dataset.set_data(records(6)[::-1])
     engine.run(loader, max_epochs=2)
-    loads = logged(log)
-    assert [loads.count(each) for each in (2, 4, 5)] == [1, 1, 1]
-    assert all(loads.count(each) in (3, 4) for each in (0, 1, 3))
+    assert logged(log) == [0, 0, 0, 1, 1, 1, 2, 3, 3, 3, 4, 5]
     assert isinstance(engine.state.runtime_cache, SharedCache)
 
 
