@@ -1,7 +1,7 @@
 """Brings a batch to its device, and runs its plans there.
 
 On a GPU that happens on a stream of its own, while the step before runs. The step's stream waits for it only when the
-batch is handed over, and the host does not wait at all.
+batch is handed over, and the host waits only if a trace needs a number that was measured there.
 """
 
 import contextlib
