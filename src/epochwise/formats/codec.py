@@ -45,7 +45,7 @@ _BUILT_IN: tuple[type, ...] = (
 _PATHS = {kind.__name__: kind for kind in vars(pathlib).values() if isinstance(kind, type) and "Path" in kind.__name__}
 _ENUMS = {name: kind for name, kind in vars(monai.utils.enums).items() if isinstance(kind, type(Enum))}
 _TORCH_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_ALSO_IN_NUMPY = (torch.float32, torch.float64, torch.int16, torch.int32, torch.int64, torch.uint8)
+ALSO_IN_NUMPY = (torch.float32, torch.float64, torch.int16, torch.int32, torch.int64, torch.uint8)
 _PRIMITIVES = frozenset({str, int, float, bool, type(None), bytes, bytearray, dict, list, tuple, set, frozenset})
 
 
@@ -197,7 +197,7 @@ def _is_large(tensor: torch.Tensor) -> bool:
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor's elements in row-major order, as bytes. Unlike `numpy()`, it takes any dtype."""
-    if tensor.dtype in _ALSO_IN_NUMPY and tensor.is_contiguous():
+    if tensor.dtype in ALSO_IN_NUMPY and tensor.is_contiguous():
         # This way is quicker, which matters for the many small tensors in metadata.
         return tensor.numpy(force=True).reshape(-1).view(np.uint8)
     return byte_view(tensor.cpu()).numpy()

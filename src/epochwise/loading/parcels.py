@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from monai.data import MetaTensor
 
-from epochwise.formats.codec import decode, encode
+from epochwise.formats.codec import ALSO_IN_NUMPY, decode, encode
 from epochwise.loading.pinning import with_pinned_batch
 from epochwise.loading.shared_buffers import ReceivedBuffers, Ticket, WorkerBuffers
 from epochwise.sources.tasks import Result
 from epochwise.utils.messages import EpochwiseError, causes
 
 _LARGE = 2**16  # bytes
-_IN_NUMPY = (torch.float32, torch.float64, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
 
 
 @dataclass
@@ -109,7 +108,7 @@ class _Packer(pickle.Pickler):
         if not value.is_cpu or value.nbytes >= _LARGE:
             self.large.append(value)
             return _large_tensor, (len(self.large) - 1,)
-        if value.dtype in _IN_NUMPY and value.numel() and not value.requires_grad:
+        if value.dtype in ALSO_IN_NUMPY and value.numel() and not value.requires_grad:
             return torch.from_numpy, (value.contiguous().numpy(force=True),)
         return decode, (b"".join(encode(value, None)), None)
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from monai import transforms as T
 
-from epochwise.plan.sample import ALONE, Planning, Values, real
+from epochwise.plan.sample import NO_KEY, Planning, Values, real
 from epochwise.plan.spatial import torch_dtype
 from epochwise.plan.volume import Volume, require
 
 
 def plan_cast(transform: Any, values: Values, planning: Planning) -> None:
     """A value that is no volume, such as a class, is converted by MONAI at once."""
-    inner, keys = getattr(transform, "converter", transform), getattr(transform, "keys", [ALONE])
+    inner, keys = getattr(transform, "converter", transform), getattr(transform, "keys", [NO_KEY])
     require(all(key in values for key in keys) and len(set(keys)) == len(keys))
     require(
         getattr(inner, "data_type", "tensor") == "tensor" and getattr(inner, "kwargs", {}).keys() <= {"non_blocking"}

@@ -11,7 +11,7 @@ from monai.utils import fall_back_tuple
 from epochwise.formats.codec import Narrowed
 from epochwise.plan.execute import voxels_of
 from epochwise.plan.label_index import LabelIndex, Voxels
-from epochwise.plan.sample import ALONE, Planning, Values, memory_of, real, settle
+from epochwise.plan.sample import NO_KEY, Planning, Values, memory_of, real, settle
 from epochwise.plan.volume import Unplannable, Volume, require, translation
 from epochwise.utils.shortcuts import is_on
 from epochwise.utils.tensors import plain, with_meta
@@ -32,7 +32,7 @@ def plan_crop(transform: Any, values: Values, planning: Planning) -> None:
 
 def plan_samples(transform: Any, values: Values, planning: Planning) -> list[Values]:
     volumes = planning.volumes(transform, values)
-    outer = transform if ALONE in values else transform.cropper
+    outer = transform if NO_KEY in values else transform.cropper
     require(type(outer.cropper) is T.RandSpatialCrop and outer.cropper.tracing)
     transform.randomize()
     samples = _samples(transform, values, outer.num_samples, planning)
@@ -50,7 +50,7 @@ def plan_samples(transform: Any, values: Values, planning: Planning) -> list[Val
 def plan_guided(transform: Any, values: Values, planning: Planning) -> list[Values]:
     """The crops whose centres are chosen by a label."""
     volumes = planning.volumes(transform, values)
-    cropper = transform if ALONE in values else transform.cropper
+    cropper = transform if NO_KEY in values else transform.cropper
     if cropper is transform:
         cropper.randomize(cropper.label, image=cropper.image)
     else:
@@ -104,13 +104,13 @@ def _by_key(transform: Any, volumes: dict[int, Volume], count: int, planning: Pl
         volume.track(planning.tracks)
         if count > 1 and not volume.can_look_ahead:  # Otherwise each sample would do that work again.
             settle(volume)
-    return {getattr(transform, "keys", [ALONE])[number]: volume for number, volume in volumes.items()}
+    return {getattr(transform, "keys", [NO_KEY])[number]: volume for number, volume in volumes.items()}
 
 
 def _samples(transform: Any, values: Values, count: int, planning: Planning) -> list[Values]:
     """The samples, each with a copy of its own of all that is not cropped."""
     samples = [dict(values) for _ in range(count)]
-    others = [key for key in values if key not in getattr(transform, "keys", [ALONE])]
+    others = [key for key in values if key not in getattr(transform, "keys", [NO_KEY])]
     memories = [memory_of(each) for each in values.values()] if others else []
     for key in others:
         value, is_apart = real(values[key]), memories.count(memory_of(values[key])) == 1

@@ -12,7 +12,7 @@ from epochwise.plan.execute import voxels_of
 from epochwise.plan.volume import Stage, Unplannable, Volume, require
 from epochwise.utils.tensors import plain
 
-ALONE = object()  # the key of the one value of a sample that is no dict
+NO_KEY = object()  # the key of the one value of a sample that is no dict
 
 Values = dict[Hashable, Any]
 
@@ -50,8 +50,8 @@ class Planning:
     def volumes(self, transform: Any, values: Values) -> dict[int, Volume]:
         """The volumes that a transform works on, by the number of their key. Their types are as yet unchanged."""
         if not isinstance(transform, T.MapTransform):
-            require(ALONE in values)
-            return {0: self.volume(values, ALONE)}
+            require(NO_KEY in values)
+            return {0: self.volume(values, NO_KEY)}
         keys = transform.keys
         found = {number: self.volume(values, key) for number, key in enumerate(keys) if key in values}
         require(found and (len(found) == len(keys) or transform.allow_missing_keys) and len(set(keys)) == len(keys))

@@ -17,7 +17,7 @@ from epochwise.plan.events import TransformPlanned
 from epochwise.plan.intensity import writes_in_place
 from epochwise.plan.loans import Loans, give_back
 from epochwise.plan.narrow import narrowed, widened
-from epochwise.plan.sample import ALONE, Planning, RecordOrigin, Values, array_of, memory_of, real, settle
+from epochwise.plan.sample import NO_KEY, Planning, RecordOrigin, Values, array_of, memory_of, real, settle
 from epochwise.plan.table import TABLE, Plan, knows, parts_of
 from epochwise.plan.trial import is_faithful
 from epochwise.plan.volume import Stage, Unplannable, Volume
@@ -71,7 +71,7 @@ class Tail:
     def cropped_first(self, record: object) -> dict[Hashable, np.ndarray]:
         """The volumes of which the first transform needs only a part."""
         values = _values_of(record.value if isinstance(record, Narrowed) else record)
-        keys = getattr(self._stretches[0].transform, "keys", [ALONE]) if self.crops_first else ()
+        keys = getattr(self._stretches[0].transform, "keys", [NO_KEY]) if self.crops_first else ()
         return {key: array for key in keys if (array := array_of(values.get(key))) is not None}
 
     def index(self, record: object, origin: RecordOrigin) -> None:
@@ -160,7 +160,7 @@ class Tail:
             return _by_monai(stretch, data, planning)
         assert stretch.plan is not None
         planning.stage = stretch.stage
-        samples = [dict(each) if type(each) is dict else {ALONE: each} for each in (data if is_list else [data])]
+        samples = [dict(each) if type(each) is dict else {NO_KEY: each} for each in (data if is_list else [data])]
         overlaps = is_list and writes_in_place(transform) and _detach_from_views(samples, stretch.keys)
         if overlaps:
             give_back(samples, stretch.keys, planning.loans)
@@ -176,7 +176,7 @@ class Tail:
                 result = _by_monai(stretch, _data_of(values), planning)
                 if not is_list:
                     return result
-                samples[number] = result if type(result) is dict else {ALONE: result}
+                samples[number] = result if type(result) is dict else {NO_KEY: result}
                 continue
             except Exception as error:
                 raise RuntimeError(f"applying transform {transform}") from error
@@ -222,11 +222,11 @@ def _views_in(data: object) -> Iterator[np.ndarray]:
 
 
 def _values_of(data: object) -> Values:
-    return data if type(data) is dict else {ALONE: data}
+    return data if type(data) is dict else {NO_KEY: data}
 
 
 def _data_of(values: Values) -> object:
-    return values.get(ALONE, values)
+    return values.get(NO_KEY, values)
 
 
 def _detached(volume: Volume) -> Volume:

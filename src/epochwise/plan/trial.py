@@ -13,7 +13,7 @@ import torch
 from monai import transforms as T
 from monai.data import MetaTensor, get_track_meta
 
-from epochwise.plan.sample import ALONE, Planning, real
+from epochwise.plan.sample import NO_KEY, Planning, real
 from epochwise.plan.table import TABLE, parts_of
 
 
@@ -42,7 +42,7 @@ def _outcome(kind: Any, chance: float, tracks: bool, is_planned: bool) -> object
     numbers = np.random.RandomState(0)
     voxels = torch.from_numpy(numbers.randint(2, size=(1, 6, 7, 8)).astype(np.float32))
     affine = torch.from_numpy(np.vstack([numbers.rand(3, 4), [0, 0, 0, 1]]))
-    key = ALONE if is_array else "image"
+    key = NO_KEY if is_array else "image"
     values = {key: MetaTensor(voxels, affine, {"pixdim": np.ones(8)})}
     if is_planned:
         made = entry.plan(transform, values, Planning(None, tracks, seeds_noise=False))
