@@ -1,7 +1,9 @@
 """Persistent workers load the first batches of the next epoch early, and no such batch is ever out of date."""
 
+import contextlib
 import multiprocessing
-import os
+import sqlite3
+from os.path import getsize
 
 import numpy as np
 import pytest
@@ -17,48 +19,50 @@ COUNT, DEPTH = 12, 4
 
 
 class Noted(T.RandomizableTransform):
-    """Reads the record's file and a shared one, draws a number, and notes each call."""
+    """Reads a file that no record names, draws a number, and notes each call."""
 
-    def __init__(self, folder, shared=None):
+    def __init__(self, folder):
         super().__init__()
-        self.folder, self.shared, self.scale = str(folder), shared, 1
+        self.folder, self.scale = str(folder), 1
 
     def __call__(self, record):
         with open(f"{self.folder}/calls", "a") as calls:
             calls.write(".")
         with open(f"{self.folder}/offset") as offset:
-            more = int(offset.read()) + (0 if self.shared is None else int(np.asarray(self.shared)[0]))
-        size = os.stat(record["path"]).st_size  # No audit hook hears this, as with a reader in C.
-        return {"id": record["id"], "value": self.scale * size + more, "drawn": self.R.rand()}
+            value = self.scale * int(record["image"][0, 0]) + int(offset.read()) + record.get("more", 0)
+        return {"id": record["id"], "value": value, "drawn": self.R.rand()}
 
 
-def job(folder, change, workers, shared=None):
+def job(folder, change, workers, source=None):
     folder.mkdir()
-    data = [{"id": number, "path": str(folder / f"{number}.txt")} for number in range(COUNT)]
-    for path in (*(each["path"] for each in data), folder / "offset"):
-        with open(path, "w") as file:
-            file.write("1")
-    dataset = Dataset(data, noted := Noted(folder, shared))
+    data = [{"id": number, "image": str(folder / f"{number}.npy")} for number in range(COUNT)]
+    for each in data:
+        np.save(each["image"], [[1]])
+    (folder / "offset").write_text("1")
+    read, write = source(folder) if source else (T.Identity(), None)
+    dataset = Dataset(data, [T.LoadImaged("image"), T.Flipd("image"), read, Noted(folder)])
+    dataset.transform(data[0], end=2)  # A transform that has run holds more than a new one.
     sampler = DistributedSampler(dataset, 1, 0)
     loader = DataLoader(dataset, batch_size=2, sampler=sampler, num_workers=workers, persistent_workers=workers > 0)
     batches = []
-    with prepare(loader, seed=3) as prepared:
+    # A hit of the cache opens no file, so only the record shows which one it stands for.
+    with prepare(loader, seed=3, cache=change == "named files") as prepared:
         for epoch in range(3):
             sampler.set_epoch(7 if change == "number" and epoch == 1 else epoch)
             batches += [{key: each.tolist() for key, each in batch.items()} for batch in prepared]
-            if workers and not epoch and shared is None:
+            if workers and not epoch and not source:
                 wait_for(lambda: (folder / "calls").stat().st_size == COUNT + 2 * DEPTH)
             if change == "records":
                 dataset.data = dataset.data[::-1]
             elif change == "transform":
-                noted.scale += 1
+                dataset.transform.transforms[-1].scale += 1
             elif change == "opened file":
                 (folder / "offset").write_text(str(10 ** (epoch + 1)))
             elif change == "named files":
-                for each in folder.glob("*.txt"):
-                    each.write_text("1" * (epoch + 2))
-            elif change == "memory":
-                shared[0] += 1
+                for each in folder.glob("*.npy"):
+                    np.save(each, [[epoch + 2] * (epoch + 2)])
+            elif write:
+                write(epoch + 1)
         calls = (folder / "calls").stat().st_size
     return batches, calls
 
@@ -71,6 +75,65 @@ def test_epochs_are_those_of_a_loader_without_workers(change, tmp_path):
     assert change != "number" or calls == 3 * COUNT + 2 * DEPTH, "it is tried only once"
 
 
-@pytest.mark.parametrize("memory", [lambda: multiprocessing.RawArray("i", 1), lambda: torch.zeros(1).share_memory_()])
-def test_nothing_is_loaded_early_if_the_workers_share_memory_with_the_loop(memory, tmp_path):
-    assert job(tmp_path / "workers", "memory", 2, memory()) == job(tmp_path / "none", "memory", 0, memory())
+def in_memory(memory):
+    return lambda record: record | {"more": int(memory[0])}, lambda number: memory.__setitem__(0, number)
+
+
+def in_a_database(folder):
+    def ask(path, question):
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return database.execute(question).fetchone()
+
+    path = str(folder / "numbers.db")
+    return (
+        lambda record: record | {"more": ask(path, "pragma user_version")[0]},
+        lambda number: ask(path, f"pragma user_version = {number}"),
+    )
+
+
+class Sizes:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __call__(self, record):
+        return record | {"more": self.size(self.path)}
+
+    @staticmethod
+    def size(path):
+        return getsize(path)
+
+
+class SizesByImport:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __call__(self, record):
+        import os
+
+        return record | {"more": os.stat(self.path).st_size}
+
+
+def in_a_size(reader):
+    def source(folder):
+        (path := folder / "sized").touch()
+        return reader(path), lambda number: path.write_text("." * number)
+
+    return source
+
+
+SOURCES = {
+    "an array of multiprocessing": lambda _: in_memory(multiprocessing.RawArray("i", 1)),
+    "a view of one": lambda _: in_memory(np.frombuffer(multiprocessing.RawArray("i", 1), np.int32)),
+    "a shared tensor": lambda _: in_memory(torch.zeros(1).share_memory_()),
+    "a database": in_a_database,
+    "a static method": in_a_size(Sizes),
+    "an import in the call": in_a_size(SizesByImport),
+    "a path": in_a_size(lambda path: lambda record: record | {"more": path.stat().st_size}),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_nothing_is_loaded_early_by_a_pipeline_with_an_input_that_cannot_be_checked(source, tmp_path):
+    batches, calls = job(tmp_path / "workers", None, 2, SOURCES[source])
+    assert [batch["value"] for batch in batches] == [[2 + epoch] * 2 for epoch in range(3) for _ in range(COUNT // 2)]
+    assert calls == 3 * COUNT

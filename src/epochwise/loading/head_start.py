@@ -1,19 +1,17 @@
 """Lets persistent workers load the first batches of the next pass while this one ends.
 
 The tasks are only foreseen. Their results count if the next pass begins with those very tasks, on the same workers, and
-no file that they have read has changed. Otherwise they are thrown away.
+no file that they have read has changed. Otherwise they are thrown away. Nothing is loaded early by a pipeline that
+could read anything else.
 """
 
-import ctypes
 from collections.abc import Callable
 from itertools import chain
-
-import numpy as np
-import torch
 
 from epochwise.cache.keys.describe import Undescribable
 from epochwise.cache.keys.files import named_files, stamp
 from epochwise.cache.keys.opened import noting_reads
+from epochwise.cache.keys.reach import reads_only_seen_files
 from epochwise.loading.job import WorkerJob
 from epochwise.sources.indexed import records_in
 from epochwise.sources.protocol import PassConfig
@@ -22,8 +20,6 @@ from epochwise.sources.tasks import Collated, Result, Task
 from epochwise.utils.walk import leaves_of, parts_in, reachable
 
 Foresee = Callable[[int], list[Task]]  # It gives that many of the next pass's first tasks, or fewer if it cannot.
-
-_SHARING_MODULES = ("multiprocessing", "mmap", "ctypes")
 
 
 def first_tasks(spec: LoaderSpec, config: PassConfig, count: int) -> list[Task]:
@@ -34,16 +30,7 @@ def first_tasks(spec: LoaderSpec, config: PassConfig, count: int) -> list[Task]:
     records = [find(key) for task in tasks for key in task.keys or ()]
     things = reachable(spec.source.load, through_classes=True)
     held = chain.from_iterable(parts_in(each, through_classes=False)[0] for each in things)
-    return [] if any(map(_may_change_unseen, chain(leaves_of(records), held))) else tasks
-
-
-def _may_change_unseen(thing: object) -> bool:
-    """Whether it is memory through which the training process could tell the workers something."""
-    while isinstance(thing, np.ndarray) and thing.base is not None:
-        thing = thing.base
-    if isinstance(thing, torch.Tensor):
-        return thing.is_shared()
-    return isinstance(thing, memoryview | ctypes.Array) or type(thing).__module__.startswith(_SHARING_MODULES)
+    return tasks if reads_only_seen_files(chain(leaves_of(records), held)) else []
 
 
 def run_early(job: WorkerJob, task: Task) -> Result:

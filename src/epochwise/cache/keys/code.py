@@ -40,7 +40,7 @@ class HoldsRandomness(Undescribable):
     """A transform that MONAI takes for deterministic holds a generator or a random transform."""
 
 
-class _CodeDescriber(Describer):
+class CodeDescriber(Describer):
     """Describes transforms: the user's by code and attributes, a library's by version and attributes."""
 
     def __init__(self, drift: Drift | None) -> None:
@@ -50,8 +50,7 @@ class _CodeDescriber(Describer):
         self.met_other_code = False  # whether it has met code that is not MONAI's own
 
     def other(self, value: object) -> str:
-        if isinstance(value, GENERATOR_TYPES) or (isinstance(value, RandomizableTrait) and not is_sequence(value)):
-            raise HoldsRandomness(f"a {type(value).__name__}")
+        self._refuse_randomness(value)
         if isinstance(value, _INERT):
             return "inert"
         if isinstance(value, ctypes.CDLL | torch.ScriptFunction | torch.ScriptMethod) or _is_proxy(value):
@@ -98,6 +97,10 @@ class _CodeDescriber(Describer):
             return super().other(value)
         finally:
             self._recipes -= 1
+
+    def _refuse_randomness(self, value: object) -> None:
+        if isinstance(value, GENERATOR_TYPES) or (isinstance(value, RandomizableTrait) and not is_sequence(value)):
+            raise HoldsRandomness(f"a {type(value).__name__}")
 
     def _compiled(self, function: object) -> str:
         """Describe a library's Cython function.
@@ -266,7 +269,7 @@ def _passing_attributes(value: object) -> set[str]:
 
 def describe_transform(transform: object, drift: Drift) -> tuple[str, bool]:
     """A transform's description, and whether it runs any code that is not MONAI's."""
-    describer = _CodeDescriber(drift)
+    describer = CodeDescriber(drift)
     try:
         return digest(describer.text(transform)).hex(), describer.met_other_code
     except RecursionError as error:
@@ -275,4 +278,4 @@ def describe_transform(transform: object, drift: Drift) -> tuple[str, bool]:
 
 def describe_record(record: object, *, lasting: bool) -> str:
     """The record, and the files that it names as they are now. `lasting` is for a cache on disk."""
-    return _CodeDescriber(None).text(record) + repr(file_stamps(record, lasting=lasting))
+    return CodeDescriber(None).text(record) + repr(file_stamps(record, lasting=lasting))
