@@ -8,6 +8,8 @@ from monai.data import DataLoader, Dataset
 from monai.engines import IterationEvents, SupervisedTrainer
 from monai.losses import DiceCELoss, DiceLoss
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from epochwise import GlobalLoss, PipelineHandler, Stream, prepare
 from epochwise.engines.roles import _sums
@@ -110,6 +112,56 @@ def compute_the_loss_inside(loss_of, compiled):
 
 def test_a_collective_inside_the_network_is_seen_too():
     assert all("pass reduction='global'" in each for each in run_ranks(2, compute_the_loss_inside, by_boxes, False))
+
+
+class Counting(nn.Module):
+    """It returns a loss for each sample, divided by a count of all ranks or of its own."""
+
+    def __init__(self, kind, over_ranks):
+        super().__init__()
+        self.inner, self.over_ranks = model(norm=kind == "synced"), over_ranks
+
+    def forward(self, batch):
+        count = torch.tensor(float(len(batch["id"])))
+        if self.over_ranks:
+            dist.all_reduce(count)
+        return (self.inner(batch["image"]) - batch["label"]).square() / count
+
+
+def count_inside(kind, over_ranks):
+    network = Counting(kind, over_ranks)
+    if kind == "sharded":
+        mesh = init_device_mesh("cpu", (world(),))
+        fully_shard(network.inner, mesh=mesh)
+        fully_shard(network, mesh=mesh)
+    else:
+        network = wrapped(network)
+    if kind == "synced":  # DDP refuses this layer on a CPU, where only `invariant` can run it.
+        nn.SyncBatchNorm.convert_sync_batchnorm(network.module)
+    loader = prepare(data(17), network=network, invariant=kind == "synced")
+    return outcome(lambda: [network(batch).sum().backward() for batch in loader])[0]
+
+
+def count_inside_each():
+    return [count_inside(kind, over_ranks) for over_ranks in (False, True) for kind in ("plain", "synced", "sharded")]
+
+
+def test_a_collective_inside_any_network_is_seen_whatever_it_returns():
+    for results in run_ranks(2, count_inside_each):
+        assert results[:3] == [[None] * 3] * 3
+        assert all("pass reduction='global'" in each for each in results[3:])
+
+
+def validate_before_the_step():
+    network = wrapped(model())
+    for batch in prepare(data(17), network=network):
+        with torch.no_grad():
+            dist.all_reduce(network(batch["image"]).sum())
+        network(batch["image"]).mean().backward()
+
+
+def test_a_validation_before_the_forward_pass_is_no_part_of_the_loss():
+    run_ranks(2, validate_before_the_step)
 
 
 def test_a_compiled_step_without_a_collective_runs():

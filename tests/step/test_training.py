@@ -226,7 +226,7 @@ def train_coupled():
     network = model()
     network.insert(3, CenterOverRanks())
     loader = DataLoader(Dataset(records(7), Sample()), batch_size=4 // world())
-    trainer = trainer_for(loader, PipelineHandler(), network=network)
+    trainer = trainer_for(loader, PipelineHandler(reduction="mean"), network=network)
     losses = []
     trainer.add_event_handler(
         IterationEvents.LOSS_COMPLETED, lambda: losses.append(trainer.state.output["loss"].item())

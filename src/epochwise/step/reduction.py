@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from epochwise.step.running import Hook, Setting, uncompiled
-from epochwise.step.sharding import fsdp_modules
+from epochwise.step.sharding import fsdp_modules, unknown_wrapper
 from epochwise.step.weights import modules_of
 from epochwise.utils.distributed import collectives_begun, users_groups
 from epochwise.utils.messages import EpochwiseError
@@ -32,51 +32,59 @@ class OwnCollectives:
     def __init__(self, setting: Setting, counts: Sequence[int]) -> None:
         self._setting = setting
         self._counts = counts
-        self._after_forward: int | None = None  # the count of collectives, while a backward pass is due
-        self._at_start = 0
+        self._allowed: int | None = None  # the count of collectives, while a backward pass may be due
         self._has_seen_one = False
 
     @contextlib.contextmanager
     def refused(self) -> Iterator[None]:
         networks = self._setting.networks
-        with contextlib.ExitStack() as hooks:
-            for network in modules_of(networks, DistributedDataParallel) or networks:
-                if not isinstance(network, torch.jit.ScriptModule):  # TorchScript takes no hooks.
-                    # These come first, because FSDP2's own hooks begin collectives.
-                    hooks.enter_context(network.register_forward_pre_hook(Hook(self._look), prepend=True))
-                    hooks.enter_context(network.register_forward_hook(Hook(self._note_forward), prepend=True))
-                # The loss may be computed inside the network. DDP's own collectives come before its module runs.
-                if isinstance(network, DistributedDataParallel) and _has_no_collectives(network.module):
-                    hooks.enter_context(network.module.register_forward_pre_hook(Hook(self._note_start)))
-                    hooks.enter_context(network.module.register_forward_hook(Hook(self._note_end)))
+        look, start, allow = Hook(self._look), Hook(self._start), Hook(self._allow)
+        hooks = []
+        for network in filter(_takes_hooks, modules_of(networks, DistributedDataParallel) or networks):
+            # These come first, because FSDP2's own hooks begin collectives.
+            hooks.append(network.register_forward_pre_hook(look, prepend=True))
+            hooks.append(network.register_forward_hook(Hook(self._note_output), prepend=True))
+            # DDP's own collectives come before its module runs.
+            inner = network.module if isinstance(network, DistributedDataParallel) else network
+            if _takes_hooks(inner) and not unknown_wrapper([inner]):
+                hooks += [inner.register_forward_pre_hook(start), inner.register_forward_hook(look, prepend=True)]
+        for layer in fsdp_modules(networks):
+            hooks += [layer.register_forward_pre_hook(look, prepend=True), layer.register_forward_pre_hook(allow)]
+        for layer in modules_of(networks, torch.nn.SyncBatchNorm):
+            hooks += [layer.register_forward_pre_hook(look), layer.register_forward_hook(allow)]
+        try:
             yield
-        self._after_forward, self._has_seen_one = None, False  # The graph's hooks may outlive the step.
+        finally:
+            for hook in hooks:
+                hook.remove()
+            self._allowed, self._has_seen_one = None, False  # The graph's hooks may outlive the step.
 
     def _count(self) -> int:
         return collectives_begun(users_groups()) - self._setting.channel.device_collectives
 
     def _look(self, *_: object) -> None:
-        self._has_seen_one |= self._after_forward not in (None, self._count())
+        self._has_seen_one |= self._allowed not in (None, self._count())
 
-    def _note_start(self, *_: object) -> None:
-        self._at_start = self._count()
+    def _start(self, *_: object) -> None:
+        """A pass without gradients, as of a validation inside the step, makes no backward pass due."""
+        if torch.is_grad_enabled() or self._allowed is not None:
+            self._allowed = self._count()
 
-    def _note_end(self, module: torch.nn.Module, arguments: object, output: object) -> None:
-        """A collective inside a network is part of a layer, unless the network returns a loss: a single number."""
-        if any(each.ndim == 0 for each in _with_graphs(output)):
-            self._has_seen_one |= self._count() != self._at_start
+    def _allow(self, *_: object) -> None:
+        """The collectives since the last look are torch's own. A layer may also run again in the backward pass."""
+        if self._allowed is not None:
+            self._start()
 
-    def _note_forward(self, network: torch.nn.Module, arguments: object, output: object) -> None:
-        graphs = _with_graphs(output)
-        for each in graphs:
-            each.register_hook(self._before_backward)
-        if graphs or self._after_forward is not None:
-            self._after_forward = self._count()
+    def _note_output(self, network: torch.nn.Module, arguments: object, output: object) -> None:
+        self._start()
+        for each in leaves_of(output):
+            if isinstance(each, torch.Tensor) and each.grad_fn is not None:
+                each.register_hook(self._before_backward)
 
     @uncompiled
     def _before_backward(self, _: torch.Tensor) -> None:
         self._look()
-        self._after_forward = None
+        self._allowed = None
         if self._has_seen_one:
             raise EpochwiseError(
                 "The weight of an uneven step depends on what the loss is. Your code runs a collective in or after "
@@ -86,11 +94,5 @@ class OwnCollectives:
             )
 
 
-def _with_graphs(output: object) -> list[torch.Tensor]:
-    return [each for each in leaves_of(output) if isinstance(each, torch.Tensor) and each.grad_fn is not None]
-
-
-def _has_no_collectives(module: torch.nn.Module) -> bool:
-    """Whether it can be hooked, and has none of torch's layers that talk to other ranks."""
-    is_synced = modules_of([module], torch.nn.SyncBatchNorm) or fsdp_modules([module])
-    return not (is_synced or isinstance(module, torch.jit.ScriptModule))
+def _takes_hooks(module: torch.nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
