@@ -198,6 +198,64 @@ def test_a_scheduler_that_is_built_inside_an_epoch_goes_on(tmp_path, by_engine):
     assert rates_with_a_warm_up(tmp_path, by_engine) == pytest.approx(expected)
 
 
+def rates_under(folder, epochs, build, **options):
+    """`build(optimizer, progress)` gives the scheduler."""
+    network, progress, rates = model(), {"factor": 1.0}, []
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    scheduler = build(optimizer, progress)
+    with prepare(data(), network=network) as loader:
+        loader.resume(folder, parts={"optimizer": optimizer, "scheduler": scheduler, "progress": progress}, **options)
+        for _ in loader.epochs(epochs):
+            rates.append(optimizer.param_groups[0]["lr"])
+            for batch in loader:
+                learn(network, optimizer, batch)
+            scheduler.step()
+            progress["factor"] /= 2
+    return rates
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_another_function_is_another_setting(tmp_path, chained):
+    def decay(length):
+        def build(optimizer, _):
+            scheduler = S.LambdaLR(optimizer, lambda epoch: 1 - epoch / length)
+            return S.ChainedScheduler([scheduler]) if chained else scheduler
+
+        return build
+
+    assert rates_under(tmp_path, 2, decay(2)) == [0.1, 0.05]
+    with pytest.raises(EpochwiseError, match=r"lr=0.05 in place of 0.0 at its step 2.*fresh=\['scheduler'\]"):
+        rates_under(tmp_path, 4, decay(4))
+    assert rates_under(tmp_path, 4, decay(4), fresh=["scheduler"]) == pytest.approx([0.1, 0.075])
+    assert rates_under(tmp_path, 6, decay(4), fresh=["scheduler"]) == pytest.approx([0.05, 0.025])
+
+
+def test_a_function_that_reads_a_part_has_not_changed(tmp_path):
+    def build(optimizer, progress):
+        return S.LambdaLR(optimizer, lambda _: progress["factor"])
+
+    assert rates_under(tmp_path, 3, build) + rates_under(tmp_path, 5, build) == [0.1, 0.1, 0.05, 0.025, 0.0125]
+
+
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_a_scheduler_that_no_restart_would_build_again_is_an_error(tmp_path, in_a_step):
+    def run(folder, **parts):
+        network = model()
+        optimizer, scheduler = torch.optim.SGD(network.parameters(), 0.1), None
+        with prepare(data(), network=network) as loader:
+            loader.resume(folder, parts={"optimizer": optimizer, **parts})
+            for _ in loader.epochs(2):
+                scheduler = scheduler or (None if in_a_step else S.StepLR(optimizer, 1))
+                for batch in loader:
+                    learn(network, optimizer, batch)
+                    scheduler = scheduler or S.StepLR(optimizer, 1)
+                    scheduler.step()
+
+    with pytest.raises(EpochwiseError, match="a StepLR was built during the job"):
+        run(tmp_path / "refused")
+    run(tmp_path / "left out", **{"the epoch's schedulers": None})
+
+
 def mine_hard_cases(folder, by_engine, crash_at=None):
     """Each step makes its record less likely."""
     sampler, seen = WeightedRandomSampler(torch.ones(9), 4), []

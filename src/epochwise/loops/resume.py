@@ -105,10 +105,10 @@ class LoopSaver:
         self._saved_weights = place.get("weights", ())
         try:
             self._require_same_weights(self._weights_in_parts)
+            self._checkpointer.restore()
         except EpochwiseError:
             self.close()
             raise
-        self._checkpointer.restore()
         self._checkpointer.restore_generators()
         position = read_position(place["position"])
         go_to(self._cases.start_from(position) if self._cases else position)

@@ -23,7 +23,8 @@ _listeners: "weakref.WeakSet[EpochSchedulers]" = weakref.WeakSet()
 class EpochSchedulers(Part[list[Any]]):
     """The schedulers that the code at the top of the running epoch has built, as a warm-up often is.
 
-    That code runs again after a restart, and the schedulers that it then builds get the states of these.
+    That code runs again after a restart, and the schedulers that it then builds get the states of these. No other
+    scheduler that is built during the job would come back, so it is an error if one steps.
     """
 
     is_optional = True
@@ -32,18 +33,32 @@ class EpochSchedulers(Part[list[Any]]):
         super().__init__([])
         self._optimizers = list(optimizers)
         self._lacking: list[str] = []
+        self._is_at_top = False
+        self._steps: weakref.WeakKeyDictionary[object, int | None] = weakref.WeakKeyDictionary()
         _hear_schedulers()
+        _listeners.add(self)
 
     def begin(self) -> None:
         self.thing.clear()
-        _listeners.add(self)
+        self._is_at_top = True
 
     def note(self, scheduler: Any) -> None:
         if any(scheduler.optimizer is each for each in self._optimizers):
-            self.thing.append(scheduler)
+            self._steps[scheduler] = None
+            if self._is_at_top:
+                self.thing.append(scheduler)
 
-    def stop_listening(self) -> None:
-        _listeners.discard(self)
+    def before_step(self) -> None:
+        self._is_at_top = False
+        for scheduler in [each for each in self._steps if each not in self.thing]:
+            now = getattr(scheduler, "last_epoch", None)
+            if self._steps[scheduler] not in (None, now):
+                raise EpochwiseError(
+                    f"A checkpoint must hold each scheduler that steps, but a {type(scheduler).__name__} was built "
+                    "during the job, and not at the top of this epoch. Build it before the job starts, and add it to "
+                    f"parts=. To leave it out, pass parts={{{EPOCH_SCHEDULERS!r}: None}}."
+                )
+            self._steps[scheduler] = now
         if self._lacking:
             raise EpochwiseError(
                 f"A resumed epoch must build the schedulers that it had begun with, but {self._lacking[0]} is missing. "

@@ -162,9 +162,9 @@ class Policy:
             signal: One that the ranks have agreed on.
         """
         self._strangers.require_none()
+        for schedulers in self.checkpointer.state.of_kind(EpochSchedulers):
+            schedulers.before_step()
         if steps is None:
-            for schedulers in self.checkpointer.state.of_kind(EpochSchedulers):
-                schedulers.stop_listening()
             for weights in self.checkpointer.state.of_kind(SamplerWeights):
                 weights.after_fetching()
         if self.cases is not None:
