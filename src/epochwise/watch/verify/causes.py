@@ -175,6 +175,12 @@ def _of_gradients(comparison: Comparison, value: Measured) -> tuple[str, str]:
             "Give the network the whole batch in one call, or do without that layer. If the gradient still differs, "
             "wrap the loss in epochwise.GlobalLoss.",
         )
+    if len(set(counts)) > 1:
+        return (
+            "This step is uneven, and the gradient has not got its weight. The network may be missing from network=, "
+            "the batch may be a copy from another step, or the loss may be no mean over samples.",
+            f"Pass every trained network as network=. For copies, pass drop_last=True. For the loss: {_GLOBAL_LOSS}",
+        )
     return "The loss is no mean over samples, as with class weights, a mask, or pairs of samples.", _GLOBAL_LOSS
 
 
