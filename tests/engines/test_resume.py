@@ -269,14 +269,6 @@ def test_ignites_scheduler_on_epoch_started_does_not_step_twice(tmp_path):
     assert run()[3:] == run(tmp_path / "checkpoint_3.pt") == [0.75, 0.5, 0.5]
 
 
-def test_a_saver_before_the_scheduler_is_named(tmp_path):
-    trainer = trainer_for(SOURCES["map"](2), PipelineHandler())
-    CheckpointSaver(str(tmp_path), {"trainer": trainer}, save_interval=1).attach(trainer)
-    LrScheduleHandler(torch.optim.lr_scheduler.StepLR(trainer.optimizer, 1), print_lr=False).attach(trainer)
-    with pytest.warns(UserWarning, match="taken before LrScheduleHandler has run"):
-        trainer.run()
-
-
 def test_stock_checkpoints_load_with_a_warning_only_where_the_position_is_unknown():
     data = [1, 2, 3]
     with warnings.catch_warnings():

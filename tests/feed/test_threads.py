@@ -192,7 +192,6 @@ def test_a_draw_that_comes_only_later_is_an_error():
         list(ThreadLoader(dataset, num_workers=2))
 
 
-@pytest.mark.filterwarnings("ignore:.*set_track_meta is one flag")
 def test_a_transform_that_changes_the_tracking_of_all_threads_is_an_error():
     with pytest.raises(EpochwiseError, match="set_track_meta is one flag"):
         list(ThreadLoader(D.Dataset(range(4), lambda record: D.set_track_meta(False) or record), num_workers=2))

@@ -11,7 +11,7 @@ from monai import transforms as T
 from torch.utils import data as U
 
 from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
-from support.toys import Numbers, batches_of, flat, plain, records
+from support.toys import Numbers, batches_of, flat, plain
 
 VOLUME = torch.arange(4096.0).reshape(1, 16, 16, 16)
 
@@ -85,17 +85,6 @@ def test_a_batch_that_cannot_be_collated_names_its_records():
     with pytest.raises(EpochwiseError, match=r"scan4.nii.*scan3.nii.*collate_fn") as raised:
         batches_of(U.DataLoader(dataset, batch_size=2, num_workers=1), PipelineHandler())
     assert "tensor([" not in str(raised.value)
-
-
-def flip_the_flag(record):
-    D.set_track_meta(False)
-    D.set_track_meta(True)
-    return record
-
-
-def test_a_transform_that_flips_track_meta_under_threads_is_named():
-    with pytest.warns(UserWarning, match="set_track_meta is one flag for all threads"):
-        assert len(list(ThreadLoader(D.Dataset(records(8), flip_the_flag), num_workers=4))) == 8
 
 
 class OwnIterator(U.DataLoader):

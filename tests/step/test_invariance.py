@@ -248,13 +248,6 @@ def test_per_sample_draws_do_not_depend_on_the_layout():
     [
         (nn.Identity(), lambda net: torch.rand(1), "global random generator has moved"),
         (
-            nn.Sequential(nn.FractionalMaxPool2d(1, 2)),
-            lambda net: net(torch.ones(2, 1, 4, 4)),
-            "FractionalMaxPool2d '0'",
-        ),
-        (nn.Sequential(nn.Dropout()), lambda net: net(torch.ones(3, 2)), "Dropout '0' gets a tensor"),
-        (nn.Sequential(nn.Dropout()), lambda net: net(torch.ones(4, 2)), "Dropout '0' gets a tensor"),
-        (
             nn.TransformerEncoderLayer(4, 2),
             lambda net: net(torch.ones(2, 2, 4)),
             "MultiheadAttention 'self_attn' draws",
@@ -302,24 +295,3 @@ def log_losses():
 
 def test_the_logged_loss_and_running_averages_are_those_of_one_process():
     assert run_ranks(3, log_losses)[0] == pytest.approx(log_losses())
-
-
-def drop_in_a_branch(taken):
-    layers = nn.ModuleDict({"branch": nn.Dropout(), "main": nn.Dropout()})
-    loader = prepare(DataLoader(torch.ones(5, 3)), network=layers, invariant=True)
-    for _ in range(2):
-        for step, batch in enumerate(loader):
-            if (step, rank()) in taken:
-                layers["branch"](batch)
-            layers["main"](batch)
-
-
-def drop_in_each_branch():
-    alike, beside_a_filler, in_turns = [(0, 0), (0, 1)], [(2, 0)], [(0, 0), (1, 1)]
-    return [outcome(drop_in_a_branch, taken)[1] for taken in (alike, beside_a_filler, in_turns)]
-
-
-def test_dropout_on_some_ranks_only_is_said_once():
-    for alike, beside_a_filler, in_turns in run_ranks(2, drop_in_each_branch):
-        assert alike == beside_a_filler == []
-        assert ["Dropout 'branch' has run more often" in text for text in in_turns] == [True]

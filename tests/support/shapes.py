@@ -323,14 +323,6 @@ def steps_that_are_never_begun(job):
         job.train(step.batch)
 
 
-def a_second_network_that_is_not_named(job):
-    head, optimizer = job.new_network()
-    head.eval()
-    for batch in job.loader():
-        job.train(batch)
-        job.apply(job.loss(batch, head), optimizer)
-
-
 def saliency_between_epochs(job):
     loader = job.loader()
     for _ in range(2):
@@ -368,10 +360,6 @@ def mean_teacher(job, *, mode="eval", names_teacher=False):
 
 def mean_teacher_in_training_mode(job):
     mean_teacher(job, mode="train", names_teacher=True)
-
-
-def mean_teacher_that_is_not_named(job):
-    mean_teacher(job, mode="train")
 
 
 def k_folds(job):

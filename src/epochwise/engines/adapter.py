@@ -11,10 +11,12 @@ from typing import Any, cast
 
 import torch
 from ignite.engine import DeterministicEngine, Engine, Events, State
+from ignite.handlers.param_scheduler import BaseParamScheduler
 from monai.engines import IterationEvents
+from monai.handlers import LrScheduleHandler
 
 from epochwise.engines import internals
-from epochwise.engines.checkpoints import Checkpoints, is_scheduler
+from epochwise.engines.checkpoints import Checkpoints
 from epochwise.engines.counters import Counters
 from epochwise.engines.idist import Introduction
 from epochwise.engines.internals import Fire
@@ -424,7 +426,7 @@ _ROUTES: dict[object, Callable[[Adapter, Fire], None]] = {
 
 
 def _skip_scheduler(handler: object) -> Callable[..., None] | None:
-    return internals.skip if is_scheduler(internals.owner_of(handler)) else None
+    return internals.skip if isinstance(internals.owner_of(handler), BaseParamScheduler | LrScheduleHandler) else None
 
 
 def _stop_of(engine: Engine) -> int:

@@ -2,28 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine
-from ignite.handlers.param_scheduler import BaseParamScheduler
-from monai.handlers import LrScheduleHandler
 
 from epochwise.engines.counters import Counters
 from epochwise.engines.roles import accumulation_steps
 from epochwise.feed.feed import DataFeed
 from epochwise.formats.position import read_position
 from epochwise.order.position import KEY, PassPosition, Position
-from epochwise.utils.events import emit
-from epochwise.utils.messages import Once, warn
-
-
-@dataclass(frozen=True)
-class PositionTaken:
-    """A saver of the user's own has asked for the engine's state."""
-
-    engine: Engine
-    once: Once
+from epochwise.utils.messages import warn
 
 
 class Checkpoints:
@@ -57,10 +45,7 @@ class Checkpoints:
 
     def save(self, stock: Mapping[str, object]) -> OrderedDict[str, object]:
         """The state for a saver of the user's own, such as MONAI's `CheckpointSaver`."""
-        saved = self.with_position(stock, self._position())
-        if KEY in saved:
-            emit(PositionTaken(self._engine, self._feed.opener.once))
-        return saved
+        return self.with_position(stock, self._position())
 
     def with_position(self, stock: Mapping[str, object], position: dict[str, Any]) -> OrderedDict[str, object]:
         saved, length = OrderedDict(stock), self._engine.state.epoch_length
@@ -97,10 +82,6 @@ class Checkpoints:
                 "unknown. That epoch starts again from its first record."
             )
         return Position(epoch=state.epoch, iteration=state.iteration, current=PassPosition(state.epoch))
-
-
-def is_scheduler(owner: object) -> bool:
-    return isinstance(owner, BaseParamScheduler | LrScheduleHandler)
 
 
 def _stock_length(position: Mapping[str, Any], length: int | None) -> int:

@@ -17,7 +17,6 @@ from epochwise.feed.passes import EpochCounts, require_few
 from epochwise.feed.report import Report, check_not_empty, compare_passes, log_report, report_of
 from epochwise.feed.run import Run
 from epochwise.order.position import LossSum, PassPosition, Position
-from epochwise.order.seeds import derive
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import Round
 from epochwise.step.epoch_loss import EpochLoss
@@ -25,7 +24,6 @@ from epochwise.step.replicas import compare_replicas
 from epochwise.step.running import Running
 from epochwise.step.step_loss import StepLoss
 from epochwise.utils.events import during
-from epochwise.utils.messages import warn
 
 
 @dataclass(frozen=True)
@@ -68,8 +66,6 @@ class Epoch:
         self._sent_ending: Round | None = None
         self._loss = EpochLoss(self.journal.ahead.loss)
         self._step_with_loss: weakref.ref[Step] | None = None
-        # For each layer's name, a checksum of how often the layer has drawn random numbers in each step.
-        self._draws: dict[str, int] = {}
         fetcher.begin_epoch(fetching)
 
     @property
@@ -142,7 +138,6 @@ class Epoch:
             ):
                 yield running
             has_failed = False
-            self._note_draws(running)
         finally:
             self.run.activity.step_began = None
             if running is not None:
@@ -223,25 +218,6 @@ class Epoch:
         is_open = self._holds_fetcher and self._fetcher.state is PassState.OPEN
         return is_open and not self.fetches_ahead and not self.fetching.is_over
 
-    def _note_draws(self, running: Running) -> None:
-        if self.run.in_lockstep and self.run.options.invariant and all(running.step.counts):
-            for name, calls in running.draws.items():
-                self._draws[name] = derive(self._draws.get(name, 0), self.position.iteration, calls)
-
-    def _compare_draws(self) -> None:
-        """Warn if a random layer ran more often on some ranks than on others.
-
-        Draws are numbered within a step, so a rank that skips a layer shifts the masks of the layers after it.
-        """
-        everyone = self.run.control.exchange(self._draws)
-        names = sorted({name for each in everyone for name in each})
-        uneven = [name for name in names if len({each.get(name) for each in everyone}) > 1]
-        if uneven and self.run.once.first("uneven draws"):
-            warn(
-                f"{uneven[0]} has run more often on some ranks than on others, so the draws of a step depend on the "
-                "number of ranks. Run it on every rank and all samples, and multiply its output by a mask."
-            )
-
     def _counts(self) -> list[EpochCounts]:
         assert self._sent_counts is not None
         return [EpochCounts(*row) for row in self.run.control.collect(self._sent_counts, "to end the epoch").tolist()]
@@ -284,5 +260,3 @@ class Epoch:
         compare_passes(self.fetching.summary, position.current, run.control, whole=is_whole)
         if run.in_lockstep and run.role.trains:
             compare_replicas(run.role.networks, run.control)
-        if run.in_lockstep and run.options.invariant:
-            self._compare_draws()

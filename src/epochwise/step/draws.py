@@ -8,7 +8,6 @@ a call that is recomputed gets the same number, and the same draws, as the first
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from monai.networks.layers import DropPath
@@ -17,20 +16,11 @@ from torch.nn.modules.dropout import _DropoutNd
 from epochwise.order.seeds import derive
 from epochwise.step.running import Forward, Running, current, steps_in_force, uncompiled
 from epochwise.utils.code import loaded
-from epochwise.utils.events import emit
 from epochwise.utils.generators import globals_kept, seed_globals
 from epochwise.utils.tensors import plain, with_meta
 from epochwise.utils.walk import overridden
 
 _MOST_CALLS = 2**24
-
-
-@dataclass(frozen=True)
-class LayerDrew:
-    running: Running
-    layer: str
-    call: int  # the number of the draw within its step
-    size: int  # of the axis that is split among the samples
 
 
 @uncompiled
@@ -54,7 +44,7 @@ def per_sample(draw: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> tor
     running = current()
     if running is None or not running.setting.invariant:
         return draw(*tensors)
-    return _by_sample(running, "per_sample", draw, tensors, 0, everything=True)
+    return _by_sample(running, draw, tensors, 0, everything=True)
 
 
 def is_dropout(module: torch.nn.Module) -> bool:
@@ -83,9 +73,9 @@ def dropping(
     if not args:
         args = (kwargs.pop(next(iter(inspect.signature(forward).parameters))),)
     values, *rest = args
-    name, axis = running.layers[id(module)][0], int(id(module) in second_axis)
+    axis = int(id(module) in second_axis)
     with overridden(module, {"inplace": False}):
-        return with_meta(_by_sample(running, name, lambda each: forward(each, *rest, **kwargs), [values], axis), values)
+        return with_meta(_by_sample(running, lambda each: forward(each, *rest, **kwargs), [values], axis), values)
 
 
 @contextlib.contextmanager
@@ -126,15 +116,13 @@ def _set_seed_field(state: torch.Tensor, value: int) -> None:
 
 
 def _by_sample(
-    running: Running, name: str, draw: Forward, tensors: Sequence[torch.Tensor], axis: int, *, everything: bool = False
+    running: Running, draw: Forward, tensors: Sequence[torch.Tensor], axis: int, *, everything: bool = False
 ) -> torch.Tensor:
     state, field = torch.get_rng_state(), torch.initial_seed()
     running = _owner(running, tensors[0].shape[axis])
-    running.draws[name] += 1
     call = (field - running.first_call) % 2**64
     ids = running.ids
     size = tensors[0].shape[axis]
-    emit(LayerDrew(running, name, call, size))
     # A filler, or a tensor that cannot be split by sample, is drawn for in one piece.
     if not ids or size % len(ids) or not size:
         ids = [derive(running.step.seed, *ids)]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -60,7 +59,6 @@ class Running:
     global_loss: str | None = None  # the name of the `GlobalLoss` that is running
     foreign_input: bool = False  # The network has got another number of samples than the step has.
     first_call: int = 0
-    draws: Counter[str] = field(default_factory=Counter)  # for each layer's name, how often it has drawn
     follows: list["Running"] = field(default_factory=list)  # open steps that had been trained when this one began
 
     @functools.cached_property

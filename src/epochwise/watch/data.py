@@ -1,7 +1,6 @@
 """Hints about the user's datasets and transforms."""
 
 import itertools
-from types import FunctionType
 
 from monai.data import CacheDataset, get_track_meta
 from monai.transforms import Orientation, Spacing
@@ -9,25 +8,12 @@ from monai.transforms import Orientation, Spacing
 from epochwise.cache.transform import is_deterministic
 from epochwise.feed.sameness import RanksHaveRead
 from epochwise.feed.seed_trials import overlaps
-from epochwise.loading.items import TRACK_META_RACE
 from epochwise.loading.pool import LoadingBegins
-from epochwise.loading.threads import sets_tracking
 from epochwise.sources.load import Load
-from epochwise.utils.code import is_library, nested_code
 from epochwise.utils.events import on
 from epochwise.utils.messages import warn
 from epochwise.utils.pipeline import leaves
 from epochwise.utils.walk import reachable
-
-
-@on(LoadingBegins)
-def _look_for_the_name(event: LoadingBegins) -> None:
-    """A transform may set MONAI's one flag for all threads, and set it back before that is seen."""
-    has_threads = event.spec.threads and event.spec.workers and not sets_tracking(event.spec.source.load)
-    things = reachable(event.spec.source.load if has_threads else None, through_classes=True)
-    functions = (each for each in things if isinstance(each, FunctionType) and not is_library(each.__module__))
-    if any("set_track_meta" in code.co_names for each in functions for code in nested_code(each.__code__)):
-        warn(TRACK_META_RACE)
 
 
 @on(RanksHaveRead)

@@ -3,31 +3,10 @@
 import gc
 import inspect
 
-from ignite.engine import Events
-from ignite.handlers import Checkpoint
-from monai.handlers import CheckpointSaver
-
-from epochwise.engines.checkpoints import PositionTaken, is_scheduler
-from epochwise.engines.internals import handlers_on, owner_of
 from epochwise.loops.resume import LoopResumed
 from epochwise.saving.parts import Container
 from epochwise.utils.events import on
 from epochwise.utils.walk import leaves_of
-
-
-@on(PositionTaken)
-def _scheduler_after_the_saver(event: PositionTaken) -> None:
-    """A resume does not fire the event again, so that scheduler would lose a step."""
-    firing = event.engine.last_event_name
-    if firing not in (Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED):
-        return
-    owners = [owner_of(handler) for handler, _ in handlers_on(event.engine, firing)]
-    savers = [index for index, owner in enumerate(owners) if isinstance(owner, Checkpoint | CheckpointSaver)]
-    if savers and (late := next(filter(is_scheduler, owners[savers[0] :]), None)):
-        event.once.warn(
-            f"The checkpoint is taken before {type(late).__name__} has run, so a resumed run would miss one of "
-            "its steps. Attach the scheduler first and the checkpoint handler after it."
-        )
 
 
 @on(LoopResumed)

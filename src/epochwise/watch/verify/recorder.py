@@ -4,6 +4,7 @@ Rounding grows from step to step, and would soon hide a real fault. So once a st
 takes those of the first. Its weights then stay the first run's, unless its optimizer does something else.
 """
 
+import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -37,7 +38,6 @@ from epochwise.step.running import uncompiled
 from epochwise.utils.distributed import has_group
 from epochwise.utils.events import on
 from epochwise.utils.tensors import is_sharded
-from epochwise.watch.instances import instances_of
 from epochwise.watch.trial.inside import Call, wrap
 from epochwise.watch.trial.notes import give_up, halt, note, surely
 from epochwise.watch.unsaved import within_reach
@@ -156,9 +156,8 @@ class _Recorder:
         if len(self.epochs) <= 2:
             return False
         # Loaders and engines that exist but have not run show that a validation is still to come.
-        is_due = not self.has_validated and any(
-            each.requests and not each.position.epoch for each in instances_of(DataFeed)
-        )
+        feeds = (each for each in gc.get_referrers(DataFeed) if type(each) is DataFeed)
+        is_due = not self.has_validated and any(each.requests and not each.position.epoch for each in feeds)
         if is_due and len(self.epochs) > MOST_EPOCHS:
             note(VALIDATES_LATE)
             return True
