@@ -16,6 +16,7 @@ NAMES = re.compile(
     r"|(walk|extract|format)_stack|(walk|extract)_tb|__code__|co_[a-z]+|[cg][ri]_(frame|code|running)"
     r"|f_(back|code|globals|lasti|lineno|locals)|tb_(frame|lasti|next)"
 )
+LOOKS_AT_NOTHING = "from gc import freeze"
 CALLS = {"inspect.stack", "inspect.trace"}
 
 
@@ -51,7 +52,7 @@ def findings(source):
             is_banned = True
         else:
             is_banned = takes_text(node, errors)
-        if is_banned:
+        if is_banned and ast.unparse(node) != LOOKS_AT_NOTHING:
             yield node.lineno, ast.unparse(node)
 
 

@@ -62,6 +62,28 @@ def test_samples_and_batches_are_monais(seeds, shapes):
         compare(seed, shapes)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        [np.array(1, np.int16), np.array(2, np.int16)],
+        [np.ones((2, 3), np.float32).T, np.zeros((3, 2), np.float32)],
+        [np.ones(2, np.uint8), np.full(2, 0.5)],
+        [np.ones(2), np.ones(3)],
+        [np.array(["a"]), np.array(["b"])],
+        [np.float32(1), np.float32(2)],
+        [{"inner": np.ones(2)}, {"inner": np.zeros(2)}],
+        ["a", None],
+        ["only here", KeyError],
+    ],
+)
+def test_a_batchs_metadata_is_monais_whatever_the_samples_hold(values):
+    metas = [{} if each is KeyError else {"odd": each} for each in values]
+    records = [{"image": MetaTensor(torch.rand(1, 4, 5), meta=each)} for each in metas]
+    pipeline = T.Compose([T.RandFlipd("image", 1)])
+    expected = outcome(lambda: list_data_collate(pipeline(records)))
+    assert_same(outcome(lambda: our_batch(pipeline, records=records)), expected)
+
+
 def test_without_metadata():
     set_track_meta(False)
     try:

@@ -155,7 +155,12 @@ class CachedTransform:
         key, tail = self._key(done, described), self._tail(done)
         spare = tail.cropped_first if tail.crops_first and not whole else None
         value = self._handle.fetch(
-            key, compute, wait=wait, compact=lambda value: self._tail(done).compact(value), spare=spare
+            key,
+            compute,
+            wait=wait,
+            compact=lambda value: self._tail(done).compact(value),
+            spare=spare,
+            opens_files=any(self._has_other_code),
         )
         entry, reader, counts.reader = counts.served, counts.reader, None
         if entry is None or done != stretches[-1].stop:

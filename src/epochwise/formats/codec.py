@@ -11,6 +11,7 @@ decides which other classes it may name, so a cache directory can be read withou
 
 import collections
 import datetime
+import functools
 import io
 import math
 import pathlib
@@ -46,6 +47,7 @@ _PATHS = {kind.__name__: kind for kind in vars(pathlib).values() if isinstance(k
 _ENUMS = {name: kind for name, kind in vars(monai.utils.enums).items() if isinstance(kind, type(Enum))}
 _TORCH_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 ALSO_IN_NUMPY = (torch.float32, torch.float64, torch.int16, torch.int32, torch.int64, torch.uint8)
+_NUMPY_DTYPES = {str(each): np.dtype(str(each).removeprefix("torch.")) for each in ALSO_IN_NUMPY}
 _PRIMITIVES = frozenset({str, int, float, bool, type(None), bytes, bytearray, dict, list, tuple, set, frozenset})
 
 
@@ -157,19 +159,22 @@ class _Decoder(pickle.Unpickler):
         raise Damaged(f"it names {wanted}, which is not listed in types=")
 
     def persistent_load(self, tag: tuple[Any, ...]) -> object:
-        if id(tag) not in self._built:
-            self._built[id(tag)] = tag, self._build(*tag)
-        return self._built[id(tag)][1]
+        if (built := self._built.get(number := id(tag))) is None:
+            built = self._built[number] = tag, self._build(*tag)
+        return built[1]
 
     def _build(self, kind: str, first: Any, second: Any = None, data: Any = None, grad: bool = False) -> Any:
+        buffer = self._arrays[data[0] : data[1]] if type(data) is tuple else data
         if kind in ("array", "scalar"):
-            dtype = _dtype(first)
-            array = np.ndarray(second, dtype, self._bytes(data)) if dtype.itemsize else np.zeros(second, dtype)
+            dtype = _plain_dtype(first) if type(first) is str else _dtype(first)
+            array = np.ndarray(second, dtype, buffer) if dtype.itemsize else np.zeros(second, dtype)
             return array if kind == "array" else array[()]
         if kind == "enum":
             return _ENUMS[first][second]
         if kind == "tensor":
-            buffer, element = self._bytes(data), _TORCH_DTYPES[first]
+            if first in _NUMPY_DTYPES and len(buffer) and not grad:  # One call of torch is quicker than four.
+                return torch.from_numpy(np.frombuffer(buffer, _NUMPY_DTYPES[first]).reshape(second))
+            element = _TORCH_DTYPES[first]
             flat = torch.frombuffer(buffer, dtype=element) if len(buffer) else torch.empty(0, dtype=element)
             return flat.view(second).detach().requires_grad_(grad)
         if kind == "meta":
@@ -186,9 +191,6 @@ class _Decoder(pickle.Unpickler):
             return _PATHS[first](second)
         simple: dict[str, Any] = {"dtype": _dtype, "torch dtype": _TORCH_DTYPES.__getitem__, "device": torch.device}
         return simple[kind](first)
-
-    def _bytes(self, data: Any) -> Any:
-        return data if type(data) is bytearray else self._arrays[data[0] : data[1]]
 
 
 def _is_large(tensor: torch.Tensor) -> bool:
@@ -222,6 +224,9 @@ def _dtype(text: Any) -> np.dtype:
     if dtype.hasobject:  # numpy would take stored bytes for pointers
         raise Damaged("it holds raw Python objects")
     return dtype
+
+
+_plain_dtype = functools.lru_cache(maxsize=64)(_dtype)  # A NIfTI header has 40 arrays, and is decoded on each read.
 
 
 def _padded(size: int) -> int:

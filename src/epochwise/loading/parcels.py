@@ -7,6 +7,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import MetaTensor
 
@@ -101,6 +102,8 @@ class _Packer(pickle.Pickler):
         self.large: list[torch.Tensor] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype == np.float64 and value.nbytes < _LARGE:
+            return _array, _fields(value)  # Traces hold many matrices, and numpy's own way takes three times as long.
         if type(value) is MetaTensor:
             return _meta_tensor, (value.as_tensor(), vars(value))
         if type(value) is not torch.Tensor or (value.is_cpu and (value.layout != torch.strided or value.is_quantized)):
@@ -109,7 +112,7 @@ class _Packer(pickle.Pickler):
             self.large.append(value)
             return _large_tensor, (len(self.large) - 1,)
         if value.dtype in ALSO_IN_NUMPY and value.numel() and not value.requires_grad:
-            return torch.from_numpy, (value.contiguous().numpy(force=True),)
+            return _small_tensor, _fields(value.numpy(force=True))
         return decode, (b"".join(encode(value, None)), None)
 
 
@@ -121,6 +124,18 @@ class _Unpacker(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return self._large.__getitem__ if found is _large_tensor else found
+
+
+def _fields(array: np.ndarray) -> tuple[tuple[int, ...], str, bytes]:
+    return array.shape, array.dtype.char, array.tobytes()
+
+
+def _array(shape: tuple[int, ...], dtype: str, data: bytes) -> np.ndarray:
+    return np.ndarray(shape, dtype, bytearray(data))
+
+
+def _small_tensor(shape: tuple[int, ...], dtype: str, data: bytes) -> torch.Tensor:
+    return torch.from_numpy(_array(shape, dtype, data))
 
 
 def _large_tensor(number: int) -> None:

@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from gc import freeze
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -231,6 +232,7 @@ def _start_worker(worker: int) -> None:
     assert info is not None and isinstance(info.dataset, _Remote)
     remote = info.dataset
     remote.lifeline.hold()
+    freeze()  # A full collection would visit all of torch and MONAI, and so stall the worker and copy those pages.
     if remote.buffer_channel is not None:
         remote.job.collator.buffers = remote.shared = WorkerBuffers(remote.buffer_channel, worker, info.num_workers)
     if _STACK_SIGNAL is not None:

@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import MetaTensor, list_data_collate
+from monai.utils import TraceKeys
+from torch.utils.data import default_collate
 
 from epochwise.loading.buffers import Buffers
 from epochwise.plan.execute import Shipment, execute
@@ -30,25 +33,27 @@ def collate_into(
 ) -> tuple[object, Sequence[int]]:
     """The batch, and the item that each of its samples comes from. Plans for a device become `Shipment`s."""
     splices = collate is list_data_collate and all(type(item) is list for item in items)
-    stacker = _Stacker(buffers, device)
+    stacker = _Stacker(buffers, device, collates_meta=collate is list_data_collate)
     samples: Sequence[object] = [each for item in items for each in item] if splices else items
-    if _has_large(samples[:1], len(samples)) or any(type(each) is Volume for each in leaves_of(samples)):
-        samples = stacker.with_stand_ins(samples, ())
     with outside_worker():  # Inside a worker, torch would put each small tensor into a file in shared memory.
+        if _has_large(samples[:1], len(samples)) or any(type(each) is Volume for each in leaves_of(samples)):
+            samples = stacker.with_stand_ins(samples, ())
         batch = collate([samples] if splices else samples)
     for path, stack in stacker.stacks.items():
         holder: Any = [batch]
         last = 0
         for key in path:
             holder, last = holder[last], key
-        like = holder[last]
+        like = stacker.likes.get(path, holder[last])
         holder[last] = replace(stack, like=like) if isinstance(stack, Shipment) else with_meta(stack, like)
         batch = batch if path else holder[0]
     return batch, [row for row, item in enumerate(items) for _ in item] if splices else range(len(items))
 
 
 class _Stacker:
-    def __init__(self, buffers: Buffers | None, device: torch.device | None) -> None:
+    def __init__(self, buffers: Buffers | None, device: torch.device | None, *, collates_meta: bool) -> None:
+        self._collates_meta = collates_meta
+        self.likes: dict[Path, torch.Tensor] = {}  # for each stack whose metadata is not left to the collate function
         self._buffers = buffers
         self._device = device
         self.stacks: dict[Path, torch.Tensor | Shipment] = {}
@@ -79,6 +84,9 @@ class _Stacker:
             self.stacks[path] = stack = self._empty((len(column), *first.shape), first.dtype)
             execute(column, stack)
         voxel = torch.zeros([1] * first.ndim, device="cpu")
+        if self._collates_meta and (like := _batch_of_metadata(column, voxel)) is not None:
+            self.likes[path] = like
+            return [0] * len(column)
         return [each.dressed(voxel) for each in column]
 
     def _tensors(self, column: Sequence[torch.Tensor], path: Path) -> Sequence[object]:
@@ -100,6 +108,35 @@ class _Stacker:
         is_large = math.prod(shape) * dtype.itemsize >= _LARGE
         reused = self._buffers.empty(shape, dtype) if self._buffers is not None and is_large else None
         return torch.empty(shape, dtype=dtype, device="cpu") if reused is None else reused
+
+
+def _batch_of_metadata(column: Sequence[Volume], voxel: torch.Tensor) -> torch.Tensor | None:
+    """What MONAI collates of these volumes' metadata, or None if they are not alike.
+
+    MONAI makes a tensor of each array of each sample, which for a NIfTI header takes half as long as copying the crop.
+    """
+    likes: list[Any] = [each.like for each in column]
+    if any(each is None for each in likes) or len({getattr(each, "spatial_ndim", 0) for each in likes}) > 1:
+        return None
+    metas = [each.meta_with(each.affine) for each in column]
+    if any(each.keys() != metas[0].keys() for each in metas):
+        return None
+    first: Any = column[0].dressed(voxel)
+    first.meta = {"affine": first.affine}
+    batch = list_data_collate([first])
+    try:
+        batch.meta = {key: _collated([each[key] for each in metas]) for key in metas[0]}
+    except Exception:  # MONAI's own way says which key it is.
+        return None
+    batch.applied_operations = [each.traces or TraceKeys.NONE for each in column]
+    return batch
+
+
+def _collated(values: list[Any]) -> object:
+    first = values[0]
+    if type(first) is np.ndarray and all(type(each) is np.ndarray and each.dtype == first.dtype for each in values):
+        return torch.from_numpy(np.array(values))
+    return default_collate(values)
 
 
 def _has_large(sample: object, count: int) -> bool:

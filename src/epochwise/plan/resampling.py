@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from monai.networks.utils import to_norm_affine
+from monai.networks.utils import normalize_transform
 from torch.nn import functional
 
 from epochwise.plan.kernels import ALONE, Kernel, Shape, spread
@@ -109,7 +109,8 @@ class Warp(Kernel):
     def pack(self, numbers: list[np.ndarray], shape: Shape) -> Sequence[object]:
         matrices = torch.from_numpy(np.stack(numbers)).to(self.dtype)
         if not self.is_centred:
-            matrices = to_norm_affine(matrices, shape[1:], self.size, self.aligns)
+            before, after = _normalizers(shape[1:], self.size, self.aligns, self.dtype)
+            matrices = before @ matrices @ after
         columns = matrices.numpy()[:, -2::-1].transpose(2, 0, 1)  # `grid_sample` takes the last axis first.
         scales = np.array([2 / max(2, size) for size in shape[:0:-1]])[None]
         return [np.ascontiguousarray(columns), scales, *_axes(self.size, self.is_centred, self.aligns, self.dtype)]
@@ -181,6 +182,13 @@ class Warp(Kernel):
                 places = places.clamp(low, high).mul_(2).sub_(places)
         margin = self.padding == "zeros"
         return places.clamp_(-first - margin, size - 1 - first + margin), first
+
+
+@functools.lru_cache(maxsize=64)
+def _normalizers(old: Shape, new: Shape, aligns: bool, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two factors of MONAI's `to_norm_affine`."""
+    before, after = (normalize_transform(size, torch.device("cpu"), dtype, aligns) for size in (old, new))
+    return before, torch.from_numpy(np.linalg.inv(after.numpy()))
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -130,7 +130,7 @@ def _rotation(angle: float, first: int, second: int, size: int) -> np.ndarray:
 
 
 def _about_centres(matrix: np.ndarray, old: Shape, new: Shape) -> np.ndarray:
-    return _from_centre(old, 1) @ matrix @ _from_centre(new, -1)
+    return _from_centre(old, 1).dot(matrix).dot(_from_centre(new, -1))
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,6 +138,7 @@ def _from_centre(size: Shape, sign: int) -> np.ndarray:
     return translation([sign * (each - 1) / 2 for each in size])
 
 
+@functools.cache
 def _name_of(dtype: object) -> str:
     return str(torch_dtype(dtype)).removeprefix("torch.")
 
@@ -209,23 +210,38 @@ def zoom(
         zoomed = tuple(math.floor(each * factor) for each, factor in zip(old, transform._zoom, strict=True))
         size = old if transform.keep_size else zoomed
         extra = _resizing_trace(mode, align_corners, dtype) | {"do_padcrop": size != zoomed, "padcrop": {}}
-        starts = [max(middle // 2 - new // 2, 0) for middle, new in zip(zoomed, size)]
-        widths = tuple(
-            (gap // 2, gap - gap // 2) for gap in (max(new - middle, 0) for middle, new in zip(zoomed, size))
-        )
+        fit = _fitting(old, zoomed, size, _RESIZING_MODES[mode], align_corners, torch_dtype(dtype), padding_mode)
         if size != zoomed and volume.like is not None:
-            kept = tuple(map(min, zoomed, size))
-            edges = [edge for start, whole, part in zip(starts, zoomed, kept) for edge in (start, whole - start - part)]
-            pad = trace_of("SpatialPad", kept, {"padded": ((0, 0), *widths), "mode": f"{padding_mode}"})
-            crop = trace_of("CenterSpatialCrop", zoomed, {"cropped": edges})
+            pad = trace_of("SpatialPad", fit.kept, {"padded": ((0, 0), *fit.widths), "mode": f"{padding_mode}"})
+            crop = trace_of("CenterSpatialCrop", zoomed, {"cropped": list(fit.edges)})
             extra["padcrop"] = trace_of("ResizeWithPadOrCrop", zoomed, {"pad_info": pad, "crop_info": crop})
         volume.trace("Zoom", old, extra)
-        shifts = tuple(start - before for start, (before, _) in zip(starts, widths))
-        volume.move(_scaling(old, zoomed, bool(align_corners), shifts))
-        settings = _RESIZING_MODES[mode], align_corners, torch_dtype(dtype), f"{padding_mode}"
-        taps = [_zooming_taps(*each, *settings) for each in zip(old, zoomed, size, starts, widths)]
-        volume.then(AxisByAxis(size, taps[0].weights is not None), taps, size)
+        volume.move(fit.matrix)
+        volume.then(AxisByAxis(size, fit.taps[0].weights is not None), fit.taps, size)
     volume.wrap_trace(transform, has_run=fires(transform))
+
+
+class _Fit(NamedTuple):
+    """How a zoomed volume is cropped and padded to its new size."""
+
+    kept: Shape
+    edges: list[int]
+    widths: Widths
+    matrix: np.ndarray
+    taps: list[Taps]
+
+
+@functools.lru_cache(maxsize=1024)
+def _fitting(
+    old: Shape, zoomed: Shape, size: Shape, mode: str, aligns: bool | None, dtype: torch.dtype, padding: str
+) -> _Fit:
+    starts = [max(middle // 2 - new // 2, 0) for middle, new in zip(zoomed, size)]
+    widths = tuple((gap // 2, gap - gap // 2) for gap in (max(new - middle, 0) for middle, new in zip(zoomed, size)))
+    kept = tuple(map(min, zoomed, size))
+    edges = [edge for start, whole, part in zip(starts, zoomed, kept) for edge in (start, whole - start - part)]
+    shifts = tuple(start - before for start, (before, _) in zip(starts, widths))
+    taps = [_zooming_taps(*each, mode, aligns, dtype, f"{padding}") for each in zip(old, zoomed, size, starts, widths)]
+    return _Fit(kept, edges, widths, _scaling(old, zoomed, bool(aligns), shifts), taps)
 
 
 @functools.lru_cache(maxsize=1024)

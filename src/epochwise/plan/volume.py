@@ -20,7 +20,8 @@ _IN_NUMPY = frozenset(
     (torch.float16, torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
 )
 _EXACT_IN_FLOAT32 = (torch.uint8, torch.int16, torch.bool)
-_TRACE_KEYS = (*T.TraceableTransform.transform_info_keys(), TraceKeys.ORIG_SIZE, TraceKeys.LAZY)
+_CLASS_NAME, _ID, _TRACING, _DO_TRANSFORM = T.TraceableTransform.transform_info_keys()
+_ORIG_SIZE, _LAZY, _EXTRA_INFO = TraceKeys.ORIG_SIZE, TraceKeys.LAZY, TraceKeys.EXTRA_INFO  # An enum is slow to ask.
 _IDENTITY = np.eye(4)
 _ATTRIBUTES = vars(MetaObj()).keys()
 
@@ -73,9 +74,9 @@ class Volume:
             require(vars(tensor).keys() == _ATTRIBUTES and not (tensor.pending_operations or tensor.is_batch))
             affine = tensor.meta.get("affine")
             require(type(affine) is torch.Tensor and affine.dtype == torch.float64 and affine.is_cpu)
-            require(affine.shape in ((source.ndim,) * 2, (4, 4)))
-            require(getattr(tensor, "spatial_ndim", 3) >= source.ndim - 1)
             volume.like, volume.affine, volume.traces = tensor, affine.numpy(), list(tensor.applied_operations)
+            require(volume.affine.shape in ((source.ndim,) * 2, (4, 4)))
+            require(getattr(tensor, "spatial_ndim", 3) >= source.ndim - 1)
         return volume
 
     @property
@@ -107,10 +108,14 @@ class Volume:
             return tensor
         result = tensor.as_subclass(MetaTensor)
         vars(result).update(vars(self.like))
-        result.meta = self.like.meta | {"affine": torch.from_numpy(self.affine)} | (self.notes or {})
+        result.meta = self.meta_with(torch.from_numpy(self.affine))
         result.applied_operations = self.traces
         result.clear_pending_operations()  # There are none, but the result needs a list of its own.
         return result
+
+    def meta_with(self, affine: object) -> dict[str, Any]:
+        assert self.like is not None
+        return {**self.like.meta, "affine": affine, **(self.notes or {})}
 
     def then(self, kernel: Kernel, numbers: object = None, size: Shape | None = None) -> None:
         shape = self.shape if size is None else (self.shape[0], *size)
@@ -158,7 +163,7 @@ class Volume:
         """Update the affine. The matrix leads from the new voxels' coordinates to those of the old ones."""
         if self.like is None or self.affine is None:
             return
-        self.affine = self.affine @ embedded(matrix, len(self.affine))
+        self.affine = self.affine.dot(embedded(matrix, len(self.affine)))
         if "pixdim" in self.like.meta and _updates_pixdim():
             spacing = np.sqrt(np.square(self.affine[:3, :3]).sum(0))
             pixdim = self.like.meta["pixdim"]  # MONAI writes into it too, so all samples of a record share it.
@@ -172,18 +177,23 @@ class Volume:
         """Put the latest trace inside one of this transform, as a random transform does with that of its helper."""
         if self.like is not None:
             inner = self.traces.pop() if has_run else {}
-            self.trace(transform, inner.get(TraceKeys.ORIG_SIZE, self.size), inner)
+            self.traces.append(trace_of(transform, inner.get(_ORIG_SIZE) or self.shape[1:], inner))
 
 
 def trace_of(transform: T.TraceableTransform | str, size: Shape, extra: Trace | None) -> Trace:
     """A name stands for a helper that MONAI would build for one call."""
-    if isinstance(transform, str):
-        named: tuple[object, ...] = (transform, TraceKeys.NONE, True, True)
-    else:  # This is `get_transform_info`, which takes five times as long.
-        named = (type(transform).__name__, id(transform), True, getattr(transform, "_do_transform", True))
-    trace = dict(zip(_TRACE_KEYS, (*named, size, False)))
+    # This is `get_transform_info`, which takes five times as long.
+    is_name = type(transform) is str
+    trace = {
+        _CLASS_NAME: transform if is_name else type(transform).__name__,
+        _ID: TraceKeys.NONE if is_name else id(transform),
+        _TRACING: True,
+        _DO_TRANSFORM: getattr(transform, "_do_transform", True),
+        _ORIG_SIZE: size,
+        _LAZY: False,
+    }
     if extra is not None:
-        trace[TraceKeys.EXTRA_INFO] = extra
+        trace[_EXTRA_INFO] = extra
     return trace
 
 

@@ -9,7 +9,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
@@ -18,7 +18,7 @@ from monai.data import ImageReader
 from monai.transforms import RandomizableTrait
 
 from epochwise.cache.keys.describe import Describer, Undescribable, digest
-from epochwise.cache.keys.drift import Drift, in_order
+from epochwise.cache.keys.drift import Drift, Read, in_order
 from epochwise.cache.keys.files import file_stamps
 from epochwise.cache.keys.modules import inner_imports, stamp_of, version_of
 from epochwise.utils.code import (
@@ -82,7 +82,7 @@ class CodeDescriber(Describer):
         if _is_plain_object(value):
             try:
                 attributes = functools.partial(_attributes, value, _passing_attributes(value))
-                return self.text(type(value)) + self._slots(value, attributes)
+                return self.text(type(value)) + self._slots(value, attributes, functools.partial(vars, value))
             except Undescribable as reason:  # a pandas row or a PIL image knows better what its state is
                 if isinstance(reason, HoldsRandomness) or not _has_own_state(value):
                     raise
@@ -111,10 +111,10 @@ class CodeDescriber(Describer):
             return self.text(type(function)) + "{}"
         return self._versioned(function.__module__, qualified(function))
 
-    def _slots(self, holder: object, read: Callable[[], Mapping[str, object]]) -> str:
+    def _slots(self, holder: object, read: Read, look: Read | None = None) -> str:
         if self._drift is None:
             return in_order({name: self.text(value) for name, value in read().items()})
-        return self._drift.describe(holder, read, self.text)
+        return self._drift.describe(holder, read, self.text, look)
 
     def _versioned(self, module: str | None, name: str) -> str:
         return f"{name}=={version_of(module)}"

@@ -29,33 +29,20 @@ _MOST_BYTES, _BYTES_OF_AN_ITEM = 2**24, 64
 _pinned: dict[int, tuple[object, dict[str, str | None]]] = {}
 
 
+Read = Callable[[], Mapping[str, object]]
+
+
 @dataclass
 class _Holder:
     """An object, a class, a closure or a module: anything that has named variables."""
 
     thing: object
-    read: Callable[[], Mapping[str, object]]
+    read: Read
     texts: dict[str, str]
     snapshots: dict[str, object]
-    kept: list[list[object]]  # the objects whose ids are in the snapshots, so that no id is reused
-
-    def __post_init__(self) -> None:
-        held = list(chain.from_iterable(self.kept))
-        self._views = [view for each in held if isinstance(each, list | dict | set) for view in _views_of(each)]
-        self._arrays = [each for each in held if isinstance(each, np.ndarray | torch.Tensor)]
-        self._first = self._glance(self.read())
-
-    def _glance(self, variables: Mapping[str, object]) -> tuple[list[object], list[object]]:
-        """What a snapshot covers, without a search for it: the objects, and the lengths and marks."""
-        views = (variables, variables.values(), *self._views)
-        return list(chain.from_iterable(views)), [*map(len, views), *map(_mark_of, self._arrays)]
 
     def changed(self) -> list[str]:
-        variables = self.read()
-        objects, numbers = self._glance(variables)
-        if numbers == self._first[1] and all(map(operator.is_, objects, self._first[0])):
-            return []
-        snapshots = _snapshots(variables, [])
+        snapshots = _snapshots(self.read(), [])
         if snapshots == self.snapshots:
             return []
         pinned = _pinned.get(id(self.thing), (None, {}))[1]
@@ -73,8 +60,14 @@ class Drift:
     def __init__(self) -> None:
         self._holders: list[_Holder] = []
         self._bytes = 0
+        self._kept: list[object] = []  # the objects whose ids are in the snapshots, so that no id is reused
+        self._looks: list[Read] = []
+        self._views: list[Any] = []  # of each container among those objects
+        self._arrays: list[Any] = []
+        self._unchanged: tuple[list[object], list[int | None]] = ([], [None])  # the last glance that showed no change
 
-    def describe(self, thing: object, read: Callable[[], Mapping[str, object]], text: Callable[[object], str]) -> str:
+    def describe(self, thing: object, read: Read, text: Callable[[object], str], look: Read | None = None) -> str:
+        """`look` is a quicker `read`, which may give other variables too."""
         variables = read()
         pinned = _pinned.get(id(thing), (None, {}))[1]
         texts = {name: pinned[name] if name in pinned else text(value) for name, value in variables.items()}
@@ -87,15 +80,29 @@ class Drift:
                 f"over {_MOST_BYTES // 2**20} MB that may be written to, which is too much to check on each read (an "
                 "array needs no check after array.setflags(write=False))"
             )
-        self._holders.append(_Holder(thing, read, present, snapshots, kept))
+        self._holders.append(_Holder(thing, read, present, snapshots))
+        self._looks.append(look or read)
+        self._kept += (held := list(chain.from_iterable(kept)))
+        self._views += [view for each in held if isinstance(each, list | dict | set) for view in _views_of(each)]
+        self._arrays += [each for each in held if isinstance(each, np.ndarray | torch.Tensor)]
         return in_order(present)
 
     def changed(self) -> bool:
-        return any(holder.changed() for holder in self._holders)
+        """It begins with a glance at what the snapshots cover, which needs no search: objects, lengths and marks."""
+        variables = [look() for look in self._looks]
+        views = (*variables, *[each.values() for each in variables], *self._views)
+        objects, numbers = list(chain.from_iterable(views)), [*map(len, views), *map(_mark_of, self._arrays)]
+        before = self._unchanged
+        if numbers == before[1] and all(map(operator.is_, objects, before[0])):
+            return False
+        if any(holder.changed() for holder in self._holders):
+            return True
+        self._unchanged = objects, numbers
+        return False
 
     def pin_changes(self) -> None:
         """Attribute all changes since the description to the transform's own running, so that they keep the key."""
-        for holder in self._holders:
+        for holder in self._holders if self.changed() else ():
             for name in holder.changed():
                 _pinned.setdefault(id(holder.thing), (holder.thing, {}))[1][name] = holder.texts.get(name)
 
