@@ -19,10 +19,9 @@ from epochwise.feed.run import Run
 from epochwise.order.position import LossSum, PassPosition, Position
 from epochwise.order.steps import Step, StopRequest
 from epochwise.ranks.control import Round
-from epochwise.step.epoch_loss import EpochLoss
 from epochwise.step.replicas import compare_replicas
 from epochwise.step.running import Running
-from epochwise.step.step_loss import StepLoss
+from epochwise.step.step_loss import EpochLoss, StepLoss
 from epochwise.utils.events import during
 
 

@@ -18,7 +18,7 @@ from epochwise.loading.pool import close_all_pools
 from epochwise.order.position import Facts, OwnProgress, PassPosition, Position
 from epochwise.ranks.control import ControlGroup
 from epochwise.ranks.roll_call import roll_call
-from epochwise.step.epoch_loss import EpochLoss
+from epochwise.step.step_loss import EpochLoss
 from epochwise.utils.distributed import gloo_groups, has_group, lost_peers, users_groups
 from epochwise.utils.events import emit
 from epochwise.utils.messages import summary

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from epochwise.order.position import PassPosition, Position, Seeding
 from epochwise.order.steps import Step
-from epochwise.step.epoch_loss import EpochLoss
+from epochwise.step.step_loss import EpochLoss
 
 
 @dataclass

@@ -7,12 +7,15 @@ new checkpoint makes the old files void.
 
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from epochwise.feed.cases import Marks, marks_of
+from epochwise.cache.keys.describe import Describer, Undescribable, digest
+from epochwise.cache.keys.files import file_stamps
 from epochwise.feed.feed import DataFeed
+from epochwise.feed.run import pass_config
 from epochwise.formats.plain import from_plain, to_plain
 from epochwise.formats.position import read_position
 from epochwise.formats.resume import FORMAT, Job, Place, RankFile, ResumeFile
@@ -20,8 +23,13 @@ from epochwise.order.position import KEY, PassPosition, Position
 from epochwise.order.steps import Step
 from epochwise.saving.checkpointer import Checkpointer
 from epochwise.saving.joining import Collected, Inseparable, joined_part
-from epochwise.utils.messages import EpochwiseError, warn
+from epochwise.sources.samplers import samplers_of
+from epochwise.sources.scanned import Scanned
+from epochwise.sources.spec import spec_of
+from epochwise.utils.messages import EpochwiseError, collecting, warn
+from epochwise.utils.walk import length_of
 
+Marks = dict[int, int]  # for each index of the dataset, in the order of the pass, the number that stands for its case
 JoinMetrics = Callable[[Sequence[dict[str, Any]], Collection[int]], dict[str, Any]]
 
 
@@ -188,3 +196,39 @@ class CaseProgress:
     def _from_rank_0(self, value: Any) -> Any:
         control = self._checkpointer.control
         return value if control.ranks == 1 else control.broadcast(value, 0)
+
+
+def marks_of(feed: DataFeed, position: Position, *, with_files: bool) -> Marks | None:
+    """The cases of the pass at `position`, or None if the data does not show them before they load.
+
+    A mark shows neither the name nor the content of its case.
+    """
+    data, options = feed.fetcher.data, feed.options
+    config = pass_config(options, position, "free")
+    if feed.epoch_length or options.epoch_length or options.restart or not config.split.shared:
+        return None
+    with collecting([]):  # The pass gives the same warnings.
+        spec = spec_of(data, config, lambda load: load)
+    source = spec.source
+    if not isinstance(source, Scanned) or not source.indexed or source.record is None or source.hidden:
+        return None
+    takes_all_once = spec.repeats == 1 and not source.drop_last and source.kept is None
+    takes_all_once &= not any(getattr(each, "replacement", False) for each in samplers_of(data))
+    if source.users_order or source.grouped or not spec.batched or not takes_all_once:
+        return None
+    indices: list[int] = list(source.scan(config.order))  # type: ignore[arg-type]
+    if sorted(indices) != list(range(length_of(source.load) or 0)):
+        return None
+    marks, seen = {}, Counter[bytes]()
+    try:
+        for index in sorted(indices):
+            record = source.record(index)
+            # A mark changes with its record, and with the size or time of a file that the record names.
+            stamps = [each[1:] for each in file_stamps(record, lasting=True)] if with_files else []
+            identity = record if options.key is None or isinstance(record, int) else options.key(record)
+            name = digest(Describer().text((identity, stamps)))
+            seen[name] += 1  # A record that is listed twice runs twice.
+            marks[index] = int.from_bytes(digest(f"{name.hex()} {seen[name]}")[:8], "little") >> 1
+    except (Undescribable, RecursionError):
+        return None
+    return {int(index): marks[index] for index in indices}

@@ -1,18 +1,22 @@
-"""The loss that one process would have in this step, for logging."""
+"""The loss that one process would have in a step, and its mean over an epoch's samples, for logging."""
 
 import math
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import SupportsFloat, TypeGuard
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from epochwise.order.position import LossSum
 from epochwise.order.steps import Step, weights_of
 from epochwise.step.running import Setting
+from epochwise.utils.messages import EpochwiseError
 from epochwise.utils.tensors import plain
 
+_MOST_UNREAD = 128
 Loss = torch.Tensor | float | np.floating
 
 
@@ -105,3 +109,27 @@ def _number(loss: object) -> torch.Tensor | float | None:
     if loss.is_meta:
         return None
     return plain(loss).item() if loss.is_cpu else plain(loss).detach().reshape(())
+
+
+@dataclass(frozen=True)
+class EpochLoss:
+    """The latest losses are left unread, because reading one waits for the other ranks and for the GPU."""
+
+    read: LossSum = (0.0, 0)
+    unread: tuple[tuple[StepLoss, int, int], ...] = ()  # each with its factor and its samples
+
+    def plus(self, loss: StepLoss, samples: int, *, is_a_sum: bool) -> "EpochLoss":
+        unread = (*self.unread, (loss, 1 if is_a_sum else samples, samples))
+        if len(unread) < _MOST_UNREAD:
+            return EpochLoss(self.read, unread)
+        return EpochLoss(EpochLoss(self.read, unread[:-2]).total(), unread[-2:])
+
+    def total(self) -> LossSum:
+        total, count = self.read
+        for loss, factor, samples in self.unread:
+            try:
+                total += loss.item() * factor
+            except EpochwiseError:  # A rank has died before it sent this loss. The position must be saved all the same.
+                total = math.nan
+            count += samples
+        return total, count

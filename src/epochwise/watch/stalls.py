@@ -7,16 +7,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import NamedTuple
 
 from ignite.engine import Engine
 
 from epochwise.feed.run import Run, RunOpen
 from epochwise.loading.reader import BatchReader
+from epochwise.ranks.control import ControlGroup
 from epochwise.utils.events import on
 from epochwise.utils.messages import EpochwiseError
 from epochwise.watch.frames import frame_of, stack_of
-from epochwise.watch.late_ranks import RankWatch
 
+_SILENT_TICKS = 8
 # This signal is ignored by default, so one that comes late does no harm.
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)
 _LONGEST_TICK = 3.0
@@ -66,6 +68,62 @@ class _Waker:
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
 
+class _Awaited(NamedTuple):
+    """The ranks that this one waits for."""
+
+    stalled: list[int]  # They wait for data.
+    silent: list[int]  # Their watchdogs have stopped ticking.
+    behind: list[int]  # They are busy with something else.
+
+
+class _RankWatch:
+    """At each tick, every rank writes its status into the store, so that a rank that waits can say for whom."""
+
+    def __init__(self, control: ControlGroup) -> None:
+        self._control = control
+        self._ticks = 0
+        # For each rank, its last status, and for how many ticks that has been unchanged.
+        self._heard: dict[int, tuple[bytes, int]] = {}
+
+    def publish(self, *, is_late: bool, nesting: int) -> None:
+        control = self._control
+        self._ticks += 1
+        control.store.set(f"status {control.rank}", f"{control.rounds} {int(is_late)} {nesting} {self._ticks}")
+
+    def awaited(self, *, waiting: bool, nesting: int) -> _Awaited:
+        """The ranks that this one waits for.
+
+        `waiting` is False inside a step, where this rank may or may not be waiting in DDP. Then only ranks that are
+        late for data are named.
+        """
+        control, awaited = self._control, _Awaited([], [], [])
+        for rank in range(control.ranks):
+            if rank == control.rank:
+                continue
+            status, unchanged_ticks = self._status_of(rank)
+            rounds, is_late, its_nesting, _ = map(int, status.split())
+            if is_late:
+                awaited.stalled.append(rank)
+            elif waiting and rounds < control.rounds:
+                if unchanged_ticks >= _SILENT_TICKS:
+                    awaited.silent.append(rank)
+                elif its_nesting <= nesting:
+                    # A rank whose runs are nested deeper is in a validation of its own, and is not late.
+                    awaited.behind.append(rank)
+        return awaited
+
+    def names(self, awaited: _Awaited) -> str:
+        reasons = ("waiting for data", "not responding", "busy, but not with loading")
+        return "; ".join(f"{self._control.name(ranks)} ({why})" for ranks, why in zip(awaited, reasons) if ranks)
+
+    def _status_of(self, rank: int) -> tuple[bytes, int]:
+        store, entry = self._control.store, f"status {rank}"
+        status = store.get(entry) if store.check([entry]) else b"0 0 0 0"
+        last, ticks = self._heard.get(rank, (None, 0))
+        self._heard[rank] = status, ticks + 1 if status == last else 0
+        return self._heard[rank]
+
+
 @on(RunOpen)
 def _watch_run(event: RunOpen) -> Iterator[None]:
     options = event.run.options
@@ -86,7 +144,7 @@ class _Watchdog:
         self._control = run.control
         self._logger = run.logger
         self._limits = _Limits(run.options.warn_after, run.options.abort_after)
-        self._ranks = RankWatch(run.control)
+        self._ranks = _RankWatch(run.control)
         self._waker = _Waker()
         if self._limits.abort_after is not None:
             self._waker.install(self._on_wake)
