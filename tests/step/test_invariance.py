@@ -260,23 +260,6 @@ def test_what_cannot_be_invariant_is_said_once(network, run, message):
     assert [message in text for text in said] == [True]
 
 
-def normalise_apart():
-    def run(layer, script):
-        network = nn.Sequential(layer)
-        network = torch.jit.script(network) if script else network
-        loader = prepare(DataLoader(torch.ones(4, 1, 3), batch_size=2), network=network, invariant=True)
-        return [network(batch) for _ in range(2) for batch in loader]
-
-    cases = [(nn.BatchNorm1d(1), True), (nn.InstanceNorm1d(1, track_running_stats=True), False)]
-    cases += [(nn.BatchNorm1d(1).requires_grad_(False).eval(), True), (nn.InstanceNorm1d(1), False)]
-    return [["'0' keeps statistics" in text for text in outcome(run, *case)[1]] for case in cases]
-
-
-def test_statistics_that_cannot_be_shared_are_said_once():
-    assert run_ranks(2, normalise_apart)[0] == [[True], [True], [], []]
-    assert normalise_apart() == [[]] * 4
-
-
 def log_losses():
     trainer = trainer_for(DataLoader(Dataset(records(7), Sample()), batch_size=6 // world()), PipelineHandler())
     RunningAverage(output_transform=lambda output: output["loss"]).attach(trainer, "mean")

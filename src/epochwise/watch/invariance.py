@@ -21,11 +21,6 @@ def _look_at_the_layers(event: RunOpen) -> None:
             f"{fused[0]} draws inside one of torch's kernels, where invariant=True cannot give each sample "
             "its own numbers, so the result depends on the number of ranks. Set its dropout to 0."
         )
-    if setting.in_lockstep and (apart := [name for layer, name in names.items() if _keeps_own_statistics(layer)]):
-        setting.once.warn(
-            f"{apart[0]} keeps statistics that invariant=True cannot share, so the result depends on the number of "
-            "ranks. Train without TorchScript, and without track_running_stats in InstanceNorm."
-        )
 
 
 @on(StepRunning)
@@ -47,11 +42,3 @@ def _draws_inside(module: torch.nn.Module) -> bool:
     """Whether the layer draws random numbers in a kernel that cannot be given one sample at a time."""
     fused = isinstance(module, torch.nn.MultiheadAttention | torch.nn.RNNBase) and module.dropout > 0
     return fused or isinstance(module, torch.nn.RReLU)
-
-
-def _keeps_own_statistics(module: torch.nn.Module) -> bool:
-    """Whether the layer takes statistics over the batch that ranks cannot share, as inside TorchScript."""
-    kind = getattr(module, "original_name", type(module).__name__)
-    if isinstance(module, torch.jit.ScriptModule) and kind.startswith("BatchNorm"):
-        return all(each.requires_grad for each in module.parameters())  # A frozen layer is taken to keep no statistics.
-    return kind.startswith("InstanceNorm") and getattr(module, "running_mean", None) is not None

@@ -124,7 +124,8 @@ def _of_ranks(comparison: Comparison, value: Measured) -> tuple[str, str]:
     if value.stage in (Stage.OUTPUT, Stage.BUFFERS):
         return (
             "This layer, or the code before it, mixes the samples of a batch or draws random numbers.",
-            f"{_INVARIANT} Replace F.dropout by a layer, and draw other numbers with epochwise.per_sample.",
+            f"{_INVARIANT} Replace F.dropout by a layer, and draw other numbers with epochwise.per_sample. Train "
+            "without TorchScript, and without track_running_stats in InstanceNorm.",
         )
     if value.stage is Stage.GRADIENT:
         return _of_gradients(comparison, value)
