@@ -115,9 +115,6 @@ class Fetcher:
         """Take the data of a run that is starting."""
         if data is not self.data:
             self.replace_data(data)
-            return
-        if self.state is PassState.FRESH:
-            self._epochs.listen_to(data, samplers_of(data))
         elif self.state is PassState.ENDED:
             self.state = PassState.USED
 
@@ -201,21 +198,22 @@ class Fetcher:
                 raise TypeError(f"restart() must return what you would hand to engine.run, got {brief(data)}.")
             self.data = data
         self.state = PassState.USED
-        self._epochs.listen_to(self.data, samplers_of(self.data))
-        position = self._epochs.number(replace(ahead, current=start), is_an_epoch=not epoch.length)
+        samplers = samplers_of(self.data)
+        position, told, is_told_by_user = self._epochs.begin_pass(
+            self.data, samplers, replace(ahead, current=start), is_an_epoch=not epoch.length
+        )
         config = pass_config(run.options, position, run.role.uneven)
         _refuse_accelerate(self.data, dealt=config.split.deal and config.split.ranks > 1)
-        told = self._epochs.tell_datasets(position)
         spec = self._opener.spec(self.data, config, run.options)
-        spec.epoch, spec.has_changed = told, self._epochs.user_tells_datasets
+        spec.epoch, spec.has_changed = told, is_told_by_user
         if run.role.trains and spec.options.get("persistent_workers"):
             spec.following = pass_config(
                 run.options, replace(position, current=_after(position.current)), run.role.uneven
             )
-        self.forecast = spec.steps(config)[0]
+        self.forecast, is_exact = spec.steps(config)
         emit(PassOpening(run, spec, config, ahead.epoch))
         if config.split.rank == 0:
-            self._warn_of_samplers(epoch)
+            self._warn_of_samplers(epoch, samplers)
         with self._opener.once.filtering():
             if config.split.presharded:
                 opened, shared = self._open_presharded(epoch, spec, config)
@@ -223,7 +221,7 @@ class Fetcher:
             else:
                 opened = self._open(epoch, spec, config)
             self._compare_new_data(epoch, opened)
-        if opened.cursor.dealt and spec.source.length and spec.steps(config)[1]:
+        if opened.cursor.dealt and spec.source.length and is_exact:
             run.effects.foresee(opened.cursor.layout.short_step(spec.source.length))
         is_first, run.has_read = not run.has_read, True
         self._pass = opened
@@ -277,9 +275,9 @@ class Fetcher:
                 self._compared = self.data, length, None if split.deal else mark_of_items(spec, config, epoch.watched)
         opened.summary.holding = self._compared[2]
 
-    def _warn_of_samplers(self, epoch: Fetching) -> None:
+    def _warn_of_samplers(self, epoch: Fetching, samplers: list[object]) -> None:
         run = epoch.run
-        distributed = [each for each in samplers_of(self.data) if isinstance(each, DistributedSampler)]
+        distributed = [each for each in samplers if isinstance(each, DistributedSampler)]
         if distributed and run.role.trains and run.options.deals and not epoch.length:
             self.check_length("The loader has a DistributedSampler")
         if distributed and run.options.presharded and (padding := padding_of(distributed)):

@@ -83,7 +83,22 @@ class EpochNumbers:
         things = [*self._orderers, *(each for family in self._datasets for each in family)]
         self._known = {id(each): self._known.get(id(each)) or (each, _listen(each).by_user) for each in things}
 
-    def number(self, position: Position, *, is_an_epoch: bool) -> Position:
+    def begin_pass(
+        self, data: object, samplers: list[object], position: Position, *, is_an_epoch: bool
+    ) -> tuple[Position, int | None, bool]:
+        """Number the pass, and call `set_epoch` on the map-style datasets that the user leaves alone.
+
+        It returns the position, the number that those datasets have got, and whether the user tells any dataset.
+        """
+        self.listen_to(data, samplers)
+        position = self._numbered(position, is_an_epoch=is_an_epoch)
+        number = position.current.number + (position.seeding.offset or 0)
+        untold = [family[0] for family in self._datasets if not any(map(self._is_told, family))]
+        for dataset in untold:
+            set_epoch(dataset, number)
+        return position, number if untold else None, any(any(map(self._is_told, each)) for each in self._datasets)
+
+    def _numbered(self, position: Position, *, is_an_epoch: bool) -> Position:
         """The position with the user's numbers for the pass that begins. One that is resumed keeps those that it had.
 
         The first number says where the count of passes starts. After that, a `DistributedSampler`'s number chooses the
@@ -104,18 +119,6 @@ class EpochNumbers:
             if seeding.upgraded_from:  # That job's sampler got the number of the pass, so its count must go on.
                 number = order_number
         return replace(position, seeding=seeding, current=replace(start, users_epoch=number, order_number=order_number))
-
-    def tell_datasets(self, position: Position) -> int | None:
-        """Call `set_epoch` on the map-style datasets that the user leaves alone, and return the number, if any."""
-        number = position.current.number + (position.seeding.offset or 0)
-        untold = [family[0] for family in self._datasets if not any(map(self._is_told, family))]
-        for dataset in untold:
-            set_epoch(dataset, number)
-        return number if untold else None
-
-    @property
-    def user_tells_datasets(self) -> bool:
-        return any(self._is_told(each) for family in self._datasets for each in family)
 
     def _is_told(self, thing: object) -> bool:
         return _calls.get(id(thing), _Calls()).by_user > self._known[id(thing)][1]
