@@ -65,7 +65,7 @@ class DryRun:
         everyone = []
         for rank in range(self._ranks):
             with globals_kept():
-                everyone.append(as_rank(rank, lambda data: generator_marks(spec_of(data, config, lambda load: load))))
+                everyone.append(as_rank(rank, lambda data: generator_marks(spec_of(data, config))))
         self._shared = seeded_alike(everyone)
 
     def read(self, loader: object, rank: int, epoch: int) -> DryEpoch:
@@ -99,7 +99,7 @@ class DryRun:
         return replace(config, order=replace(config.order, sets_epoch=self._handlers))
 
     def _epoch(self, loader: Any, config: PassConfig, *, whole: bool) -> DryEpoch:
-        spec = spec_of(loader, config, lambda load: load)
+        spec = spec_of(loader, config)
         if config.split.presharded:
             config = with_rank_seeds(spec, config, self._shared)
         if whole:

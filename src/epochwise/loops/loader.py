@@ -371,7 +371,7 @@ def _step_count(feed: DataFeed, uneven: str) -> int | None:
         return fixed
     config = pass_config(feed.options, feed.position, uneven)
     with collecting([]):  # Drop any warnings, because the first pass gives them again.
-        steps, exact = spec_of(feed.fetcher.data, config, lambda load: load).steps(config)
+        steps, exact = spec_of(feed.fetcher.data, config).steps(config)
     steps = steps if exact else None
     if config.split.shared or uneven == "free":
         return steps

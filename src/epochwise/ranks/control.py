@@ -138,6 +138,8 @@ class ControlGroup:
 
     def broadcast(self, value: T, source: int) -> T:
         """Tensors arrive on this rank's device of the type that they were on."""
+        if self.ranks == 1:
+            return value
         data = pack(value if self.rank == source else None, self.devices)
         size = self.numbers(len(data))[source]
         data = data if self.rank == source else np.empty(size, np.uint8)

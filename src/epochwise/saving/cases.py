@@ -73,7 +73,8 @@ class CaseProgress:
         """List the cases of a new pass. This is a collective."""
         # A restart looks at the data before any handler runs, so it would not see data that a handler has set.
         lists = self._checkpointer.control.rank == 0 and self._feed.fetcher.data is self._data
-        self._take(self._from_rank_0(marks_of(self._feed, self._feed.position, with_files=True) if lists else None))
+        marks = marks_of(self._feed, self._feed.position, with_files=True) if lists else None
+        self._take(self._checkpointer.control.broadcast(marks, 0))
         self.own, self._done, self._records = [], None, None
 
     def in_step(self, step: Step) -> list[int]:
@@ -98,7 +99,8 @@ class CaseProgress:
         is_finished = "start" in loaded
         if is_finished and position.epoch < self._last_epoch:
             return
-        takeover = self._from_rank_0(self._planned(start, position, job, is_finished) if rank == 0 else None)
+        planned = self._planned(start, position, job, is_finished) if rank == 0 else None
+        takeover = cast(_Takeover, checkpointer.control.broadcast(planned, 0))
         if is_finished and takeover.is_complete:
             return
         own = checkpointer.folder.read_own(rank, job, start) if takeover.id == start["id"] else None
@@ -193,10 +195,6 @@ class CaseProgress:
         self.marks = marks or None
         self.order = {each: place for place, mark in enumerate((marks or {}).values()) for each in (mark, ~mark)}
 
-    def _from_rank_0(self, value: Any) -> Any:
-        control = self._checkpointer.control
-        return value if control.ranks == 1 else control.broadcast(value, 0)
-
 
 def marks_of(feed: DataFeed, position: Position, *, with_files: bool) -> Marks | None:
     """The cases of the pass at `position`, or None if the data does not show them before they load.
@@ -208,7 +206,7 @@ def marks_of(feed: DataFeed, position: Position, *, with_files: bool) -> Marks |
     if feed.epoch_length or options.epoch_length or options.restart or not config.split.shared:
         return None
     with collecting([]):  # The pass gives the same warnings.
-        spec = spec_of(data, config, lambda load: load)
+        spec = spec_of(data, config)
     source = spec.source
     if not isinstance(source, Scanned) or not source.indexed or source.record is None or source.hidden:
         return None

@@ -46,20 +46,20 @@ class Checkpointer:
         job = self._job = replace(
             job, rank=self.control.rank, parts=self.state.parts, generators=self.state.all_generators
         )
-        try:
-            with self._together():
-                if self.control.rank == 0 or each_rank_writes:
-                    self.folder.probe(self.control.rank)
-                if self.control.rank == 0:
-                    self.folder.lock()
-            self._read(job)
-            self._require_same_on_all_ranks()
-            if each_rank_writes and self.loaded is not None and not self.loaded["place"].get("by_case"):
-                self._read_own(self.loaded, job)
-        except BaseException:
-            self.folder.unlock()
-            self.built_with.note_end()
-            raise
+        with self._together():
+            if self.control.rank == 0 or each_rank_writes:
+                self.folder.probe(self.control.rank)
+            if self.control.rank == 0:
+                self.folder.lock()
+        self._read(job)
+        self._require_same_on_all_ranks()
+        if each_rank_writes and self.loaded is not None and not self.loaded["place"].get("by_case"):
+            self._read_own(self.loaded, job)
+
+    def close(self) -> None:
+        """Call it also if `open` has raised."""
+        self.folder.unlock()
+        self.built_with.note_end()
 
     def as_stored(self) -> ResumeFile:
         """The latest checkpoint, read again."""

@@ -86,22 +86,21 @@ class Policy:
     def __init__(
         self, checkpointer: Checkpointer, job: Job, every: int | None, cases: CaseProgress | None, *, by_engine: bool
     ) -> None:
-        checkpointer.open(job, each_rank_writes=cases is not None)
-        if checkpointer.loaded and ("trainer" if by_engine else "position") not in checkpointer.loaded["place"]:
-            checkpointer.folder.unlock()
-            own, other = ("An engine", "a plain loop's") if by_engine else ("A plain loop", "an engine's")
-            raise EpochwiseError(
-                f"{own} can go on only from its own checkpoints, but {checkpointer.folder.path} holds {other}. Give "
-                "another directory."
-            )
-        self.checkpointer = checkpointer
-        self.cases = cases
         try:
+            checkpointer.open(job, each_rank_writes=cases is not None)
+            if checkpointer.loaded and ("trainer" if by_engine else "position") not in checkpointer.loaded["place"]:
+                own, other = ("An engine", "a plain loop's") if by_engine else ("A plain loop", "an engine's")
+                raise EpochwiseError(
+                    f"{own} can go on only from its own checkpoints, but {checkpointer.folder.path} holds {other}. "
+                    "Give another directory."
+                )
             if cases is not None:
                 cases.take_over(job)
         except BaseException:
-            checkpointer.folder.unlock()
+            checkpointer.close()
             raise
+        self.checkpointer = checkpointer
+        self.cases = cases
         self.signals = Preemption()
         self.saves_in_epoch = True
         self.every = every
@@ -201,10 +200,9 @@ class Policy:
                 exit_by(number)
         finally:
             self.signals.close()
-            self.checkpointer.folder.unlock()
+            self.checkpointer.close()
             self._applied.close()
             self._strangers.close()
-            self.checkpointer.built_with.note_end()
 
     def _waits_for_optimizer(self) -> bool:
         """A loop's own count of the gradients that it has accumulated would be lost."""

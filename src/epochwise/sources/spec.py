@@ -57,8 +57,8 @@ class LoaderSpec:
         return steps and steps * self.repeats, exact
 
 
-def spec_of(data: Any, config: PassConfig, serve: Serve) -> LoaderSpec:
-    """Take `data` apart."""
+def spec_of(data: Any, config: PassConfig, serve: Serve = lambda load: load) -> LoaderSpec:
+    """Take `data` apart. Without `serve`, it uses no cache."""
     stock = any(inherits(data, kind, "__iter__", "_get_iterator") for kind in (DataLoader, ThreadDataLoader))
     if not stock and not isinstance(data, ThreadedLoader):
         bare = source_of_iterable(data, serve).with_cache(serve) if isinstance(data, IterableDataset) else None

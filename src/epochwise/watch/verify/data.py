@@ -110,7 +110,7 @@ def _prepared_length(length: Call, loader: loops.PreparedLoader) -> int:
         return steps
     config = pass_config(feed.options, feed.position, role.uneven)
     with collecting([]):
-        spec = spec_of(feed.fetcher.data, config, lambda load: load)
+        spec = spec_of(feed.fetcher.data, config)
     if not isinstance(source := spec.source, Scanned) or source.length is None:
         return steps
     size = orders.batch_sizes.get(role.name, source.batch_size)
