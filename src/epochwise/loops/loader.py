@@ -63,8 +63,9 @@ def prepare(loader: Iterable[object], options: PipelineOptions) -> "PreparedLoad
     if isinstance(loader, PreparedLoader):  # as when a notebook's cell runs again
         loader.close()
         loader = loader._loader
-    file, line, *_ = logging.getLogger().findCaller(stacklevel=3)  # The name is for messages only.
-    return PreparedLoader(loader, options, f"the loader prepared at {Path(file).name}:{line}")
+    file, line, *_ = logging.getLogger().findCaller(stacklevel=3)  # The name is for messages and observers only.
+    kind = "evaluation loader" if options.uneven == "free" else "loader"  # One line may prepare both.
+    return PreparedLoader(loader, options, f"the {kind} prepared at {Path(file).name}:{line}")
 
 
 @function_with(PipelineOptions)
