@@ -152,6 +152,25 @@ def test_a_collective_inside_any_network_is_seen_whatever_it_returns():
         assert all("pass reduction='global'" in each for each in results[3:])
 
 
+class Talking(nn.SyncBatchNorm):
+    """It runs a collective on a CPU, as torch's layer does on a GPU."""
+
+    def forward(self, values):
+        dist.all_reduce(torch.zeros(1))
+        return values
+
+
+def train_with_a_synced_layer():
+    network = wrapped(model())
+    network.module.append(Talking(1, affine=False, track_running_stats=False))
+    optimizer = torch.optim.SGD(network.parameters(), 0.01)
+    SupervisedTrainer("cpu", 1, data(17), network, optimizer, nn.MSELoss(), train_handlers=[PipelineHandler()]).run()
+
+
+def test_the_collectives_of_sync_batch_norm_are_not_the_users():
+    run_ranks(2, train_with_a_synced_layer)
+
+
 def validate_before_the_step():
     network = wrapped(model())
     for batch in prepare(data(17), network=network):
