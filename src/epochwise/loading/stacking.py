@@ -121,14 +121,12 @@ def _batch_of_metadata(column: Sequence[Volume], voxel: torch.Tensor) -> torch.T
     metas = [each.meta_with(each.affine) for each in column]
     if any(each.keys() != metas[0].keys() for each in metas):
         return None
-    first: Any = column[0].dressed(voxel)
-    first.meta = {"affine": first.affine}
-    batch = list_data_collate([first])
+    batch: Any = column[0].dressed(voxel[None])
     try:
         batch.meta = {key: _collated([each[key] for each in metas]) for key in metas[0]}
     except Exception:  # MONAI's own way says which key it is.
         return None
-    batch.applied_operations = [each.traces or TraceKeys.NONE for each in column]
+    batch.applied_operations, batch.is_batch = [each.traces or TraceKeys.NONE for each in column], True
     return batch
 
 

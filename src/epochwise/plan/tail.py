@@ -1,6 +1,7 @@
 """`Tail` runs a pipeline. It plans the transforms that the table knows, and gives all others real voxels."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -29,6 +30,7 @@ from epochwise.utils.tensors import plain
 _CROPS = (crops.plan_crop, crops.plan_samples, crops.plan_guided)
 _ONLY_OWN_KEYS = (T.Lambdad, T.RandLambdad, T.AsDiscreted, T.DeleteItemsd, T.SqueezeDimd, T.RepeatChanneld)
 _MODULES_OF_OWN_KEYS = ("monai.transforms.intensity.dictionary", "monai.transforms.spatial.dictionary")
+_is_tracing = operator.attrgetter("tracing")
 
 
 class Delivery(Enum):
@@ -132,7 +134,7 @@ class Tail:
                         leaf.transform,
                         TABLE[kind].plan,
                         (number, kind.__name__),
-                        leaf.context == (True, False),
+                        leaf.context == (True, False) and not isinstance(leaf.transform, T.MultiSampleTrait),
                         tuple(each for each in parts_of(leaf.transform) if isinstance(each, T.TraceableTransform)),
                     )
                 )
@@ -155,8 +157,7 @@ class Tail:
 
     def _planned(self, stretch: _TailStretch, data: Any, planning: Planning) -> object:
         transform, is_list = stretch.transform, type(data) is list
-        makes_samples = isinstance(transform, T.MultiSampleTrait)
-        if (is_list and (makes_samples or not stretch.maps_lists)) or not all(each.tracing for each in stretch.traced):
+        if (is_list and not stretch.maps_lists) or not all(map(_is_tracing, stretch.traced)):
             return _by_monai(stretch, data, planning)
         assert stretch.plan is not None
         planning.stage = stretch.stage
@@ -165,7 +166,7 @@ class Tail:
         if overlaps:
             give_back(samples, stretch.keys, planning.loans)
         for number, values in enumerate(samples):
-            views = {key: each.twin() for key, each in values.items() if overlaps and _is_view(each, stretch.keys, key)}
+            views = {key: x.twin() for key, x in values.items() if _is_view(x, stretch.keys, key)} if overlaps else {}
             try:
                 with during(TransformPlanned(transform)):
                     made = stretch.plan(transform, values, planning)

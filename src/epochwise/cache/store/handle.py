@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import secrets
@@ -215,6 +216,8 @@ class Handle:
         self._full_at = None
         self._once = Once()
         self._budget: Budget | None = None
+        budget = self.max_bytes if self.directory is None else None
+        self._job_folder = functools.cache(lambda token: connections.job_folder(token, budget))  # Each read asks.
         weakref.finalize(self, connections.disconnect, self._user).atexit = False
         _handles.add(self)
         connections.before_each_fork(_join_all)
@@ -244,9 +247,6 @@ class Handle:
             if old not in (None, self._token):
                 connections.disconnect(self._user, only=self._job_folder(old))
         return connections.connect(self._job_folder(self._token), self._user, in_memory=True)
-
-    def _job_folder(self, token: str | None) -> str:
-        return connections.job_folder(str(token), self.max_bytes if self.directory is None else None)
 
     def data(self) -> Store:
         if self.directory is None:
