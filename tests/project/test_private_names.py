@@ -63,8 +63,10 @@ PINNED = {
     " _workers_done_event",
     "multiprocessing.synchronize": "_cond _flag",
 }
-# Some releases that epochwise runs on lack these, and the source allows for that. Accelerate is no dependency.
+# Some releases that epochwise runs on lack these, and the source allows for that. Accelerate and Lightning are no
+# dependencies.
 OPTIONAL = {
+    "_ResultMetric",
     "_dump_fr_trace",
     "_fsdp_param_group",
     "_fsdp_param_groups",
