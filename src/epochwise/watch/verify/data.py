@@ -103,6 +103,12 @@ def _step_count(count: Call, feed: DataFeed, uneven: str) -> int | None:
     return steps if uneven == "free" else _as_at_first(Counted(records, steps, is_stock=False))
 
 
+def _with_a_name_of_its_own(init: Call, loader: loops.PreparedLoader, data: object, options: Any, name: str) -> None:
+    """One line may prepare several loaders. Their lengths tell them apart, and are the same in each run."""
+    records = None if options.presharded else length_of(getattr(data, "dataset", None))
+    init(loader, data, options, name if records is None else f"{name} ({records} records)")
+
+
 def _prepared_length(length: Call, loader: loops.PreparedLoader) -> int:
     """That of an evaluation is its short pass's, because Lightning takes as many batches as `len` promises."""
     steps, feed, role = length(loader), loader._feed, loader._role()
@@ -189,6 +195,7 @@ def _set_epoch_length(feed: DataFeed, length: int | None) -> None:
     vars(feed)["epoch_length"] = length and min(length, orders.steps)
 
 
+wrap(loops.PreparedLoader, "__init__", _with_a_name_of_its_own)
 wrap(loops, "_step_count", _step_count)
 wrap(loops.PreparedLoader, "__len__", _prepared_length)
 wrap(DataLoader, "__len__", _stock_length)

@@ -143,6 +143,7 @@ class _Recorder:
             note(*notes.own(Stage.BATCH, "batch", event.running.step.data))
         yield
         self.open.remove(notes)
+        self.training = next((each for each in reversed(self.open) if each.moment.trains), self.training)
         note(*(each for each in notes.held if notes.calls[Stage.OUTPUT, each.kind] == 1 or len(notes.samples) == 1))
         self.repeats[first] += event.running.is_trained  # A mere look at a batch gives way to the step itself.
         if orders.kill_at == (moment, event.number):
@@ -151,7 +152,8 @@ class _Recorder:
     def _is_past_the_end(self, moment: Moment) -> bool:
         if orders.moments is not None:
             return moment not in orders.moments
-        if moment.step == 1 and all(each.loader == moment.loader for each in self.epochs):
+        # A loader that is prepared for each epoch may have another length each time, and so another name.
+        if moment.step == 1 and len({each.loader.partition(" (")[0] for each in (moment, *self.epochs)}) == 1:
             self.epochs.add(moment)
         if len(self.epochs) <= 2:
             return False
