@@ -15,8 +15,8 @@ from monai.utils import set_determinism
 import epochwise
 from support.bundles import MULTI, SAMPLERS, START_GROUP, flat_config, run_bundle
 from support.databases import write
-from support.launching import TORCHRUN, python
-from support.ranks import free_port, run_alone, run_ranks
+from support.launching import forked
+from support.ranks import run_alone, run_ranks
 from support.toys import gap, logged, weights
 from support.volumes import assert_same
 
@@ -135,15 +135,16 @@ def test_a_decathlon_dataset_does_not_fill_itself(tmp_path):
     assert logged(tmp_path / "calls.log") == list(range(11))
 
 
-@pytest.mark.slow
-def test_the_command_line_under_torchrun(tmp_path, expected):
+def test_the_command_line_on_two_ranks(tmp_path, expected):
+    """The bundle tutorial's test runs the same command under torchrun itself."""
     finalize = {"finalize": [f"$dist.get_rank() or torch.save(toys.weights(@network), '{tmp_path}/weights')"]}
     for name, config in (("train", flat_config(tmp_path)), ("multi", MULTI | SAMPLERS | finalize)):
         (tmp_path / f"{name}.json").write_text(json.dumps(config))
-    output = python(
-        *(*TORCHRUN, "--master_port", free_port(), "--nproc_per_node", 2, "-m", "monai.bundle", "run_workflow"),
+    output = forked(
+        *("-m", "monai.bundle", "run_workflow"),
         *("--workflow_name", "epochwise.BundleWorkflow", "--resume_dir", tmp_path),
         *("--config_file", str([f"{tmp_path}/train.json", f"{tmp_path}/multi.json"])),
+        ranks=2,
     )
     assert gap(torch.load(tmp_path / "weights"), expected[0]) < 1e-9
     assert output.count("epochwise: attached a PipelineHandler to") == 2

@@ -1,4 +1,4 @@
-"""The examples, as users start them."""
+"""The examples. Each is started once as users start it, and any further start is forked, which is quicker."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from monai.bundle import ConfigWorkflow, verify_net_in_out
 from monai.losses import DiceLoss
 
 from epochwise import prepare
-from support.launching import ROOT, TORCHRUN, finish, python, start
+from support.launching import ROOT, TORCHRUN, finish, forked, python, start
 from support.processes import kill_tree
 from support.ranks import free_port, wait_for
 
@@ -62,7 +62,7 @@ def test_tar_shards_under_ignites_launcher():
 @pytest.mark.slow
 def test_mri_segmentation_on_two_ranks_resumes_on_one(tmp_path, datalist):
     job = ("examples/mri_segmentation.py", "--out", tmp_path, "--datalist", datalist, "--resume", "--epochs")
-    first, later = on_two_ranks(*job, 2), python(*job, 3)
+    first, later = on_two_ranks(*job, 2), forked(*job, 3)
     assert re.findall(
         r"epoch +(\d).*'records': 13, 'steps': 7, 'fillers': (\d).*'cache_hits': (\d+)", first + later
     ) == [
@@ -77,7 +77,7 @@ def test_mri_segmentation_on_two_ranks_resumes_on_one(tmp_path, datalist):
 def test_the_plain_loop_on_two_ranks_resumes_on_one(tmp_path, datalist):
     job = ("examples/plain_loop.py", "--out", tmp_path, "--datalist", datalist, "--epochs")
     found = re.findall(
-        r"epoch +(\d).*'records': 13, 'steps': 7, 'fillers': (\d)", on_two_ranks(*job, 1) + python(*job, 2)
+        r"epoch +(\d).*'records': 13, 'steps': 7, 'fillers': (\d)", on_two_ranks(*job, 1) + forked(*job, 2)
     )
     assert found == [("1", "1"), ("2", "0")]
 
@@ -96,7 +96,7 @@ def test_inference_survives_a_kill_and_saves_each_scan_in_its_own_space(tmp_path
         wait_for(lambda: len(list(tmp_path.glob("labels/[0-9]*"))) >= 3, seconds=100)
     finally:
         kill_tree(killed.pid)
-    first, later = finish(killed, code=-9), python(*job)
+    first, later = finish(killed, code=-9), forked(*job)
     assert "30 scans are done" in later
     assert len(re.findall("has saved", first + later)) in (29, 30, 31)
     assert len(re.findall("has saved", later)) <= 28
@@ -104,13 +104,12 @@ def test_inference_survives_a_kill_and_saves_each_scan_in_its_own_space(tmp_path
     assert all(each.shape == (9, 8, 7) and np.allclose(each.affine, affine) for each in saved)
 
 
-@pytest.mark.slow
 def test_an_unreadable_scan_is_named(tmp_path, datalist):
     (tmp_path / "cut.nii.gz").write_bytes((datalist.parent / "slab00_image.nii.gz").read_bytes()[:999])
     training, validation, _ = read_datalist(datalist)
     training[5]["image"] = "cut.nii.gz"
     (tmp_path / "list.json").write_text(json.dumps({"training": training, "validation": validation}))
-    output = python(
+    output = forked(
         "examples/mri_segmentation.py", "--datalist", tmp_path / "list.json", "--classes", 3, "--out", tmp_path, code=1
     )
     assert re.search(r"error: Loading the record .*cut\.nii\.gz", output)
@@ -150,11 +149,11 @@ def test_the_bundle_trains_alone_resumes_under_torchrun_and_evaluates(tmp_path, 
         files = str([str(CONFIGS / f"{name}.json") for name in names])
         return "-m", "monai.bundle", "run", "--bundle_root", tmp_path, "--datalist", datalist, "--config_file", files
 
-    python(*bundle("train"), "--epochs", 1)
+    forked(*bundle("train"), "--epochs", 1)
     output = on_two_ranks(*bundle("train", "multi_gpu_train"), "--epochs", 2, "--resume", True)
     ((epoch, dice),) = re.findall(r"Epoch\[(\d)\] Metrics -- val_mean_dice: (\S+)", output)
     assert (epoch, output.count("'records': 13, 'steps': 7, 'fillers': 1")) == ("2", 1)
-    assert f"val_mean_dice: {dice}" in python(*bundle("train", "evaluate"))
+    assert f"val_mean_dice: {dice}" in forked(*bundle("train", "evaluate"))
     assert len((tmp_path / "eval/val_mean_dice_raw.csv").read_text().splitlines()) == 1 + 4
 
 

@@ -8,21 +8,16 @@ import contextlib
 import io
 import os
 import re
-import runpy
 import shlex
-import sys
 
 import pytest
 
 from epochwise.__main__ import main
-from support.launching import ROOT, TORCHRUN, finish, start
-from support.ranks import free_port, listens, run_alone, run_ranks, wait_for
+from support.launching import ROOT, TORCHRUN, finish, run_as_main, start
+from support.ranks import free_port, run_alone, run_ranks
 
 TUTORIALS = sorted((ROOT / "docs").glob("tutorial-*.md"))
 DECIMAL = r"\d+\.\d+"
-# A real process keeps a script's globals until it exits. If they are freed right after the last collective, DDP ends
-# the process group while it holds the GIL, and waits forever for a thread of gloo that needs the GIL.
-KEPT_GLOBALS = []
 
 
 def patched(text, diff):
@@ -59,15 +54,8 @@ def assert_shows(shown, printed):
 
 
 def as_main(folder, arguments):
-    """What one of torchrun's processes does, without the start of a fresh interpreter."""
-    os.chdir(folder)
-    if os.environ["RANK"] != "0":
-        wait_for(lambda: listens(int(os.environ["MASTER_PORT"])))
-    is_module = arguments[0] == "-m"
-    sys.argv = arguments[is_module:]
-    run = runpy.run_module if is_module else runpy.run_path
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        KEPT_GLOBALS.append(run(sys.argv[0], run_name="__main__"))
+        run_as_main(folder, arguments)
     return output.getvalue()
 
 
