@@ -4,22 +4,29 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 RANKS ?= 2
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# Three workers keep two cores busy, as tests often wait. The path has Python run tests/sitecustomize.py.
+PYTEST := PYTHONPATH=$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest -n 3 --dist worksteal
 DEVICE_TESTS = -m pytest -o addopts= --confcutdir tests/gpu tests/gpu $(ARGS)
+# Most installed files are never imported, so pip compiles none, and Python must keep what it compiles on first use.
+INSTALL := $(BIN)/pip install --quiet --no-compile -c $(CONSTRAINTS)
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu lint docs reference bench bench-gpu package chaos ray oldest newest
+.PHONY: demo setup test test-quick test-all test-gpu lint docs reference bench bench-gpu package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
 		--nproc_per_node $(RANKS) examples/mri_segmentation.py $(ARGS)
 
+# One install for the tests, the lint and the manual. After it, those can run side by side.
+setup: $(VENV)/has-test,lint,docs
+	touch $(VENV)/has-test $(VENV)/has-lint $(VENV)/has-docs
+
 test: $(VENV)/has-test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
 
-test-slow: $(VENV)/has-test
-	$(PYTEST) -m slow $(ARGS)
+test-quick: $(VENV)/has-test
+	$(PYTEST) -m "not exhaustive and not slow" $(ARGS)
 
-# Both of those in one run, which starts its processes only once.
 test-all: $(VENV)/has-test
 	$(PYTEST) $(ARGS)
 
@@ -75,7 +82,7 @@ $(BIN)/python:
 
 # torch comes first and by its exact version, so that no other package picks a build for it.
 $(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(BIN)/pip install --quiet -c $(CONSTRAINTS) $$(grep '^torch==' $(CONSTRAINTS))
-	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[$*]'
-	$(BIN)/python -m compileall -q src  # Tests start many interpreters, and these may be told to write no bytecode.
+	$(INSTALL) $$(grep '^torch==' $(CONSTRAINTS))
+	$(INSTALL) -e '.[$*]'
+	$(BIN)/python -c 'import epochwise'  # Outside make, Python may be told to write no bytecode.
 	touch $@

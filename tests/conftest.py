@@ -19,6 +19,11 @@ multiprocessing.set_start_method("fork", force=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The slow tests go first, so that no worker is left with one when the others are done."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_collection_finish():
     """Keeps the garbage collector off all that has been imported. Visiting it takes a forked worker half a second."""
     gc.collect()

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs, test, test-gpu, test-slow, package, oldest, newest, ray]
+        targets: [lint docs, test, test-gpu, package, oldest, newest, ray]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

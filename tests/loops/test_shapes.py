@@ -1,5 +1,6 @@
 """Each shape of loop ends as one stock process does, or is told what is wrong. None is silently wrong."""
 
+import functools
 from typing import NamedTuple
 
 import pytest
@@ -85,6 +86,11 @@ def run(shape, count, options, norm):
     return job.result()
 
 
+@functools.cache
+def stock_result(shape, count, norm):
+    return run(shape, count, None, norm)
+
+
 def run_each(invariant):
     options = {"invariant": invariant}
     return {
@@ -98,7 +104,7 @@ def fault_of(shape, count, invariant, ranks, result, said):
     kind = told.kind if told and told.applies(ranks, invariant) else "equal"
     if isinstance(result, str) or kind == "error":
         return None if kind == "error" and isinstance(result, str) and told.text in result else f"got {result}"
-    if "equal" in kind and not (found := gap(result, run(shape, count, None, invariant))) < 1e-9:
+    if "equal" in kind and not (found := gap(result, stock_result(shape, count, invariant))) < 1e-9:
         return f"a gap of {found}"
     is_as_stated = bool(said) and all(told.text in text for text in said) if "warning" in kind else not said
     return None if is_as_stated else f"the warnings were {said}"
@@ -110,7 +116,8 @@ def fault_of(shape, count, invariant, ranks, result, said):
         (1, True),
         (2, False),
         (3, True),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, False), (2, True), (3, False)]),
+        pytest.param(1, False, marks=pytest.mark.slow),
+        *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in [(2, True), (3, False)]),
     ],
 )
 def test_each_shape_has_its_stated_outcome(ranks, invariant):

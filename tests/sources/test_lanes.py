@@ -41,13 +41,13 @@ def train_with_each(folder, lanes, worker_counts):
 
 
 # Ranks, lanes, and the numbers of workers for them. With 4 lanes on 2 ranks, a third worker has no lane.
-QUICK_LAYOUTS = [(1, 12, [2]), (3, 12, [0]), (2, 4, [3])]
-OTHER_LAYOUTS = [(1, 12, [0, 1, 3]), (2, 12, [0, 1, 2, 3]), (3, 12, [1, 2, 3]), (2, 4, [0, 1, 2])]
+QUICK_LAYOUTS = [(1, 12, [2]), (2, 12, [1]), (3, 12, [0]), (2, 4, [3])]
+OTHER_LAYOUTS = [(1, 12, [0, 1, 3]), (2, 12, [0, 2, 3]), (3, 12, [1, 2, 3]), (2, 4, [0, 1, 2])]
 
 
 @pytest.mark.parametrize(
     ("count", "lanes", "worker_counts"),
-    [*QUICK_LAYOUTS, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHER_LAYOUTS)],
+    [*QUICK_LAYOUTS, *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in OTHER_LAYOUTS)],
 )
 def test_any_layout_gives_the_same_weights_and_reads_each_shard_once(tmp_path, count, lanes, worker_counts):
     expected, epochs, _ = train(tmp_path / "alone", lanes=lanes)

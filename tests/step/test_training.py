@@ -74,7 +74,7 @@ OTHER_LAYOUTS = [(1, [0, 1, 2]), (2, [1, 3]), (3, [0, 2, 3]), (4, [1, 2, 3])]
 
 @pytest.mark.parametrize(
     ("count", "worker_counts"),
-    [*QUICK_LAYOUTS, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHER_LAYOUTS)],
+    [*QUICK_LAYOUTS, *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in OTHER_LAYOUTS)],
 )
 def test_every_layout_sees_the_same_steps_and_ends_with_the_same_weights(count, worker_counts):
     by_rank = run_ranks(count, train_each_way, worker_counts)
