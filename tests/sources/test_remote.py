@@ -11,7 +11,7 @@ from ignite.engine import Events
 from monai.data import DataLoader
 
 from epochwise import PipelineHandler, Stream
-from support.launching import ROOT, forked, start
+from support.launching import ROOT, python, start
 from support.ranks import free_port, run_alone, wait_for
 from support.toys import echo, flat, watch, write_tars
 
@@ -113,4 +113,4 @@ def test_nothing_is_lost_or_repeated_when_the_server_stops_and_starts(tmp_path, 
 def test_the_example_takes_an_s3_url(server, monkeypatch):
     server.start()
     monkeypatch.setenv("FSSPEC_S3", json.dumps(options_for(server.port)))
-    assert forked("examples/tar_shards.py", "s3://scans/shards").count("'records': 136") == 3
+    assert python("examples/tar_shards.py", "s3://scans/shards", seconds=150).count("'records': 136") == 3

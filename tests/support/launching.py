@@ -95,7 +95,10 @@ def _forked(arguments, environment, ranks, output):
 
 
 def forked(*arguments, ranks=None, code=0, seconds=150):
-    """As `python`, or as torchrun with `ranks`, but seconds sooner. It shows nothing about imports or Python's exit."""
+    """As `python`, or as torchrun with `ranks`, but seconds sooner.
+
+    It shows nothing about imports or Python's exit, and a variable that a library reads on import comes too late.
+    """
     with tempfile.NamedTemporaryFile("r") as file:
         job = (list(map(str, arguments)), _environment(), ranks, file.name)
         codes = run_ranks(ranks or 1, _forked, *job, group=False, may_fail=True, seconds=seconds)
