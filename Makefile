@@ -11,7 +11,7 @@ DEVICE_TESTS = -m pytest -o addopts= --confcutdir tests/gpu tests/gpu $(ARGS)
 INSTALL := $(BIN)/pip install --quiet --no-compile -c $(CONSTRAINTS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-quick test-all test-gpu lint docs reference bench bench-gpu package chaos ray oldest newest
+.PHONY: demo setup test test-quick test-slow test-all test-gpu lint docs reference bench bench-gpu package chaos ray oldest newest
 
 demo: $(VENV)/has-demo
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local_addr 127.0.0.1 \
@@ -26,6 +26,9 @@ test: $(VENV)/has-test
 
 test-quick: $(VENV)/has-test
 	$(PYTEST) -m "not exhaustive and not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow $(ARGS)
 
 test-all: $(VENV)/has-test
 	$(PYTEST) $(ARGS)
