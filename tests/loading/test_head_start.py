@@ -1,8 +1,10 @@
 """Persistent workers load the first batches of the next epoch early, and no such batch is ever out of date."""
 
+import argparse
 import contextlib
 import multiprocessing
 import sqlite3
+import time
 from os.path import getsize
 
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 import torch
 from monai import transforms as T
 from monai.data import DataLoader, Dataset
-from torch.utils.data import DistributedSampler
+from numpy import loadtxt
+from torch.utils.data import DistributedSampler, get_worker_info
 
 from epochwise import prepare
 from support.ranks import wait_for
@@ -22,14 +25,14 @@ class Noted(T.RandomizableTransform):
     """Reads a file that no record names, draws a number, and notes each call."""
 
     def __init__(self, folder):
-        super().__init__()
-        self.folder, self.scale = str(folder), 1
+        T.RandomizableTransform.__init__(self)
+        self.folder, self.scale, self.args = str(folder), 1, argparse.Namespace(more=0)
 
     def __call__(self, record):
         with open(f"{self.folder}/calls", "a") as calls:
             calls.write(".")
         with open(f"{self.folder}/offset") as offset:
-            value = self.scale * int(record["image"][0, 0]) + int(offset.read()) + record.get("more", 0)
+            value = self.scale * int(record["image"][0, 0]) + int(offset.read()) + record.get("more", self.args.more)
         return {"id": record["id"], "value": value, "drawn": self.R.rand()}
 
 
@@ -121,7 +124,26 @@ def in_a_size(reader):
     return source
 
 
+def in_a_map(folder):
+    """Writes through a map that stays open do not change the file's time."""
+    bank = np.lib.format.open_memmap(path := str(folder / "bank.map"), "w+", int, (1,))
+    bank[0] = 0
+    return lambda record: record | {"more": int(np.load(path, mmap_mode="r")[0])}, in_memory(bank)[1]
+
+
+def in_a_new_file(folder):
+    def read(record, path=str(folder / "new.txt")):
+        try:
+            return record | {"more": int(loadtxt(path))}
+        except OSError:
+            return record
+
+    return read, lambda number: np.savetxt(folder / "new.txt", [number])
+
+
 SOURCES = {
+    "a map": in_a_map,
+    "a file that is new": in_a_new_file,
     "an array of multiprocessing": lambda _: in_memory(multiprocessing.RawArray("i", 1)),
     "a view of one": lambda _: in_memory(np.frombuffer(multiprocessing.RawArray("i", 1), np.int32)),
     "a shared tensor": lambda _: in_memory(torch.zeros(1).share_memory_()),
@@ -137,3 +159,29 @@ def test_nothing_is_loaded_early_by_a_pipeline_with_an_input_that_cannot_be_chec
     batches, calls = job(tmp_path / "workers", None, 2, SOURCES[source])
     assert [batch["value"] for batch in batches] == [[2 + epoch] * 2 for epoch in range(3) for _ in range(COUNT // 2)]
     assert calls == 3 * COUNT
+
+
+@pytest.mark.parametrize("place", ["collate_fn", "worker_init_fn"])
+def test_nor_by_a_loader_whose_own_functions_have_one(place):
+    shared = multiprocessing.Value("i", 0)
+    functions = {
+        "collate_fn": lambda items: torch.tensor(items) + shared.value,
+        "worker_init_fn": lambda _: setattr(get_worker_info().dataset, "transform", lambda x: x + shared.value),
+    }
+
+    class Numbers(torch.utils.data.Dataset):
+        data, transform = [0] * 8, int
+
+        def __len__(self):
+            return len(self.data)
+
+        def __getitem__(self, index):
+            return self.transform(self.data[index])
+
+    loader = torch.utils.data.DataLoader(
+        Numbers(), 2, num_workers=1, persistent_workers=True, **{place: functions[place]}
+    )
+    with prepare(loader) as prepared:
+        for shared.value in range(3):
+            assert [batch.tolist() for batch in prepared] == [[shared.value] * 2] * 4
+            time.sleep(0.1)  # Early batches would be loaded by now.

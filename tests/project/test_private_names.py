@@ -55,7 +55,7 @@ PINNED = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.nn.modules.module": "_compiled_call_impl _metadata",
-    "torch.optim.lr_scheduler": "_last_lr _opt_called _schedulers _step_count",
+    "torch.optim.lr_scheduler": "_opt_called _schedulers",
     "torch.optim.optimizer": "_optimizer_step_post_hooks",
     "torch.utils.data._utils.worker": "_worker_info",
     "torch.utils.data.dataloader": "_get_iterator _index_queues _pin_memory_thread _pin_memory_thread_done_event"

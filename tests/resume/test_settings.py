@@ -1,6 +1,8 @@
 """A restart with other settings is an error, or starts the parts in `fresh=` from them. The oracle is plain torch."""
 
+import argparse
 import contextlib
+import functools
 import shutil
 from pathlib import Path
 
@@ -224,10 +226,53 @@ def test_another_function_is_another_setting(tmp_path, chained):
         return build
 
     assert rates_under(tmp_path, 2, decay(2)) == [0.1, 0.05]
-    with pytest.raises(EpochwiseError, match=r"lr=0.05 in place of 0.0 at its step 2.*fresh=\['scheduler'\]"):
+    with pytest.raises(EpochwiseError, match=r"function 1.length=4 in place of 2.*fresh=\['scheduler'\]"):
         rates_under(tmp_path, 4, decay(4))
     assert rates_under(tmp_path, 4, decay(4), fresh=["scheduler"]) == pytest.approx([0.1, 0.075])
     assert rates_under(tmp_path, 6, decay(4), fresh=["scheduler"]) == pytest.approx([0.05, 0.025])
+
+
+def decay_over(length, epoch):
+    return 1 - epoch / length
+
+
+FUNCTIONS = {
+    "an attribute": lambda args: lambda epoch: 1 - epoch / args.epochs,
+    "an item": lambda args: (lambda config: lambda epoch: 1 - epoch / config["epochs"])(vars(args)),
+    "a partial": lambda args: functools.partial(decay_over, args.epochs),
+    "a default": lambda args: lambda epoch, length=args.epochs: 1 - epoch / length,
+    "an inner function": lambda args: (lambda inner: lambda epoch: inner(epoch) ** 0.9)(lambda x: 1 - x / args.epochs),
+    "a constant": lambda args: eval(f"lambda epoch: 1 - epoch / {args.epochs}.0"),
+}
+
+
+@pytest.mark.parametrize("way", FUNCTIONS)
+def test_a_functions_numbers_count_wherever_they_stand_and_no_others(tmp_path, way):
+    def build(**args):
+        return lambda optimizer, _: S.LambdaLR(optimizer, FUNCTIONS[way](argparse.Namespace(**args)))
+
+    rates = rates_under(tmp_path, 1, build(epochs=4, workers=1)) + rates_under(tmp_path, 2, build(epochs=4, workers=2))
+    assert rates == pytest.approx([0.1 * FUNCTIONS[way](argparse.Namespace(epochs=4))(epoch) for epoch in (0, 1)])
+    with pytest.raises(EpochwiseError, match=r"function 1.*8.* in place of .*4"):
+        rates_under(tmp_path, 3, build(epochs=8, workers=2))
+
+
+@pytest.mark.parametrize("fresh", [[], ["optimizer", "scheduler"]])
+def test_a_function_that_reads_the_loops_variable_has_not_changed(tmp_path, fresh):
+    def rates(epochs):
+        network, epoch, found = model(), 0, []
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        scheduler = S.LambdaLR(optimizer, lambda _: 1 - epoch / 5)
+        with prepare(data(), network=network) as loader:
+            loader.resume(tmp_path, parts={"optimizer": optimizer, "scheduler": scheduler}, fresh=fresh)
+            for epoch in loader.epochs(epochs):  # noqa: B007
+                found.append(optimizer.param_groups[0]["lr"])
+                for batch in loader:
+                    learn(network, optimizer, batch)
+                scheduler.step()
+        return found
+
+    assert rates(2) + rates(4) == pytest.approx([0.1, 0.08, 0.06, 0.04])
 
 
 def test_a_function_that_reads_a_part_has_not_changed(tmp_path):

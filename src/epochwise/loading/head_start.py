@@ -28,7 +28,7 @@ def first_tasks(spec: LoaderSpec, config: PassConfig, count: int) -> list[Task]:
     if not tasks or find is None:
         return []
     records = [find(key) for task in tasks for key in task.keys or ()]
-    things = reachable(spec.source.load, through_classes=True)
+    things = reachable((spec.source.load, spec.collate, spec.options["worker_init_fn"]), through_classes=True)
     held = chain.from_iterable(parts_in(each, through_classes=False)[0] for each in things)
     return tasks if reads_only_seen_files(chain(leaves_of(records), held)) else []
 

@@ -1,7 +1,6 @@
 """`Checkpointer`, which moves a job's state to and from its folder. `policy.py` decides when."""
 
 import contextlib
-import functools
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -81,11 +80,9 @@ class Checkpointer:
 
     def restore(self) -> None:
         assert self.loaded is not None
-        load = functools.partial(self.state.load, devices=self.devices, path=self.folder.path)
-        parts = self.built_with.with_functions_compared(self.loaded["parts"], load, self.folder.path / "resume.pt")
-        self.state.prepare(parts, self.folder.path)
-        self.loaded["parts"] = spread_like(parts, self.state.parts)
-        load(self.loaded["parts"])
+        self.state.prepare(self.loaded["parts"], self.folder.path)
+        self.loaded["parts"] = spread_like(self.loaded["parts"], self.state.parts)
+        self.state.load(self.loaded["parts"], self.devices, self.folder.path)
         self._marks = {name: part.mark() for name, part in self.state.parts.items()}
 
     def undo_changes(self) -> None:

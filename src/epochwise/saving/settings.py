@@ -1,20 +1,20 @@
 """The settings that optimizers and schedulers are built with. Loading would put the checkpoint's back unnoticed."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
 
-from epochwise.formats.plain import from_plain, to_plain
+from epochwise.formats.plain import to_plain
 from epochwise.formats.resume import Settings
 from epochwise.saving.optimizers import Optimizer
-from epochwise.saving.parts import Network, Part, Schedule
+from epochwise.saving.parts import Part, Schedule
 from epochwise.saving.state import is_worth_naming
+from epochwise.utils.code import numbers_in
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import reachable
 
@@ -36,7 +36,6 @@ class BuiltWith:
         self._fresh = [each for name in fresh for each in self._meant_by(name)]
         self._tuned = {name: part for name, part in parts.items() if isinstance(part, Optimizer | Schedule)}
         self.settings = {name: _built_with(part) for name, part in self._tuned.items()}
-        self._rates_before_loading: dict[str, str] = {}
 
     def note_end(self) -> None:
         for part in self._tuned.values():
@@ -50,7 +49,6 @@ class BuiltWith:
         for gone in [name for name in saved if name in self._unwanted and "param_groups" not in states[name]]:
             changes |= dict.fromkeys(optimizers, f"no saved scheduler, where the checkpoint has {gone!r}")
         self._require_fresh(changes, path)
-        self._rates_before_loading = self._other_rates(states)
         unknown = [name for name in self._tuned if self.settings[name].keys().isdisjoint(saved.get(name, ()))]
         if changes or any(name in unknown or name not in states for name in self._fresh):
             return self._afresh(states)
@@ -63,26 +61,6 @@ class BuiltWith:
                     f"stop the job before it saves, and pass fresh=[{name!r}]."
                 )
         return dict(states)
-
-    def with_functions_compared(
-        self, states: dict[str, Any], load: Callable[[dict[str, Any]], None], path: Path
-    ) -> dict[str, Any]:
-        """The same for the function of a `LambdaLR`, which shows only in the rate that it gives.
-
-        It may read the job's state, such as a factor in a dict. So it counts as changed only if loading that state
-        leaves its rate as it was.
-        """
-        if not self._rates_before_loading:
-            return states
-        others = [name for name, part in self._parts.items() if not isinstance(part, Optimizer | Schedule | Network)]
-        load({name: states.get(name) for name in others if name not in self._fresh})
-        changes = dict(self._other_rates(states).items() & self._rates_before_loading.items())
-        self._require_fresh(changes, path)
-        return self._afresh(states) if changes else states
-
-    def _other_rates(self, states: Mapping[str, Any]) -> dict[str, str]:
-        saved = {name: part for name, part in self._tuned.items() if isinstance(part, Schedule) and states.get(name)}
-        return {name: text for name, part in saved.items() for text in _other_rates(part.thing, states[name])}
 
     def _require_fresh(self, changes: Mapping[str, str], path: Path) -> None:
         if refused := [name for name in changes if name not in self._fresh]:
@@ -142,7 +120,9 @@ def _settings_of(part: Part) -> Settings:
         groups = [{"initial_lr": None, **each, "params": len(each["params"])} for each in part.thing.param_groups]
         state: object = {"param_groups": groups}
     else:
-        state = part.thing.state_dict()
+        # A function is not called to compare it, as it may count its calls or read the loop's variables.
+        functions = {f"function {number}": numbers_in(each) for number, each in enumerate(_functions_of(part.thing), 1)}
+        state = {**part.thing.state_dict(), **functions} if functions else part.thing.state_dict()
     return {"class": type(part.thing).__name__, **dict(_values_in(state, ""))}
 
 
@@ -172,20 +152,10 @@ def _change(before: Settings, now: Settings) -> str:
     return " and ".join(f"{key}={now[key]!r} in place of {before[key]!r}" for key in keys[:2])
 
 
-def _other_rates(scheduler: object, saved: Any) -> Iterator[str]:
-    """Each function that no longer gives the rate that it had set last."""
-    for inner, state in zip(getattr(scheduler, "_schedulers", ()), saved.get("_schedulers", ())):
-        yield from _other_rates(inner, state)
-    if not isinstance(scheduler, LambdaLR) or type(scheduler).get_lr is not LambdaLR.get_lr:
-        return
-    if saved.get("_step_count", 0) < 2:  # It has set no rate by its own `step`, as under Ignite's wrapper.
-        return
-    at, bases, rates = (from_plain(saved[key]) for key in ("last_epoch", "base_lrs", "_last_lr"))
-    for function, attributes, base, before in zip(scheduler.lr_lambdas, saved["lr_lambdas"], bases, rates):
-        # An object's attributes are settings, and a function may fail until the job's state is loaded.
-        with contextlib.suppress(Exception):
-            if not attributes and abs((now := base * function(at)) - before) > 1e-6 * abs(before):
-                yield f"a function that gives lr={now} in place of {before} at its step {at}"
+def _functions_of(scheduler: object) -> Iterator[object]:
+    yield from scheduler.lr_lambdas if isinstance(scheduler, LambdaLR | MultiplicativeLR) else ()
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from _functions_of(inner)
 
 
 def _differ(first: object, second: object) -> bool:

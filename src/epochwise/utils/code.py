@@ -6,6 +6,7 @@ import os
 import site
 import sys
 import sysconfig
+from numbers import Real
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -78,6 +79,27 @@ def global_values(function: FunctionType) -> dict[str, Any]:
         constants = (constant for part in nested_code(function.__code__) for constant in part.co_consts)
         values.update({f"@{name}": table[name] for name in constants if isinstance(name, str) and name in table})
     return values
+
+
+def numbers_in(function: object, outer: tuple[object, ...] = ()) -> dict[str, object]:
+    """By name, the numbers that a function holds or refers to, as in `epochs`, `args.epochs` or `config["epochs"]`."""
+    given: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        given = {f"argument {number}": each for number, each in enumerate(function.args, 1)} | function.keywords
+        function = function.func
+    if not isinstance(function, FunctionType) or function in outer:
+        return {}
+    given |= {f"default {number}": each for number, each in enumerate(function.__defaults__ or (), 1)}
+    codes, found = nested_code(function.__code__), dict[str, object]()
+    names = {each for code in codes for each in (*code.co_names, *code.co_consts) if isinstance(each, str)}
+    for name, value in (closure_values(function) | global_values(function) | given).items():
+        held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        used = {key: held[key] for key in sorted(names) if key in held and isinstance(held[key], Real)}
+        found[name] = value if isinstance(value, Real) else used | numbers_in(value, (*outer, function))
+    if not is_library(function.__globals__.get("__name__")):  # Each release of Python keeps other constants.
+        constants = [each for code in codes for each in code.co_consts if isinstance(each, Real)]
+        found[f"constants in Python 3.{sys.version_info.minor}"] = repr(constants)
+    return found
 
 
 def qualified(thing: Any) -> str:

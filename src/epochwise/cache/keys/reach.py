@@ -1,17 +1,17 @@
 """Whether a pipeline can learn of a change only through files that a record names, or that Python opens.
 
-The answer is no for all that is not known to be harmless: a database, `h5py`, `os`, shared memory.
+The answer is no for all that is not known to be harmless: a database, `h5py`, `os`, `np.load`, shared memory.
 """
 
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import PurePath
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 import numpy as np
 import torch
-from monai.data import BaseWSIReader, ImageDataset, ImageReader, ITKReader
-from monai.transforms import LoadImage, LoadImaged
+from monai.data import BaseWSIReader, ImageDataset, ITKReader
 
 from epochwise.cache.keys.code import CodeDescriber
 from epochwise.cache.keys.describe import Undescribable
@@ -19,10 +19,17 @@ from epochwise.cache.keys.modules import inner_imports
 from epochwise.utils.code import is_library
 from epochwise.utils.generators import GENERATOR_TYPES
 
-_STANDARD = "builtins _thread abc collections copy copyreg enum functools itertools logging math random re time typing"
-_HARMLESS = frozenset({*_STANDARD.split(), "warnings", "einops", "epochwise", "monai", "numpy", "scipy", "torch"})
-# Code that holds one of these may test whether a file exists, and no hook hears that.
-_FINDING_FILES = (PurePath, LoadImage, LoadImaged, ImageReader)
+_HARMLESS = frozenset(
+    {"builtins", "_thread", "abc", "argparse", "collections", "copy", "copyreg", "dataclasses", "enum", "functools"}
+    | {"itertools", "logging", "math", "random", "re", "reprlib", "time", "types", "typing", "warnings"}
+    | {"einops", "epochwise", "monai", "numpy", "scipy", "torch"}
+)
+# Those libraries do their input under such names. They may map a file, keep it open or test that it exists, and no
+# hook hears that. Any name that is like one is refused, as a needless refusal costs only a little time.
+_INPUT = re.compile(
+    r"(?i:load|file|m(em)?map|fromtxt)|Reader|Storage"
+    r"|^(io|lib|seek|apps|bundle|distributed|multiprocessing|eval|exec|getattr|__import__)$"
+)
 _DATA = (np.ndarray, torch.Tensor, logging.Logger, *GENERATOR_TYPES)
 
 
@@ -45,14 +52,11 @@ class _Reach(CodeDescriber):
     """Goes through the user's code as a key does, and raises at the first thing that could read unheard."""
 
     def text(self, value: object) -> str:
-        kind = value if isinstance(value, type) else type(value)
-        is_all_of_monai = isinstance(value, ModuleType) and value.__name__.startswith("monai")
-        if is_all_of_monai or issubclass(kind, _FINDING_FILES) or _is_shared(value):
-            raise Undescribable
-        if is_library(module := _module_of(value)) and not _is_harmless(module):
-            raise Undescribable
-        imported = inner_imports(value) if isinstance(value, FunctionType) else []
-        if any(name.startswith("monai") or not _is_harmless(name) for name in imported):
+        module, names = _module_of(value), value.co_names if isinstance(value, CodeType) else ()
+        if is_library(module) and callable(value):
+            names = (getattr(value, "__name__", type(value).__name__),)
+        modules = [module] * is_library(module) + (inner_imports(value) if isinstance(value, FunctionType) else [])
+        if _is_shared(value) or any(map(_INPUT.search, names)) or not all(map(_is_harmless, modules)):
             raise Undescribable
         return "" if isinstance(value, _DATA) else super().text(value)
 
