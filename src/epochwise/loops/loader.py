@@ -19,7 +19,7 @@ from epochwise.feed.run import Role, pass_config, ranks_of
 from epochwise.feed.signatures import function_with
 from epochwise.formats.position import read_position
 from epochwise.loops.epochs import Epochs
-from epochwise.loops.lightning import count_in_floats
+from epochwise.loops.lightning import mend_logged_means
 from epochwise.loops.resume import LoopSaver, MetricRows
 from epochwise.loops.steps import FetchedStep, Loop, Seen
 from epochwise.order.position import KEY
@@ -64,7 +64,7 @@ def prepare(loader: Iterable[object], options: PipelineOptions) -> "PreparedLoad
     if isinstance(loader, PreparedLoader):  # as when a notebook's cell runs again
         loader.close()
         loader = loader._loader
-    count_in_floats()
+    mend_logged_means()
     file, line, *_ = logging.getLogger().findCaller(stacklevel=3)  # The name is for messages and observers only.
     kind = "evaluation loader" if options.uneven == "free" else "loader"  # One line may prepare both.
     return PreparedLoader(loader, options, f"the {kind} prepared at {Path(file).name}:{line}")
