@@ -128,13 +128,14 @@ class Shipment:
         # The size differs from batch to batch. It is rounded up, so that the same memory serves the next batch.
         grain = 2 ** max(size.bit_length() - 4, 0)
         data = allocate((-(-size // grain) * grain,), torch.uint8)[:size]
+        block = data.numpy()
         for where, arrays in places:
-            target = where.inside(data).view(len(arrays), *arrays[0].shape)
+            target = np.ndarray((len(arrays), *arrays[0].shape), arrays[0].dtype, block, where.start)
             if arrays[0].size >= ALONE and arrays[0].ndim > 2:
                 for array, row in zip(arrays, target):
-                    _load_slabs(array, row, [])
+                    _load_slabs(array, torch.from_numpy(row), [])
             else:
-                np.stack(arrays, out=target.numpy())
+                np.stack(arrays, out=target)
         return cls(data, cohorts, len(volumes), device)
 
     def pin_memory(self) -> "Shipment":
