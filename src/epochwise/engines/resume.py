@@ -90,6 +90,7 @@ class EngineSaver:
         self._starts = Starts(engine, state)
         self._unfired: tuple[str, int] | None = None
         self._has_stepped = False  # since the run began, or since the end of the last epoch was saved
+        self._last_step: dict[str, object] = {}  # the batch and the output, if the checkpoint has them
         self._has_checked_values = False
         metrics = host.epoch_metrics()
         stores = [("EpochOutputStore", each) for each in all_handlers(engine) if isinstance(each, EpochOutputStore)]
@@ -179,6 +180,9 @@ class EngineSaver:
     def epoch_completed(self, fire: Fire) -> None:
         self._checkpointer.loaded = None
         self._policy.signals.listen()
+        if not self._has_stepped:  # Ignite 0.5.0 clears both when it asks for a batch, even if none is left.
+            vars(self._engine.state).update(self._last_step)
+        self._last_step = {}
         if not self._fire_rest(Events.EPOCH_COMPLETED, fire):
             fire()
 
@@ -270,6 +274,7 @@ class EngineSaver:
             gained | {name: None if name in limits else saved[name] for name in saved} | own_parts
         )
         vars(state).update(limits)
+        self._last_step = {name: saved[name] for name in ("batch", "output") if name in saved}
         if self._cases is not None:
             self._host.feed.restore(self._cases.start_from(self._host.feed.position))
         self._host.feed.restore_source(place.get("sources", []), self._run.control)
