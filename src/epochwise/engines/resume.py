@@ -90,7 +90,7 @@ class EngineSaver:
         self._starts = Starts(engine, state)
         self._unfired: tuple[str, int] | None = None
         self._has_stepped = False  # since the run began, or since the end of the last epoch was saved
-        self._last_step: dict[str, object] = {}  # the batch and the output, if the checkpoint has them
+        self._last_step: dict[str, object] = {}  # the batch and the output, which an old checkpoint brings back
         self._has_checked_values = False
         metrics = host.epoch_metrics()
         stores = [("EpochOutputStore", each) for each in all_handlers(engine) if isinstance(each, EpochOutputStore)]
@@ -134,6 +134,7 @@ class EngineSaver:
             self._policy.begin_epoch(self._place)
             return False
         self._checkpointer.undo_changes()
+        self._last_step = {name: getattr(self._engine.state, name) for name in ("batch", "output")}
         self._policy.before_fetching(resumes=True)
         if self._cases is not None:
             self._cases.go_on()
@@ -274,7 +275,6 @@ class EngineSaver:
             gained | {name: None if name in limits else saved[name] for name in saved} | own_parts
         )
         vars(state).update(limits)
-        self._last_step = {name: saved[name] for name in ("batch", "output") if name in saved}
         if self._cases is not None:
             self._host.feed.restore(self._cases.start_from(self._host.feed.position))
         self._host.feed.restore_source(place.get("sources", []), self._run.control)
