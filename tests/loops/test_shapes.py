@@ -62,6 +62,7 @@ SHAPES = {
     shapes.losses_summed_over_steps: Told(ON_RANKS, "error", "ended between the two"),
     shapes.a_backward_pass_after_the_step: Told(ON_RANKS, "error", "ended between the two"),
     shapes.steps_that_are_never_begun: Told(ALWAYS, "error", "dropped without being begun"),
+    shapes.a_second_network_that_is_not_named: Told(ON_RANKS, "warning", "not in its network="),
     shapes.saliency_between_epochs: EQUAL,
     shapes.two_loaders_alternating: Told(ON_RANKS, "warning, and equal", "Two steps are open"),
     shapes.a_gan_that_toggles: EQUAL,

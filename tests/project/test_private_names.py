@@ -54,7 +54,7 @@ PINNED = {
     "torch._dynamo.eval_frame": "_orig_mod",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.dropout": "_DropoutNd",
-    "torch.nn.modules.module": "_compiled_call_impl _metadata",
+    "torch.nn.modules.module": "_compiled_call_impl _metadata _modules",
     "torch.optim.lr_scheduler": "_opt_called _schedulers",
     "torch.optim.optimizer": "_optimizer_step_post_hooks",
     "torch.utils.data._utils.worker": "_worker_info",

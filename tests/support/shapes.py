@@ -323,6 +323,14 @@ def steps_that_are_never_begun(job):
         job.train(step.batch)
 
 
+def a_second_network_that_is_not_named(job):
+    head, optimizer = job.new_network()
+    head.eval()
+    for batch in job.loader():
+        job.train(batch)
+        job.apply(job.loss(batch, head), optimizer)
+
+
 def saliency_between_epochs(job):
     loader = job.loader()
     for _ in range(2):

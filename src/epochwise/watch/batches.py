@@ -1,6 +1,11 @@
 """Hints that a gradient may have got the weight of another batch, where a copy hides which batch it came from."""
 
+import functools
 from collections.abc import Iterator
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from epochwise.loops.checks import USE_STEPS, BackwardOutsideStep
 from epochwise.loops.loader import StateTaken
@@ -8,6 +13,7 @@ from epochwise.loops.steps import FillerRan
 from epochwise.step.effects import StepRunning
 from epochwise.step.running import Running, open_steps
 from epochwise.utils.events import on
+from epochwise.watch.instances import instances_of
 
 
 @on(BackwardOutsideStep)
@@ -41,7 +47,11 @@ def _say_how_to_log(event: FillerRan) -> None:
 @on(StepRunning)
 def _watch_step(event: StepRunning) -> Iterator[None]:
     running = event.running
-    yield
+    if running.is_weighed:
+        with register_optimizer_step_pre_hook(functools.partial(_look_for_other_networks, running)):
+            yield
+    else:
+        yield
     if running.setting.weighs and not running.is_touched:
         _suspect_a_borrowed_batch(running)
 
@@ -55,4 +65,18 @@ def _suspect_a_borrowed_batch(running: Running) -> None:
                 f"A batch of {running.setting.loader} seems to be trained after its own step, in a step of "
                 f"{outer.setting.loader} that is split otherwise among the ranks, as under next(iter(loader)). Then it "
                 "gets the wrong weight. Give the loaders drop_last=True, so that every step is full."
+            )
+
+
+def _look_for_other_networks(running: Running, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Warn if an uneven step trains a DDP network that is not in `network=`, as its gradients get no weight."""
+    stepped = {id(x) for group in optimizer.param_groups for x in group["params"] if x.grad is not None}
+    others = stepped.difference(*(each.parameters for each in open_steps()))
+    if not others or not running.setting.once.first(f"other parameters {id(optimizer)}"):
+        return
+    for wrapper in instances_of(DistributedDataParallel):
+        if "module" in vars(wrapper).get("_modules", ()) and others & set(map(id, wrapper.parameters())):
+            running.setting.once.warn(
+                f"A {type(wrapper.module).__name__} is trained in an uneven step of {running.setting.loader}, but is "
+                "not in its network=, so its gradient is not weighed. Pass all networks that are trained, as a list."
             )
