@@ -126,7 +126,10 @@ def test_a_late_rank_is_named_and_waited_for():
 
 def name_a_wrong_interface():
     os.environ["GLOO_SOCKET_IFNAME"] = "none0"
-    echo(PipelineHandler(uneven="free")).run([1, 2])
+    try:
+        echo(PipelineHandler(uneven="free")).run([1, 2])
+    finally:
+        dist.barrier()  # If rank 0 left at once, a slower rank would rightly report that the store has gone.
 
 
 def test_an_interface_that_gloo_cannot_use_is_named():
