@@ -48,7 +48,15 @@ class BuiltWith:
         # Without its scheduler, an optimizer would stay at the last rate, which may be 0.
         for gone in [name for name in saved if name in self._unwanted and "param_groups" not in states[name]]:
             changes |= dict.fromkeys(optimizers, f"no saved scheduler, where the checkpoint has {gone!r}")
-        self._require_fresh(changes, path)
+        if refused := [name for name in changes if name not in self._fresh]:
+            names = [name for name in self._tuned if name in changes or name in self._fresh]
+            names += [each for name in names for each in self._schedulers_of(name) if each not in names]
+            raise EpochwiseError(
+                f"A job must go on with the settings that it was saved with in {path.parent}, but "
+                f"{'; and '.join(f'{name!r} is now built with {changes[name]}' for name in refused)}. Build the job as "
+                f"it was, or give another directory. To keep the weights and the position, and start these parts from "
+                f"the new settings, pass fresh={names!r}."
+            )
         unknown = [name for name in self._tuned if self.settings[name].keys().isdisjoint(saved.get(name, ()))]
         if changes or any(name in unknown or name not in states for name in self._fresh):
             return self._afresh(states)
@@ -61,17 +69,6 @@ class BuiltWith:
                     f"stop the job before it saves, and pass fresh=[{name!r}]."
                 )
         return dict(states)
-
-    def _require_fresh(self, changes: Mapping[str, str], path: Path) -> None:
-        if refused := [name for name in changes if name not in self._fresh]:
-            names = [name for name in self._tuned if name in changes or name in self._fresh]
-            names += [each for name in names for each in self._schedulers_of(name) if each not in names]
-            raise EpochwiseError(
-                f"A job must go on with the settings that it was saved with in {path.parent}, but "
-                f"{'; and '.join(f'{name!r} is now built with {changes[name]}' for name in refused)}. Build the job as "
-                f"it was, or give another directory. To keep the weights and the position, and start these parts from "
-                f"the new settings, pass fresh={names!r}."
-            )
 
     def _afresh(self, states: Mapping[str, Any]) -> dict[str, Any]:
         """All of them start together, because a schedule computes each rate from the optimizer's previous one."""
