@@ -164,23 +164,30 @@ def train_with_a_synced_layer():
     network = wrapped(model())
     network.module.append(Talking(1, affine=False, track_running_stats=False))
     optimizer = torch.optim.SGD(network.parameters(), 0.01)
-    SupervisedTrainer("cpu", 1, data(17), network, optimizer, nn.MSELoss(), train_handlers=[PipelineHandler()]).run()
+    trainer = SupervisedTrainer(
+        "cpu", 1, data(17), network, optimizer, nn.MSELoss(), train_handlers=[PipelineHandler()]
+    )
+    trainer.run()
+    return trainer.state.data_report["records"]
 
 
 def test_the_collectives_of_sync_batch_norm_are_not_the_users():
-    run_ranks(2, train_with_a_synced_layer)
+    assert run_ranks(2, train_with_a_synced_layer) == [17, 17]
 
 
 def validate_before_the_step():
-    network = wrapped(model())
+    network, trained = wrapped(model()), []
     for batch in prepare(data(17), network=network):
         with torch.no_grad():
             dist.all_reduce(network(batch["image"]).sum())
         network(batch["image"]).mean().backward()
+        trained += batch["id"].tolist()
+    return trained
 
 
 def test_a_validation_before_the_forward_pass_is_no_part_of_the_loss():
-    run_ranks(2, validate_before_the_step)
+    first, second = run_ranks(2, validate_before_the_step)
+    assert sorted(first + second) == list(range(17))
 
 
 def test_a_compiled_step_without_a_collective_runs():

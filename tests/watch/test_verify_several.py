@@ -2,12 +2,14 @@
 
 import os
 
+import pytest
+
 from epochwise.watch.trial.launch import Launcher
 from epochwise.watch.verify.command import Verification
 from support.ranks import run_alone
 
 START = """
-import torch, epochwise
+import sys, torch, epochwise
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -41,12 +43,33 @@ for _ in range(2):
     with torch.no_grad():
         validation.gather([network(batch).mean().item() for batch in validation])
 """
+FOUR_LOADERS = """
+network = DistributedDataParallel(torch.nn.Linear(3, 1))
+optimizer = torch.optim.SGD(network.parameters(), 0.1)
+
+def loader_of(count, size, **options):
+    return epochwise.prepare(DataLoader(torch.rand(count, 3), size, True), **options)
+
+training, other = loader_of(100, 4, network=network), loader_of(60, 8, network=network)
+tests = [loader_of(count, size, uneven="free") for count, size in ((30, 1), (40, 3))]
+for epoch in range(3):
+    for loader in (training, other) if "in turn" in sys.argv else (training,):
+        for batch in loader:
+            if "looks" in sys.argv:
+                next(iter(other))
+            optimizer.zero_grad()
+            network(batch).square().mean().backward()
+            optimizer.step()
+    for loader in tests:
+        loader.gather([each.item() for batch in loader for each in network.module(batch)])
+"""
 
 
-def verify(folder, script):
+def verify(folder, script, *arguments):
     os.chdir(folder)
     (folder / "job.py").write_text(START + script)
-    verification = Verification(Launcher(("job.py",), folder / "scratch", 60, 1), 2, 3)
+    verification = Verification(Launcher(("job.py", *arguments), folder / "scratch", 60, 1), 2, 3)
+    assert verification.failure is None
     return verification.repeat(is_fresh=False), verification.ranks()
 
 
@@ -59,3 +82,9 @@ def test_a_network_that_is_not_named_is_found_in_the_uneven_step(tmp_path):
 
 def test_a_validation_keeps_its_batch_size_if_one_line_prepares_both_loaders(tmp_path):
     assert [each.result for each in run_alone(verify, tmp_path, ONE_LINE)] == ["same", "same"]
+
+
+@pytest.mark.parametrize("way", ["in turn", "looks"])
+def test_loaders_that_one_line_prepares_are_told_apart(tmp_path, way):
+    verdicts = run_alone(verify, tmp_path, FOUR_LOADERS, way)
+    assert [each.result for each in verdicts] == ["same", "same"], verdicts
