@@ -27,6 +27,7 @@ PINNED = {
     " _cachecheck _hash_keys _post_transform _transform",
     "monai.data.grid_dataset": "_generate_patches",
     "monai.data.iterable_dataset": "_flattened",
+    "monai.engines.trainer": "_iteration",
     "monai.engines.workflow": "_compare_metrics",
     "monai.handlers.checkpoint_saver": "_key_metric_checkpoint",
     "monai.handlers.classification_saver": "_filenames _outputs",

@@ -222,6 +222,34 @@ def test_a_trainers_loss_says_that_it_sums():
     assert all(gap(found, expected) < 1e-9 for results in run_ranks(2, train_trainers) for found in results)
 
 
+def divide_the_sum(where):
+    def divide(engine):
+        engine.state.output["loss"] = engine.state.output["loss"] / len(engine.state.output["image"])
+
+    def step(engine, batch):
+        (engine.loss_function(engine.network(batch[0]), batch[1]) / len(batch[0])).backward()
+
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    loader = torch.utils.data.DataLoader([(torch.ones(1), torch.zeros(1))] * 4, batch_size=2)
+    kind = type("Own", (SupervisedTrainer,), {"_iteration": lambda _, *args: step(*args)} if where == "method" else {})
+    options = {"iteration_update": step if where == "function" else None, "decollate": False}
+    optimizer, loss = torch.optim.SGD(layer.parameters(), 0), nn.MSELoss(reduction="sum")
+    trainer = kind("cpu", 1, loader, wrapped(layer), optimizer, loss, train_handlers=[PipelineHandler()], **options)
+    if where == "handler":
+        trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, divide)
+    trainer.run()
+    return layer.weight.grad.item()
+
+
+def divide_everywhere():
+    return [divide_the_sum(where) for where in ("function", "method", "handler")]
+
+
+def test_a_sum_that_the_users_code_turns_into_a_mean_is_not_taken_for_a_sum():
+    assert run_ranks(2, divide_everywhere) == [[2, 2, 2]] * 2
+
+
 class Averaged(nn.Sequential):
     pass
 

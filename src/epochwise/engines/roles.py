@@ -2,9 +2,9 @@
 
 import torch
 from ignite.engine import Engine
-from monai.engines import Evaluator, GanTrainer, IterationEvents, Trainer
+from monai.engines import Evaluator, GanTrainer, IterationEvents, SupervisedTrainer, Trainer
 
-from epochwise.engines.internals import knows_event
+from epochwise.engines.internals import handlers_on, knows_event, own_step
 from epochwise.feed.options import Options, networks_in
 from epochwise.feed.run import Role
 from epochwise.utils.messages import EpochwiseError
@@ -32,7 +32,8 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
     # Under invariant=True the loss is computed over all ranks, so each rank has the whole sum already.
-    reduction = options.reduction or ("sum" if _sums(engine) and not options.invariant else None)
+    is_a_sum = _takes_loss_as_it_is(engine) and _sums(engine) and not options.invariant
+    reduction = options.reduction or ("sum" if is_a_sum else None)
     # The engine is behind a weak proxy, so `type` would give the proxy's name.
     name = f"the {'training' if trains else 'evaluating'} {engine.__class__.__name__}"
     return Role(name, uneven, trains, tuple(networks), accumulation_steps(engine) > 1, reduction)
@@ -51,6 +52,12 @@ def loss_in(output: object) -> object:
     """The loss in a step's output, which may be a dict, a list of decollated dicts, or the loss itself."""
     first = output[0] if isinstance(output, list) and output and isinstance(output[0], dict) else output
     return first.get("loss") if isinstance(first, dict) else first
+
+
+def _takes_loss_as_it_is(engine: Engine) -> bool:
+    """Whether only MONAI's code lies between the loss and its backward pass. The user's may turn a sum into a mean."""
+    is_stock = getattr(engine.__class__, "_iteration", None) is SupervisedTrainer._iteration
+    return is_stock and own_step(engine) is None and not handlers_on(engine, IterationEvents.LOSS_COMPLETED)
 
 
 def _sums(engine: Engine) -> bool:
