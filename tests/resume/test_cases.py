@@ -201,3 +201,28 @@ def test_a_refused_start_loses_nothing(tmp_path):
     (tmp_path / "away").rename(tmp_path / "scans/patient-a")
     write(tmp_path, b=20)
     assert (by_name(tmp_path, network), ran(tmp_path)) == ({"a": 1, "b": 20}, "abb")
+
+
+class LargestFirst(torch.utils.data.Dataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return sorted(self.data, reverse=True)[index]
+
+
+def test_a_dataset_that_indexes_its_records_in_its_own_way_loses_no_new_case(tmp_path):
+    def job(data):
+        results, steps = [], 0
+        with prepare(DataLoader(LargestFirst(data)), uneven="free") as loader:
+            loader.resume(tmp_path, every=1, parts={"results": results})
+            for batch in loader:
+                results.append(batch.item())
+                steps += 1
+            return loader.gather(results), steps
+
+    assert [job([1, 2, 3]), job([1, 2, 3])] == [([3, 2, 1], 3), ([3, 2, 1], 0)]
+    assert job([1, 2, 3, 4]) == ([4, 3, 2, 1], 4)

@@ -226,7 +226,15 @@ def marks_of(feed: DataFeed, position: Position, *, with_files: bool) -> Marks |
             identity = record if options.key is None or isinstance(record, int) else options.key(record)
             name = digest(Describer().text((identity, stamps)))
             seen[name] += 1  # A record that is listed twice runs twice.
-            marks[index] = int.from_bytes(digest(f"{name.hex()} {seen[name]}")[:8], "little") >> 1
+            marks[index] = _mark(f"{name.hex()} {seen[name]}")
     except (Undescribable, RecursionError):
         return None
+    if source.rewritten is not None:
+        # The user's own `__getitem__` need not take item i from record i, so a change to any record may touch any case.
+        everything = digest(repr(marks)).hex()
+        marks = {index: _mark(f"{everything} {index}") for index in marks}
     return {int(index): marks[index] for index in indices}
+
+
+def _mark(text: str) -> int:
+    return int.from_bytes(digest(text)[:8], "little") >> 1
