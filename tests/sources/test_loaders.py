@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from ignite.distributed import DistributedProxySampler
+from ignite.engine import Engine
 from monai import data as D
 from monai import transforms as T
 from monai.handlers import SmartCacheHandler
 from torch.utils import data as U
 
-from epochwise import EpochwiseError, PipelineHandler, Stream
+from epochwise import EpochwiseError, PipelineHandler, Stream, prepare
 from support.ranks import rank, run_alone, run_ranks, world
 from support.toys import (
     Log,
@@ -181,6 +182,64 @@ def test_ready_made_batches_are_dealt_whole():
     draws = flat(first[3] + second[3])
     assert len(draws) == N
     assert set(draws) == {9, 10}
+
+
+class Reseeding(U.Sampler):
+    def __init__(self):
+        self.generator, self.passes = torch.Generator(), 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(torch.randperm(9, generator=self.generator.manual_seed(self.passes)).tolist())
+
+
+class Window(U.Sampler):
+    def __init__(self):
+        self.sampler, self.start = U.SequentialSampler(range(9)), 0
+
+    def __iter__(self):
+        yield from list(self.sampler)[self.start : self.start + 3]
+        self.start += 3
+
+
+class WithoutTwo(list):
+    def __iter__(self):
+        return (each for each in super().__iter__() if each != 2)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: U.DataLoader(range(9), sampler=Reseeding()),
+        lambda: U.DataLoader(range(9), sampler=Window()),
+        lambda: U.DataLoader(D.IterableDataset(WithoutTwo(range(5)))),
+    ],
+)
+def test_the_users_own_iteration_gives_the_epochs_of_a_stock_loader(build):
+    ours, stock = ([[batch.item() for batch in loader] for _ in range(3)] for loader in (prepare(build()), build()))
+    assert ours == stock
+
+
+class Ring:
+    def __init__(self, size):
+        self.buffers = torch.zeros(size, 1)
+
+    def __iter__(self):
+        return (self.buffers[number % len(self.buffers)].fill_(number) for number in range(14))
+
+
+def read_a_ring(size):
+    seen = []
+    engine = Engine(lambda _, batch: seen.append(batch.item()))
+    PipelineHandler(uneven="pad").attach(engine)
+    engine.run(Ring(size))
+    return seen
+
+
+def test_a_ring_of_buffers_is_refused_unless_it_outlasts_the_reading_ahead():
+    assert read_a_ring(2) == list(range(14))
+    assert run_ranks(2, read_a_ring, 6) == [list(range(start, 14, 2)) for start in (0, 1)]
+    assert all("Yield a copy" in each.traceback for each in run_ranks(2, read_a_ring, 5, may_fail=True))
 
 
 def count_loads(log, csv):

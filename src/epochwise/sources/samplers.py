@@ -1,6 +1,6 @@
 """The order of a map-style dataset: what a sampler gives in one process, the same on every rank."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from epochwise.sources.epochs import set_epoch
 from epochwise.sources.protocol import Order, Split
 from epochwise.utils.generators import isolated
 from epochwise.utils.walk import inherits, length_of, replaced
+
+_ORIGINAL = "epochwise_original"  # On a copy of a sampler, it is the user's own object.
+_SET_ON_COPIES = ("sampler", "generator", "num_replicas", "rank", "num_samples", "total_size")
 
 
 class Sampling:
@@ -68,10 +71,10 @@ def _undistributed(sampler: Any) -> Any:
     if isinstance(sampler, DistributedSampler):
         dataset: Any = sampler.dataset
         if not inherits(sampler, DistributedSampler, "__iter__"):
-            return replaced(sampler, num_replicas=1, rank=0, num_samples=len(dataset), total_size=len(dataset))
+            return _copy(sampler, num_replicas=1, rank=0, num_samples=len(dataset), total_size=len(dataset))
         return RandomSampler(dataset) if sampler.shuffle and len(dataset) else SequentialSampler(dataset)
     if _inner(sampler) is not None:
-        return replaced(sampler, sampler=_undistributed(sampler.sampler))
+        return _copy(sampler, sampler=_undistributed(sampler.sampler))
     return sampler
 
 
@@ -88,7 +91,27 @@ def _seeded_order(sampler: Any, order: Order) -> Iterable[object]:
         set_epoch(each, order.epoch)
     if type(sampler).__module__.startswith("torch.") and _inner(sampler) is None:
         return sampler  # One of torch's samplers draws only from its generator, so it needs no isolation.
-    return isolated(sampler, order.seeds)
+    return _handing_back(isolated(sampler, order.seeds), sampler)
+
+
+def _copy(sampler: object, /, **attributes: object) -> object:
+    return replaced(sampler, **attributes, **{_ORIGINAL: vars(sampler).get(_ORIGINAL, sampler)})
+
+
+def _handing_back(indices: Iterator[object], sampler: object) -> Iterator[object]:
+    """Give the user's samplers what their copies set as they iterate, such as a count of passes."""
+    copies = [vars(each) for each in _chain_of(sampler) if _ORIGINAL in getattr(each, "__dict__", ())]
+    at_start = [dict(each) for each in copies]
+
+    def hand_back() -> None:
+        for now, before in zip(copies, at_start):
+            changed = (name for name in now if name not in before or now[name] is not before[name])
+            vars(now[_ORIGINAL]).update({name: now[name] for name in changed if name not in _SET_ON_COPIES})
+
+    for index in indices:
+        hand_back()  # The pass may be cut short at any index.
+        yield index
+    hand_back()
 
 
 def _chain_of(sampler: object) -> list[object]:
@@ -113,7 +136,7 @@ def _held_sampler(sampler: object) -> object:
 
 def _with_generator(sampler: Any, seed: int) -> object:
     if _inner(sampler) is not None:
-        sampler = replaced(sampler, sampler=_with_generator(sampler.sampler, seed))
+        sampler = _copy(sampler, sampler=_with_generator(sampler.sampler, seed))
     if isinstance(getattr(sampler, "generator", False), torch.Generator | None):
-        return replaced(sampler, generator=torch.Generator().manual_seed(seed))
+        return _copy(sampler, generator=torch.Generator().manual_seed(seed))
     return sampler

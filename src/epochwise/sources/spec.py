@@ -23,7 +23,7 @@ from epochwise.utils.generators import isolated
 from epochwise.utils.messages import EpochwiseError, warn
 from epochwise.utils.walk import inherits, leaves_of, length_of
 
-_WATCHED = 3
+_WATCHED = 2
 _WORKER_OPTIONS = (
     *("pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("prefetch_factor", "persistent_workers"),
@@ -107,7 +107,7 @@ def _ready_made(data: Any, split: Split, serve: Serve) -> Scanned:
         # A subclass of `DataLoader` that iterates in its own way may still have samplers.
         for each in (data, *(samplers_of(data) if isinstance(data, DataLoader) else ())):
             set_epoch(each, order.epoch)
-        return data if is_plain else _kept_intact(isolated(data, order.seeds) if split.seeded else data)
+        return data if is_plain else _kept_intact(isolated(data, order.seeds) if split.seeded else data, split)
 
     if data is not None:
         serve(data)  # This only warns that the data cannot be cached.
@@ -122,19 +122,22 @@ def _ready_made(data: Any, split: Split, serve: Serve) -> Scanned:
     )
 
 
-def _kept_intact(batches: Iterable[object]) -> Iterator[object]:
-    """Batches are read ahead of their steps. Raise if reading one of the first few overwrites the one before."""
+def _kept_intact(batches: Iterable[object], split: Split) -> Iterator[object]:
+    """Batches are read ahead of their steps. Raise if that overwrites one at the start of a pass before it has run."""
+    steps = 2 if split.ranks == 1 else 3  # how many `Lockstep` holds at a time
     rest = (batch for batch in batches)
-    earlier, before = None, _contents(None)
-    for batch in itertools.islice(rest, _WATCHED):
-        if _contents(earlier) != before:
-            raise EpochwiseError(
-                "Batches are read ahead of their steps, so each needs memory of its own, but reading one has changed "
-                "the one before. Yield a copy of the buffer, as with batch.clone()."
-            )
-        yield batch
-        earlier, before = batch, _contents(batch)
-    earlier = batch = None
+    for _ in range(_WATCHED):
+        first, before = None, _contents(None)
+        for number, batch in enumerate(itertools.islice(rest, steps * split.share[1])):
+            if _contents(first) != before:
+                raise EpochwiseError(
+                    "Batches are read ahead of their steps, so each needs memory of its own, but reading one has "
+                    "changed an earlier one. Yield a copy of the buffer, as with batch.clone()."
+                )
+            yield batch
+            first = batch if number == 0 else first
+            before = _contents(first)
+    first = batch = None
     yield from rest
 
 
