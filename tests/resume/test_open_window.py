@@ -24,3 +24,15 @@ def test_the_mean_over_the_ranks_is_saved():
     expected = [torch.full((2, 3), 2.0).double(), torch.full((2,), 32768.0).half(), torch.full((1,), 2 / 3)]
     expected.append(torch.full((3,), 1 / 3).to_sparse())
     torch.testing.assert_close(run_ranks(3, saved_gradients)[0], dict(enumerate(expected)))
+
+
+def saved_gradient_of_own_row():
+    parameter = torch.nn.Parameter(torch.zeros(2))
+    parameter.grad = torch.eye(2)[rank()]
+    part = Optimizer(torch.optim.SGD([parameter]))
+    part.collect({}, roll_call([0, 1], None, None), has_stepped=False)
+    return part.save()["gradients"][0].tolist()
+
+
+def test_gradients_with_equal_sums_are_not_taken_for_equal():
+    assert run_ranks(2, saved_gradient_of_own_row) == [[0.5, 0.5]] * 2

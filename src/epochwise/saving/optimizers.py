@@ -173,11 +173,13 @@ def _mean_over_ranks(
     own: dict[int, torch.Tensor], trained: list[torch.Tensor], control: ControlGroup
 ) -> dict[int, torch.Tensor]:
     """Average the gradients, which differ between ranks under `no_sync`. The mean resumes alike on any layout."""
-    whole = {index: each for index, each in own.items() if not is_sharded(each)}
-    if control.ranks == 1 or len(set(control.exchange(repr([each.sum().item() for each in whole.values()])))) == 1:
+    if control.ranks == 1:
         return own
+    whole = {index: each for index, each in own.items() if not is_sharded(each)}
     coalesced = {index: each.coalesce() for index, each in whole.items() if each.is_sparse}
     sparse = {index: (each.indices(), each.values()) for index, each in coalesced.items()}
+    if len(set(control.exchange(checksum(whole | sparse)))) == 1:
+        return own
     everyone = control.exchange((list(whole.keys() - sparse.keys()), sparse))
     dense = sorted({index for indices, _ in everyone for index in indices})  # A rank may not have used a parameter.
     gradients = [whole[index] if index in whole else torch.zeros_like(trained[index]) for index in dense]
