@@ -220,6 +220,25 @@ def test_the_users_own_iteration_gives_the_epochs_of_a_stock_loader(build):
     assert ours == stock
 
 
+class Oversampling(U.DistributedSampler):
+    def __init__(self, dataset):
+        super().__init__(dataset, world(), rank())
+        self.total_size = 2 * len(dataset)
+        self.num_samples = self.total_size // self.num_replicas
+
+    def __iter__(self):
+        return (number % len(self.dataset) for number in range(self.rank, self.total_size, self.num_replicas))
+
+
+def oversample():
+    loader = U.DataLoader(range(5), sampler=Oversampling(range(5)))
+    return [[batch.item() for batch in each] for each in (prepare(loader, uneven="pad"), loader)]
+
+
+def test_a_distributed_sampler_with_a_size_of_its_own_keeps_it():
+    assert run_ranks(2, oversample) == [[[0, 2, 4, 1, 3]] * 2, [[1, 3, 0, 2, 4]] * 2]
+
+
 class Ring:
     def __init__(self, size):
         self.buffers = torch.zeros(size, 1)

@@ -71,11 +71,19 @@ def _undistributed(sampler: Any) -> Any:
     if isinstance(sampler, DistributedSampler):
         dataset: Any = sampler.dataset
         if not inherits(sampler, DistributedSampler, "__iter__"):
-            return _copy(sampler, num_replicas=1, rank=0, num_samples=len(dataset), total_size=len(dataset))
+            size = _unpadded_size(sampler)
+            return _copy(sampler, num_replicas=1, rank=0, num_samples=size, total_size=size)
         return RandomSampler(dataset) if sampler.shuffle and len(dataset) else SequentialSampler(dataset)
     if _inner(sampler) is not None:
         return _copy(sampler, sampler=_undistributed(sampler.sampler))
     return sampler
+
+
+def _unpadded_size(sampler: Any) -> int:
+    """The dataset's length, unless the sampler has a size that is not just that length, rounded to fit the ranks."""
+    length, ranks = len(sampler.dataset), getattr(sampler, "num_replicas", 1)
+    sizes = (getattr(sampler, "total_size", length), getattr(sampler, "num_samples", length // ranks) * ranks)
+    return next((size for size in sizes if abs(size - length) >= ranks), length)
 
 
 def _seeded_order(sampler: Any, order: Order) -> Iterable[object]:
