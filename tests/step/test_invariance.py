@@ -244,20 +244,16 @@ def test_per_sample_draws_do_not_depend_on_the_layout():
 
 
 @pytest.mark.parametrize(
-    ("network", "run", "message"),
+    ("network", "run"),
     [
-        (nn.Identity(), lambda net: torch.rand(1), "global random generator has moved"),
-        (
-            nn.TransformerEncoderLayer(4, 2),
-            lambda net: net(torch.ones(2, 2, 4)),
-            "MultiheadAttention 'self_attn' draws",
-        ),
+        (nn.Identity(), lambda net: torch.rand(1)),
+        (nn.TransformerEncoderLayer(4, 2), lambda net: net(torch.ones(2, 2, 4))),
     ],
 )
-def test_what_cannot_be_invariant_is_said_once(network, run, message):
+def test_what_cannot_be_invariant_is_said_once(network, run):
     loader = prepare(DataLoader(range(4), batch_size=2), network=network, invariant=True)
     _, said = outcome(lambda: [run(network) for _ in range(2) for _ in loader])
-    assert [message in text for text in said] == [True]
+    assert ["global random generator has moved" in text for text in said] == [True]
 
 
 def log_losses():

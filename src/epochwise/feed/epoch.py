@@ -175,17 +175,15 @@ class Epoch:
         own = replace(self.fetching.counts, records=position.records, steps=position.steps, fillers=position.fillers)
         self._sent_counts = self.run.control.post(astuple(replace(own, skipped=len(position.skipped))))
 
-    def end(self, stop: int = 0, *, needs_steps: bool = False) -> int:
+    def end(self, stop: int, *, needs_steps: bool = False) -> int:
         """Wait for the other ranks to end the epoch, and return their combined request to stop.
 
         `needs_steps` says that the run is measured in steps, so that an empty pass is an error.
         """
         run = self.run
-        sent = self._send_ending(stop, has_left=False)
+        endings = self._endings(self._send_ending(stop, has_left=False))
         position = self.position
-        endings = [_Ending(*row) for row in run.control.collect(sent, "to end the epoch").tolist()]
-        counts = self._counts()
-        report = report_of(counts, run.role, [])  # The losses are read only if somebody asks.
+        report = report_of(self._counts(), run.role, [])  # The losses are read only if somebody asks.
         with run.once.filtering():
             if run.control.ranks > 1 and not any(each.has_left for each in endings):
                 self._compare_ranks(is_whole=all(each.is_whole for each in endings))
@@ -221,16 +219,14 @@ class Epoch:
         assert self._sent_counts is not None
         return [EpochCounts(*row) for row in self.run.control.collect(self._sent_counts, "to end the epoch").tolist()]
 
+    def _endings(self, sent: Round) -> list[_Ending]:
+        return [_Ending(*row) for row in self.run.control.collect(sent, "to end the epoch").tolist()]
+
     def _losses(self) -> list[LossSum]:
         """In lockstep, each step's loss covers all ranks. Other ranks tell their sums when they end the epoch."""
         if self.run.in_lockstep or self.run.control.ranks == 1:
             return [self._loss.total()]
-        rows = (
-            []
-            if self._sent_ending is None
-            else self.run.control.collect(self._sent_ending, "to end the epoch").tolist()
-        )
-        endings = map(_Ending._make, rows)
+        endings = [] if self._sent_ending is None else self._endings(self._sent_ending)
         return [(struct.unpack("d", struct.pack("q", each.loss_bits))[0], each.loss_samples) for each in endings]
 
     def _send_ending(self, stop: int, *, has_left: bool) -> Round:

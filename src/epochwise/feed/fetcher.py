@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
 from epochwise.feed.journal import Journal, PassBegan, PassEnded, StepTaken
 from epochwise.feed.opener import Opener
 from epochwise.feed.passes import EpochCounts, Pass, PassSummary, SourceChanged, TimedBatches, require_few
@@ -30,11 +28,10 @@ from epochwise.order.steps import Step
 from epochwise.ranks.control import ControlGroup
 from epochwise.sources.epochs import EpochNumbers
 from epochwise.sources.protocol import PassConfig
-from epochwise.sources.samplers import padding_of, samplers_of
+from epochwise.sources.samplers import samplers_of
 from epochwise.sources.spec import LoaderSpec
 from epochwise.utils.events import emit
-from epochwise.utils.messages import EpochwiseError, brief, warn
-from epochwise.utils.walk import length_of
+from epochwise.utils.messages import EpochwiseError, brief
 
 
 class PassState(Enum):
@@ -88,6 +85,8 @@ class PassOpening:
     spec: LoaderSpec
     config: PassConfig
     epoch: int
+    samplers: list[object]
+    steps: int | None  # of the epoch, if it is this pass and its source has a length
 
 
 class Fetcher:
@@ -137,7 +136,7 @@ class Fetcher:
     def following(self, number: int) -> PassPosition:
         return PassPosition(number, done=False, source=self.saved_source)
 
-    def next_step(self, epoch: Fetching, *, pause: bool = False) -> Step | None:
+    def next_step(self, epoch: Fetching, *, pause: bool) -> Step | None:
         """The next step, or None when the epoch is over. With `pause`, also None once before each new pass."""
         while not epoch.is_over:
             if self.state is PassState.ENDED and pause:
@@ -153,15 +152,6 @@ class Fetcher:
                 self._end_pass_after(step, epoch)
                 return step
         return None
-
-    def check_length(self, reason: str) -> None:
-        """Warn if `len(loader)` is not the number of steps in an epoch. `reason` says why the user may rely on it."""
-        length = length_of(self.data)
-        if self.forecast and length not in (None, self.forecast) and self._opener.once.first("len(loader)"):
-            warn(
-                f"{reason}, but len(loader) is {length} while an epoch has {self.forecast} steps on these ranks. Size "
-                "schedules by epochwise.steps_per_epoch(loader), and not by len(loader)."
-            )
 
     def take_counts(self, epoch: Fetching) -> None:
         """Move what the open pass has counted into the epoch's counts."""
@@ -211,9 +201,7 @@ class Fetcher:
                 run.options, replace(position, current=_after(position.current)), run.role.uneven
             )
         self.forecast, is_exact = spec.steps(config)
-        emit(PassOpening(run, spec, config, ahead.epoch))
-        if config.split.rank == 0:
-            self._warn_of_samplers(epoch, samplers)
+        emit(PassOpening(run, spec, config, ahead.epoch, samplers, None if epoch.length else self.forecast))
         with self._opener.once.filtering():
             if config.split.presharded:
                 opened, shared = self._open_presharded(epoch, spec, config)
@@ -274,17 +262,6 @@ class Fetcher:
                     compare_items(spec, config, epoch.control, epoch.watched)
                 self._compared = self.data, length, None if split.deal else mark_of_items(spec, config, epoch.watched)
         opened.summary.holding = self._compared[2]
-
-    def _warn_of_samplers(self, epoch: Fetching, samplers: list[object]) -> None:
-        run = epoch.run
-        distributed = [each for each in samplers if isinstance(each, DistributedSampler)]
-        if distributed and run.role.trains and run.options.deals and not epoch.length:
-            self.check_length("The loader has a DistributedSampler")
-        if distributed and run.options.presharded and (padding := padding_of(distributed)):
-            self._opener.once.warn(
-                f"With presharded=True, the loader's DistributedSampler pads each epoch, which repeats {padding} of "
-                "the records. Drop presharded=True, or use MONAI's DistributedSampler with even_divisible=False."
-            )
 
     def _draw(self, epoch: Fetching) -> Step | None:
         run, opened, ahead = epoch.run, self.open_pass, epoch.journal.ahead

@@ -102,7 +102,7 @@ class Pass:
         self.has_steps = config.start.begun
         self.was_cut = False  # whether an epoch has begun in its middle, because its iterator cannot start again
         epoch: Facts = {_EPOCH: config.order.epoch}
-        facts = self.source_facts | self.layout_facts | cursor.shared_facts() | spec.source.settings() | epoch
+        facts = self.source_facts | self.layout_facts | cursor.shared_facts() | epoch
         facts |= {"drop_last": spec.source.drop_last, "repeats": spec.repeats}
         control = ControlGroup() if split.uneven == "free" else control
         fingerprint = cursor.replayed[1] if cursor.replayed else 0

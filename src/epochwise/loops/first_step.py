@@ -25,9 +25,7 @@ class FirstStep:
         on_module: It gets each outermost module that runs. Without it, only the loader's networks are watched.
     """
 
-    def __init__(
-        self, loop: Loop, parts: Iterable[Part], on_module: Callable[[torch.nn.Module], None] | None = None
-    ) -> None:
+    def __init__(self, loop: Loop, parts: Iterable[Part], on_module: Callable[[torch.nn.Module], None] | None) -> None:
         self._loop = loop
         self._marks = [(part, part.mark()) for part in parts]
         self._on_module = on_module

@@ -26,10 +26,10 @@ def _wrap_update(logged: Any) -> None:
 
     @functools.wraps(original)
     def update(metric: Any, value: object, batch_size: int) -> None:
-        running, meta = current(), metric.meta
+        running = current()
         if running is not None and running.setting.uneven == "free" and running.setting.channel.ranks > 1:
             _require_no_sync_in_step(metric, running.setting.loader)
-        is_filler = meta.fx == "training_step" and running is not None and running.step.filler
+        is_filler = metric.meta.fx == "training_step" and running is not None and running.step.filler
         original(metric, value, 0 if is_filler else batch_size)
         if hasattr(metric, "cumulated_batch_size"):
             metric.cumulated_batch_size = metric.cumulated_batch_size.float()

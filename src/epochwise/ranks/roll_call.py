@@ -50,9 +50,7 @@ def roll_call(members: Sequence[int], seconds: float | None, meanwhile: Callable
         return control
 
 
-def side_group(
-    control: ControlGroup, name: str, seconds: float | None, meanwhile: Callable[[], None] = lambda: None
-) -> ControlGroup:
+def side_group(control: ControlGroup, name: str, seconds: float | None, meanwhile: Callable[[], None]) -> ControlGroup:
     """Another group of the same ranks, for another thread. It shares the store, and so hears of the same failures."""
     if control.ranks == 1:
         return ControlGroup(control.members)

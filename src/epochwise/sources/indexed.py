@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai.data import ArrayDataset, CacheDataset, Dataset, ImageDataset, SmartCacheDataset, ZipDataset
+from monai.data import ArrayDataset, Dataset, ImageDataset, SmartCacheDataset, ZipDataset
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 from torch.utils.data import Dataset as TorchDataset
 
-from epochwise.cache.dataset import SharedCacheDataset
 from epochwise.sources.load import Load
 from epochwise.utils.walk import inherits, length_of
 
@@ -36,14 +35,6 @@ class Records(NamedTuple):
 def is_plain(dataset: object) -> bool:
     """Whether `dataset[i]` is `dataset.transform(dataset.data[i])` and nothing else."""
     return inherits(dataset, Dataset, "__getitem__", "_transform")
-
-
-def is_runtime_cached(dataset: Any) -> bool:
-    """Whether the dataset asks for a cache that fills as it is read, and can use the shared cache for that."""
-    if inherits(dataset, SharedCacheDataset, "__getitem__", "_transform"):
-        return True
-    stock = inherits(dataset, CacheDataset, "__getitem__", "_transform", "_load_cache_item")
-    return stock and dataset.runtime_cache not in (False, None)
 
 
 def load_of(data: Any) -> Load:

@@ -50,7 +50,7 @@ class Laned(Sharded):
         return self.lanes // ranks
 
     def facts(self, config: PassConfig) -> dict[str, object]:
-        return super().facts(config) | self.settings() | {"number of lanes": self.lanes}
+        return super().facts(config) | self.facts_of_sizes() | {"number of lanes": self.lanes}
 
     def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
         return super().steps(split, workers)[0], False
@@ -68,7 +68,7 @@ class _LaneCursor(ShardCursor):
         return Cursor.layout_facts(self)
 
     def shared_facts(self) -> dict[str, object]:
-        return {"global batch size": self._ranks * self.source.batch_size}
+        return super().shared_facts() | {"global batch size": self._ranks * self.source.batch_size}
 
     def readers(self) -> Sequence[Reader]:
         config, lanes, seed = self.config, self.source.lanes, self.config.order.seed

@@ -124,10 +124,6 @@ class Source:
         """What must be the same on all ranks that share the source, and the same after a resume."""
         return {"kind of source": self.kind, "shuffle size": self.shuffle}
 
-    def settings(self) -> Facts:
-        """What else decides the order. It must be the same on all ranks, but may change at a resume."""
-        return {}
-
     def layout(self, split: Split) -> Layout:
         if split.deal:
             return Layout(split.rank, split.ranks, self.batch_size, self.drop_last, split.uneven)

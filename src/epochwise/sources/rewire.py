@@ -13,7 +13,7 @@ from epochwise.cache.transform import CachedTransform
 from epochwise.cache.wrapper import CachedPipeline
 from epochwise.plan.tail import Delivery
 from epochwise.sources.held import Held, can_hold, can_share, share
-from epochwise.sources.indexed import is_plain, is_runtime_cached, load_of
+from epochwise.sources.indexed import is_plain, load_of
 from epochwise.sources.load import Load, Loadable
 from epochwise.utils.messages import warn
 from epochwise.utils.pipeline import is_deterministic, leaves, targets_accelerator
@@ -66,7 +66,7 @@ class Caching:
         return rewire(rewire(dataset, self._serve), _held)
 
     def _serve(self, dataset: Any) -> object:
-        if is_runtime_cached(dataset):
+        if _is_runtime_cached(dataset):
             start = itertools.takewhile(is_deterministic, leaves(dataset.transform))
             on_device = any(targets_accelerator(leaf.transform) for leaf in start)
             if on_device and self.spares_devices and isinstance(dataset, CacheDataset):
@@ -80,11 +80,11 @@ class Caching:
         if self._everything and self.cache is not None and can_share(dataset):
             share(dataset, self.cache)
             return dataset
-        if not isinstance(dataset, Load) and not is_plain(dataset):
+        load = dataset if isinstance(dataset, Load) else load_of(dataset)
+        if load.data is dataset:  # It cannot be taken apart.
             if self._everything and not any(isinstance(each, CachedPipeline) for each in reachable(dataset)):
                 warn(_advice(dataset))
             return dataset
-        load = dataset if isinstance(dataset, Load) else load_of(dataset)
         if _has_own_loading(load.data):  # The costly part is in an inner dataset, so that is the one to cache.
             inner = rewire(load.data, self._serve)
             return dataset if inner is load.data else Load(inner, load.transform)
@@ -97,6 +97,14 @@ class Caching:
         if (length := length_of(load.data)) is not None:
             cached.expect(load.data, length if limit is None else min(limit, length))
         return Load(load.data, load.transform, cached, limit)
+
+
+def _is_runtime_cached(dataset: Any) -> bool:
+    """Whether the dataset asks for a cache that fills as it is read, and can use the shared cache for that."""
+    if inherits(dataset, SharedCacheDataset, "__getitem__", "_transform"):
+        return True
+    stock = inherits(dataset, CacheDataset, "__getitem__", "_transform", "_load_cache_item")
+    return stock and dataset.runtime_cache not in (False, None)
 
 
 def _held(dataset: object) -> object:

@@ -50,15 +50,6 @@ def samplers_of(loader: object) -> list[object]:
     return list({id(each): each for each in found}.values())
 
 
-def padding_of(samplers: Iterable[DistributedSampler]) -> int:
-    """How many records a `DistributedSampler` repeats in each pass, so that all ranks get the same number."""
-    for sampler in samplers:
-        size = length_of(getattr(sampler, "dataset", None))
-        if size is not None and not isinstance(sampler, DistributedWeightedRandomSampler):
-            return max(getattr(sampler, "total_size", size) - size, 0)
-    return 0
-
-
 def _undistributed(sampler: Any) -> Any:
     """The sampler that one process would have used. The records are dealt later, and must not be split twice."""
     # This sampler only splits another sampler, as Ignite's `DistributedProxySampler` does.

@@ -44,7 +44,7 @@ class Sharded(Source):
         listed = f"{len(shards)} shards with the checksum {digest(Fingerprinter().text(shards)).hex()[:12]}"
         return super().facts(config) | {"list of shards": listed}
 
-    def settings(self) -> dict[str, object]:
+    def facts_of_sizes(self) -> dict[str, object]:
         sizes = f"given, with the checksum {digest(repr(self.sizes)).hex()[:12]}" if self.sizes else "not given"
         return {"list of sizes": sizes}
 
@@ -86,6 +86,9 @@ class ShardCursor(PullCursor):
 
     def layout_facts(self) -> dict[str, object]:
         return super().layout_facts() | ({} if self.seeks else {"number of workers": self.workers})
+
+    def shared_facts(self) -> dict[str, object]:
+        return self.source.facts_of_sizes()
 
     def doing(self, worker: Whereabouts) -> str:
         return f"reading or loading records of shard {brief(self.source.shards[worker.reading])}"

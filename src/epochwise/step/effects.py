@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -16,15 +15,7 @@ from epochwise.step.reduction import OwnCollectives, require_no_filler
 from epochwise.step.running import Running, Setting
 from epochwise.step.sharding import unknown_wrapper
 from epochwise.step.weights import batch_norms, modules_of, weighing
-from epochwise.utils.events import during
 from epochwise.utils.messages import EpochwiseError
-
-
-@dataclass(frozen=True)
-class StepRunning:
-    """The user's code runs for a step."""
-
-    running: Running
 
 
 class Effects:
@@ -32,7 +23,7 @@ class Effects:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        names = layer_names(setting) if setting.invariant else {}
+        names = _layer_names(setting) if setting.invariant else {}
         self._dropouts = {layer: name for layer, name in names.items() if is_dropout(layer)}
         self._dropping = functools.partial(dropping, sequence_first(setting.networks))
         shares_norms = setting.invariant and setting.in_lockstep
@@ -60,7 +51,6 @@ class Effects:
                 effects.enter_context(counting_calls(running))
                 effects.enter_context(running.replacing(self._dropouts, self._dropping))
                 effects.enter_context(running.replacing(self._norms, over_all_ranks))
-            effects.enter_context(during(StepRunning(running)))
             yield running
 
     def _checking_the_loss(self, step: Step) -> contextlib.AbstractContextManager[None]:
@@ -87,7 +77,7 @@ class Effects:
             )
 
 
-def layer_names(setting: Setting) -> dict[torch.nn.Module, str]:
+def _layer_names(setting: Setting) -> dict[torch.nn.Module, str]:
     names = {}
     for number, network in enumerate(setting.networks, 1):
         suffix = f" of network {number}" if len(setting.networks) > 1 else ""

@@ -1,19 +1,19 @@
 """Hints that a gradient may have got the weight of another batch, where a copy hides which batch it came from."""
 
 import functools
+import gc
 from collections.abc import Iterator
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from epochwise.feed.epoch import StepInEpoch
 from epochwise.loops.checks import USE_STEPS, BackwardOutsideStep
 from epochwise.loops.loader import StateTaken
 from epochwise.loops.steps import FillerRan
-from epochwise.step.effects import StepRunning
 from epochwise.step.running import Running, open_steps
 from epochwise.utils.events import on
-from epochwise.watch.instances import instances_of
 
 
 @on(BackwardOutsideStep)
@@ -44,8 +44,8 @@ def _say_how_to_log(event: FillerRan) -> None:
         )
 
 
-@on(StepRunning)
-def _watch_step(event: StepRunning) -> Iterator[None]:
+@on(StepInEpoch)
+def _watch_step(event: StepInEpoch) -> Iterator[None]:
     running = event.running
     if running.is_weighed:
         with register_optimizer_step_pre_hook(functools.partial(_look_for_other_networks, running)):
@@ -74,9 +74,17 @@ def _look_for_other_networks(running: Running, optimizer: torch.optim.Optimizer,
     others = stepped.difference(*(each.parameters for each in open_steps()))
     if not others or not running.setting.once.first(f"other parameters {id(optimizer)}"):
         return
-    for wrapper in instances_of(DistributedDataParallel):
+    for wrapper in _all_wrappers():
         if "module" in vars(wrapper).get("_modules", ()) and others & set(map(id, wrapper.parameters())):
             running.setting.once.warn(
                 f"A {type(wrapper.module).__name__} is trained in an uneven step of {running.setting.loader}, but is "
                 "not in its network=, so its gradient is not weighed. Pass all networks that are trained, as a list."
             )
+
+
+def _all_wrappers() -> list[DistributedDataParallel]:
+    """Those of this process, perhaps with some garbage. Each is found by its reference to its class."""
+    classes = [DistributedDataParallel]
+    for each in classes:
+        classes += [subclass for subclass in each.__subclasses__() if subclass not in classes]
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]

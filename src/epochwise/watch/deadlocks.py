@@ -20,9 +20,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from epochwise.feed.epoch import StepInEpoch
 from epochwise.feed.feed import FeedInUse
 from epochwise.ranks.control import ControlGroup, GroupConnected, WaitingForRanks
-from epochwise.step.effects import StepRunning
 from epochwise.utils.distributed import disconnect, gloo_groups, has_group, job_store, users_groups
 from epochwise.utils.events import on
 from epochwise.utils.messages import EpochwiseError, name_ranks
@@ -232,8 +232,8 @@ def _count_rounds(event: GroupConnected) -> None:
         _detector.groups.add(event.group)
 
 
-@on(StepRunning)
-def _follow_the_training_thread(event: StepRunning) -> None:
+@on(StepInEpoch)
+def _follow_the_training_thread(event: StepInEpoch) -> None:
     if _detector is not None:
         _detector.thread = event.running.thread
 

@@ -1,16 +1,20 @@
-"""Hints for when a trainer starts on several ranks."""
+"""Hints on why a training on several ranks may differ from that of one process."""
 
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers.param_scheduler import BaseParamScheduler
+from monai.data import DistributedWeightedRandomSampler
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DistributedSampler
 
 from epochwise.engines.adapter import EngineStarted
 from epochwise.engines.internals import handlers_on, own_step
-from epochwise.feed.run import Role
+from epochwise.feed.fetcher import PassOpening
+from epochwise.feed.run import Role, Run
 from epochwise.step.global_loss import GlobalLoss
 from epochwise.step.weights import batch_norms
 from epochwise.utils.events import on
+from epochwise.utils.messages import warn
 from epochwise.utils.walk import length_of, reachable
 
 _LENGTHS = ("total_steps", "T_max", "total_iters", "t_total", "max_iters", "num_iter", "cycle_size", "T_0")
@@ -22,11 +26,44 @@ def _give_notices(event: EngineStarted) -> None:
     if run.control.ranks == 1 or run.control.rank != 0 or not run.role.trains:
         return
     if not feed.epoch_length and (scheduler := _sized_by_length(engine, feed.fetcher.forecast)) is not None:
-        feed.fetcher.check_length(f"{scheduler} seems to be sized by the loader")
+        _check_length(run, feed.fetcher.data, feed.fetcher.forecast, f"{scheduler} seems to be sized by the loader")
     for limit in [] if run.options.invariant else _limits_of_equality(engine, run.role):
         if run.once.first(limit):
             text = f"the result will depend on the number of ranks: {limit}. To end that, pass invariant=True."
             engine.logger.warning(f"epochwise: {text}")
+
+
+@on(PassOpening)
+def _look_at_samplers(event: PassOpening) -> None:
+    run, loader = event.run, event.spec.data
+    sampler = next((each for each in event.samplers if isinstance(each, DistributedSampler)), None)
+    if sampler is None or event.config.split.rank != 0:
+        return
+    if run.role.trains and run.options.deals:
+        _check_length(run, loader, event.steps, "The loader has a DistributedSampler")
+    if run.options.presharded and (padding := _padding_of(sampler)) > 0:
+        run.once.warn(
+            f"With presharded=True, the loader's DistributedSampler pads each epoch, which repeats {padding} of the "
+            "records. Drop presharded=True, or use MONAI's DistributedSampler with even_divisible=False."
+        )
+
+
+def _check_length(run: Run, loader: object, steps: int | None, reason: str) -> None:
+    """Warn if `len(loader)` is not the number of steps in an epoch. `reason` says why the user may rely on it."""
+    length = length_of(loader)
+    if steps and length not in (None, steps) and run.once.first("len(loader)"):
+        warn(
+            f"{reason}, but len(loader) is {length} while an epoch has {steps} steps on these ranks. Size schedules by "
+            "epochwise.steps_per_epoch(loader), and not by len(loader)."
+        )
+
+
+def _padding_of(sampler: DistributedSampler) -> int:
+    """How many records it repeats in each pass, so that all ranks get the same number."""
+    size = length_of(getattr(sampler, "dataset", None))
+    if size is None or isinstance(sampler, DistributedWeightedRandomSampler):
+        return 0
+    return getattr(sampler, "total_size", size) - size
 
 
 def _limits_of_equality(engine: Engine, role: Role) -> list[str]:

@@ -185,7 +185,7 @@ def _of_gradients(comparison: Comparison, value: Measured) -> tuple[str, str]:
     return "The loss is no mean over samples, as with class weights, a mask, or pairs of samples.", _GLOBAL_LOSS
 
 
-def _of_a_resume(comparison: Comparison, value: Measured) -> tuple[str, str]:
+def _of_a_resume(_: Comparison, value: Measured) -> tuple[str, str]:
     if value.stage is Stage.STATE:
         return f"The checkpoint lacks {value.name.partition('[')[0]} ({value.kind}), so it starts afresh.", _PARTS
     if value.kind == PLATEAU:
