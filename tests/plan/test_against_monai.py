@@ -18,6 +18,7 @@ from epochwise.plan.tail import Delivery
 from epochwise.plan.volume import Volume
 from epochwise.sources.load import Load
 from epochwise.utils.shortcuts import VARIABLE
+from support.launching import python
 from support.pipelines import EXACT, KEYS, LARGE_SHAPES, SHAPES, Case, drawn, usual
 from support.volumes import assert_same
 
@@ -61,6 +62,25 @@ def compare(seed, shapes):
 def test_samples_and_batches_are_monais(seeds, shapes):
     for seed in seeds:
         compare(seed, shapes)
+
+
+def compare_long_axes():
+    """Far from the centre, the last bit of a coordinate shows in white noise."""
+    for shape in ((640, 600), (640, 24, 20)):
+        for make in (lambda: T.RandRotated(KEYS, 0.5, 0.1, 0.1, 1), lambda: T.RandAffined(KEYS, None, 1, [0.1] * 3)):
+            ours, stock = (T.Compose([Case(shape), make()]).set_random_state(0) for _ in range(2))
+            expected = list_data_collate([stock(each) for each in RECORDS])
+            assert_same(our_batch(ours), expected, f"{shape} {ours.transforms[1]}", TOLERANCE)
+
+
+def test_coordinates_are_rounded_as_monai_rounds_them_on_this_processor():
+    compare_long_axes()
+
+
+@pytest.mark.slow
+def test_and_on_a_processor_that_has_no_fused_multiply_add(monkeypatch):
+    monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
+    python("-c", f"import runpy; runpy.run_path({__file__!r})['compare_long_axes']()")
 
 
 @pytest.mark.parametrize(

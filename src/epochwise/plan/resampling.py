@@ -1,6 +1,7 @@
 """The operations of a plan that resample.
 
-They round their coordinates just as MONAI does. Better ones would differ from MONAI's result at each sharp edge.
+They round their coordinates just as MONAI does on this machine. Better ones would differ from MONAI's result at each
+sharp edge.
 """
 
 import functools
@@ -71,27 +72,39 @@ class AxisByAxis(Kernel):
 
     def pack(self, numbers: list[Sequence[Taps]], shape: Shape) -> Sequence[object]:
         packed: list[object] = []
-        for old, new, taps in zip(shape[1:], self.size, zip(*numbers)):
+        for new, taps in zip(self.size, zip(*numbers)):
             most = max(each.places.shape[1] for each in taps)
             places = np.empty((len(taps), 1, new, most), np.int32)
-            weights = np.zeros((len(taps), shape[0], new, most), np.float32)
+            weights = np.zeros(places.shape, np.float32)
             for row, each in enumerate(taps):
                 count = each.places.shape[1]
                 places[row, 0, :, :count], places[row, 0, :, count:] = each.places, each.places[:, :1]
-                weights[row, :, :, :count] = 1 if each.weights is None else each.weights
-            starts = np.arange(len(taps) * shape[0], dtype=np.int32).reshape(len(taps), -1, 1, 1) * old
-            packed += [(places + starts).reshape(-1, most), weights.reshape(-1, most) if self.is_weighted else None]
+                weights[row, 0, :, :count] = 1 if each.weights is None else each.weights
+            packed += [places, weights if self.is_weighted else None]
         return packed
 
     def run(self, stack: torch.Tensor, *taps: torch.Tensor) -> torch.Tensor:
-        for places, weights in zip(taps[::2], taps[1::2]):
-            rows = stack.contiguous().view(math.prod(stack.shape[:3]), -1)
-            if weights is None:
-                rows = rows.index_select(0, places[:, 0])
-            else:
-                rows = functional.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
-            stack = rows.view(*stack.shape[:2], -1, *stack.shape[3:]).movedim(2, -1)  # The next axis comes first.
-        return stack.contiguous()
+        *leading, (places, weights) = zip(taps[::2], taps[1::2])
+        for axis, each in enumerate(leading, 2):
+            stack = _along(axis, stack, *each)
+        if weights is None:
+            index = places.long().view(len(stack), *[1] * (stack.ndim - 2), -1)
+            return stack.gather(-1, index.expand(*stack.shape[:-1], -1))
+        # Only whole rows are summed quickly. Swapping the last two axes stays within the processor's cache.
+        return _along(stack.ndim - 2, stack.mT, places, weights).mT.contiguous()
+
+
+def _along(axis: int, stack: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """Apply each sample's taps along an axis that is not the last."""
+    rows = stack.contiguous().view(math.prod(stack.shape[: axis + 1]), -1)
+    starts = torch.arange(0, len(rows), stack.shape[axis], dtype=places.dtype, device=places.device)
+    index = places + starts.view(len(stack), -1, 1, 1)
+    if weights is None:
+        rows = rows.index_select(0, index.flatten())
+    else:
+        weights = weights.expand_as(index).flatten(0, 2)
+        rows = functional.embedding_bag(index.flatten(0, 2), rows, mode="sum", per_sample_weights=weights)
+    return rows.view(*stack.shape[:axis], -1, *stack.shape[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -133,14 +146,14 @@ class Warp(Kernel):
         """The matrix product, in MONAI's order. A real one could run in TensorFloat-32, which is far too coarse."""
         *factors, offset = columns
         (first, axis), *others = list(zip(factors, axes))[:: 1 if self.is_centred else -1]
-        grid = first * axis
+        grid, fuses = first * axis, _fuses(self.is_centred, len(axes))
         for factor, axis in others:
-            grid = torch.addcmul(grid, factor, axis)
+            grid = torch.addcmul(grid, factor, axis) if fuses else grid + factor * axis
         return grid.add_(offset)
 
     def _gathered(self, volume: torch.Tensor, columns: torch.Tensor, axes: Sequence[torch.Tensor]) -> torch.Tensor:
         """What `grid_sample` gives, which on the CPU takes several times as long for a volume."""
-        padded = functional.pad(volume, [1, 2] * 3)
+        padded = functional.pad(volume, [2, 2] * 3)
         flat, strides = padded.flatten(1), padded.stride()[:0:-1]
         result = volume.new_empty(len(volume), *self.size)
         # torch uses vector instructions only if at most one operand is constant along the last axis.
@@ -152,10 +165,14 @@ class Warp(Kernel):
             index, origin, fractions = None, 0, []
             for places, size, stride in zip(grid, volume.shape[:0:-1], strides):
                 places, first = self._inside(places, size)
-                whole = places.round_() if self.mode == "nearest" else places.floor()
-                fractions += [] if self.mode == "nearest" else [places.sub_(whole)]
+                if self.mode == "nearest":
+                    whole = places.round_()
+                elif first % 1:  # They count from between two voxels.
+                    fractions.append(places.sub_(whole := places.round()).add_(0.5))
+                else:
+                    fractions.append(places.sub_(whole := places.floor()))
                 index = whole.to(counts_in) if index is None else index.add_(whole, alpha=stride)
-                origin += (first + 1) * stride
+                origin += (int(first) + 2) * stride
             assert index is not None
             index = index.add_(origin).int()
             offsets = [sum(each) for each in itertools.product(*((0, s) for s in strides[: len(fractions)]))]
@@ -166,11 +183,13 @@ class Warp(Kernel):
                 target[start : start + thickness].view(-1).copy_(corners[0])
         return result
 
-    def _inside(self, places: torch.Tensor, size: int) -> tuple[torch.Tensor, int]:
-        """Coordinates in voxels after padding, and the voxel that they count from. Adding that would round them."""
-        first = (size - 1) // 2 if self.is_centred and self.mode != "nearest" else 0
-        if self.is_centred:
-            places.add_((size - 1) / 2 - first)
+    def _inside(self, places: torch.Tensor, size: int) -> tuple[torch.Tensor, float]:
+        """Coordinates in voxels after padding, and the place that they count from. Adding that would round them."""
+        first = 0.0
+        if self.is_centred and self.mode != "nearest":
+            first = (size - 1) / 2
+        elif self.is_centred:
+            places.add_((size - 1) / 2)
         elif self.aligns:
             places.add_(1).mul_((size - 1) / 2)
         else:
@@ -182,6 +201,16 @@ class Warp(Kernel):
                 places = places.clamp(low, high).mul_(2).sub_(places)
         margin = self.padding == "zeros"
         return places.clamp_(-first - margin, size - 1 - first + margin), first
+
+
+@functools.cache
+def _fuses(is_centred: bool, axes: int) -> bool:
+    """Whether MONAI's matrix product adds each term without rounding it first. That depends on the processor."""
+    terms = torch.tensor([1, 1 + 2**-12, *[0] * (axes - 1)], dtype=torch.float32, device="cpu")
+    matrix, points = terms.repeat(axes + 1, 1), terms.repeat(4096, 1)
+    matrix[:, 0] = -1
+    product = matrix @ points.T.contiguous() if is_centred else points[None] @ matrix[None, :-1].mT
+    return bool(product.max() != 2**-11)  # The exact sum is 2**-11 + 2**-24.
 
 
 @functools.lru_cache(maxsize=64)
