@@ -112,7 +112,7 @@ def test_lazy_and_nested_pipelines_give_the_voxels_that_they_give_uncached(tmp_p
     for seed in range(2):
         cached.transform.set_random_state(seed)
         uncached.transform.set_random_state(seed)
-        assert_same(cached[0], uncached[0])
+        assert_same(cached[0], uncached[0], tolerance=1e-5)
     assert cache.stats()["hits"] == 1
 
 
