@@ -239,6 +239,14 @@ def test_a_distributed_sampler_with_a_size_of_its_own_keeps_it():
     assert run_ranks(2, oversample) == [[[0, 2, 4, 1, 3]] * 2, [[1, 3, 0, 2, 4]] * 2]
 
 
+def test_a_pass_that_was_begun_by_index_ends_so():
+    before, after = (prepare(U.DataLoader(Stream(kind(range(5))))) for kind in (list, WithoutTwo))
+    for batch in before:
+        if batch == 1:
+            after.load_state_dict(before.state_dict())
+    assert [[batch.item() for batch in after] for _ in range(2)] == [[2, 3, 4], [0, 1, 3, 4]]
+
+
 class Ring:
     def __init__(self, size):
         self.buffers = torch.zeros(size, 1)

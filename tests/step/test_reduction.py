@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from epochwise import GlobalLoss, PipelineHandler, Stream, prepare
+from epochwise import EpochwiseError, GlobalLoss, PipelineHandler, Stream, prepare
 from epochwise.engines.roles import _sums
 from support.ranks import run_ranks, world
 from support.toys import Sample, gap, model, outcome, records, weights, wrapped
@@ -222,7 +222,7 @@ def test_a_trainers_loss_says_that_it_sums():
     assert all(gap(found, expected) < 1e-9 for results in run_ranks(2, train_trainers) for found in results)
 
 
-def divide_the_sum(where):
+def divide_the_sum(where, reduction):
     def divide(engine):
         engine.state.output["loss"] = engine.state.output["loss"] / len(engine.state.output["image"])
 
@@ -235,7 +235,8 @@ def divide_the_sum(where):
     kind = type("Own", (SupervisedTrainer,), {"_iteration": lambda _, *args: step(*args)} if where == "method" else {})
     options = {"iteration_update": step if where == "function" else None, "decollate": False}
     optimizer, loss = torch.optim.SGD(layer.parameters(), 0), nn.MSELoss(reduction="sum")
-    trainer = kind("cpu", 1, loader, wrapped(layer), optimizer, loss, train_handlers=[PipelineHandler()], **options)
+    trainer = kind("cpu", 1, loader, wrapped(layer), optimizer, loss, **options)
+    PipelineHandler(reduction=reduction).attach(trainer)
     if where == "handler":
         trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, divide)
     trainer.run()
@@ -243,10 +244,14 @@ def divide_the_sum(where):
 
 
 def divide_everywhere():
-    return [divide_the_sum(where) for where in ("function", "method", "handler")]
+    places = ("function", "method", "handler")
+    for where in places:
+        with pytest.raises(EpochwiseError, match="reduction='mean' if you divide"):
+            divide_the_sum(where, None)
+    return [divide_the_sum(where, "mean") for where in places]
 
 
-def test_a_sum_that_the_users_code_turns_into_a_mean_is_not_taken_for_a_sum():
+def test_a_sum_that_the_users_code_could_change_needs_the_users_word():
     assert run_ranks(2, divide_everywhere) == [[2, 2, 2]] * 2
 
 

@@ -31,9 +31,17 @@ def role_of(engine: Engine, options: Options, ranks: int) -> Role:
             "network=your_model, or a list of all the trained ones. For evaluation, pass uneven='free'."
         )
     trains = isinstance(engine, Trainer) or (uneven != "free" and not isinstance(engine, Evaluator))
+    reduction = options.reduction
     # Under invariant=True the loss is computed over all ranks, so each rank has the whole sum already.
-    is_a_sum = _takes_loss_as_it_is(engine) and _sums(engine) and not options.invariant
-    reduction = options.reduction or ("sum" if is_a_sum else None)
+    if reduction is None and not options.invariant and _sums(engine):
+        if _takes_loss_as_it_is(engine):
+            reduction = "sum"
+        elif trains and ranks > 1 and uneven != "free":
+            raise EpochwiseError(
+                f"On {ranks} ranks, epochwise must know what the loss is. The loss_function sums, but a step or a "
+                "LOSS_COMPLETED handler of your own may change its result. Pass reduction='sum' if you train on that "
+                "sum, or reduction='mean' if you divide it by the number of samples."
+            )
     # The engine is behind a weak proxy, so `type` would give the proxy's name.
     name = f"the {'training' if trains else 'evaluating'} {engine.__class__.__name__}"
     return Role(name, uneven, trains, tuple(networks), accumulation_steps(engine) > 1, reduction)

@@ -61,8 +61,8 @@ class PipelineHandler(Handler):
             for a MONAI evaluator.
         network: The module or modules that are trained. It is needed if the engine has no `.network`.
         reduction: What a rank's loss is: the `"mean"` or the `"sum"` over its samples, or `"global"` for a sum that you
-            divide by the ranks' mean count, as in detection. `None` means `"mean"`, unless MONAI's own step trains on
-            a loss of torch's or MONAI's that sums.
+            divide by the ranks' mean count, as in detection. `None` means `"mean"`, unless a MONAI trainer's loss is
+            one of torch's or MONAI's that sums.
         epoch_length: A fixed number of steps for each epoch. The data then continues from one epoch into the next,
             and starts again when it runs out.
         roll_call_timeout: How many seconds to wait for the other ranks when the engine first runs. `None` waits as

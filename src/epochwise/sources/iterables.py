@@ -9,6 +9,7 @@ from typing import Any
 from monai.data import CSVIterableDataset, GridPatchDataset, IterableDataset, PatchDataset, ShuffleBuffer
 from monai.transforms import Compose, RandomizableTrait
 
+from epochwise.order.position import PassPosition
 from epochwise.order.seeds import derive
 from epochwise.sources.load import Load, Loadable, as_load
 from epochwise.sources.opaque import Opaque
@@ -20,9 +21,9 @@ from epochwise.utils.pipeline import chain
 from epochwise.utils.walk import inherits, length_of, replaced
 
 
-def source_of_iterable(dataset: Loadable, serve: Serve) -> Source:
+def source_of_iterable(dataset: Loadable, serve: Serve, start: PassPosition) -> Source:
     """The source for an iterable dataset. `serve` adds the cache to any load that the scan has to run itself."""
-    source = _adapt(dataset, serve)
+    source = _adapt(dataset, serve, start)
     if source is None:
         return Opaque(load=Load(), dataset=dataset, length=length_of(dataset), users_order=True)
     # Workers get their keys from the training process, so the source need not survive pickling.
@@ -30,10 +31,10 @@ def source_of_iterable(dataset: Loadable, serve: Serve) -> Source:
     return replace(source, dataset=replaced(dataset, **bare))
 
 
-def _adapt(dataset: Any, serve: Serve) -> Source | None:
+def _adapt(dataset: Any, serve: Serve, start: PassPosition) -> Source | None:
     def inner(data: object) -> Scanned:
-        source = _adapt(data, serve)
-        return source if isinstance(source, Scanned) else scan_of(data)
+        source = _adapt(data, serve, start)
+        return source if isinstance(source, Scanned) else scan_of(data, start)
 
     if inherits(dataset, Stream, "__iter__"):
         return source_of_stream(dataset, inner)

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from epochwise.cache.keys.describe import Fingerprinter
 from epochwise.order.deal import Share, deal
-from epochwise.order.position import Facts
+from epochwise.order.position import Facts, PassPosition
 from epochwise.order.seeds import derive, fold
 from epochwise.order.shuffle import buffered
 from epochwise.order.steps import Batch, Place
@@ -28,6 +28,7 @@ from epochwise.utils.messages import brief
 from epochwise.utils.walk import length_of
 
 _SAMPLED = 4
+_LENGTH = "source's length"
 
 
 @dataclass(kw_only=True)
@@ -50,7 +51,7 @@ class Scanned(Source):
         return _ScanCursor(self, config, workers)
 
     def facts(self, config: PassConfig) -> Facts:
-        return super().facts(config) | {"source's length": self.length if self.indexed else None}
+        return super().facts(config) | {_LENGTH: self.length if self.indexed else None}
 
     def steps(self, split: Split, workers: int) -> tuple[int | None, bool]:
         return super().steps(split, workers) if self.kept is None else (self.layout(split).steps(self.kept), True)
@@ -79,9 +80,10 @@ class Scanned(Source):
         return replace(self, scan=lambda order: indices, length=len(indices), grouped=False, kept=None)
 
 
-def scan_of(data: Any) -> Scanned:
+def scan_of(data: Any, start: PassPosition | None = None) -> Scanned:
     """The scan for any data. Indexable data is scanned by index, so that a rank fetches only its own records."""
-    if _is_indexable(data):
+    has_begun_by_index = start is not None and start.begun and start.source.get(_LENGTH) is not None
+    if _is_indexable(data) and (has_begun_by_index or not _iterates_in_its_own_way(data)):
         length, records = len(data), records_in(data)
         return Scanned(
             load=load_of(data),
@@ -115,11 +117,13 @@ def shuffled(source: Scanned, size: int) -> Scanned:
 def _is_indexable(data: object) -> bool:
     if isinstance(data, IterableDataset | Iterator | Mapping) or hasattr(data, "iloc"):  # pandas indexes by label
         return False
-    # An `__iter__` of the user's may filter or shuffle, so it need not give what the indices give.
-    module = next((base.__module__ for base in type(data).__mro__ if "__iter__" in vars(base)), "builtins")
-    if not is_library(module) and not module.startswith("epochwise."):
-        return False
     return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def _iterates_in_its_own_way(data: object) -> bool:
+    """An `__iter__` of the user's may filter or shuffle, so it need not give what the indices give."""
+    module = next((base.__module__ for base in type(data).__mro__ if "__iter__" in vars(base)), "builtins")
+    return not is_library(module) and not module.startswith("epochwise.")
 
 
 class _ScanCursor(Cursor):
