@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from types import ModuleType
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -166,6 +167,17 @@ class Wrapping(torch.nn.Module):
 def test_a_transform_inside_a_network_or_a_set_is_seeded_for_its_record(holder):
     def draws(workers):
         loader = U.DataLoader(Dataset(range(4), Wrapping(holder)), num_workers=workers)
+        return [batch.item() for batch in prepare(loader, seed=0)]
+
+    assert draws(0) == draws(2)
+
+
+def test_so_is_one_that_is_taken_from_a_module_of_the_users():
+    config = ModuleType("config")
+    config.augment = Drawing()
+
+    def draws(workers):
+        loader = U.DataLoader(Dataset(range(4), lambda record: config.augment(record)), num_workers=workers)
         return [batch.item() for batch in prepare(loader, seed=0)]
 
     assert draws(0) == draws(2)

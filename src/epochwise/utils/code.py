@@ -7,7 +7,7 @@ import site
 import sys
 import sysconfig
 from numbers import Real
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 
@@ -79,6 +79,12 @@ def global_values(function: FunctionType) -> dict[str, Any]:
         constants = (constant for part in nested_code(function.__code__) for constant in part.co_consts)
         values.update({f"@{name}": table[name] for name in constants if isinstance(name, str) and name in table})
     return values
+
+
+def values_taken(function: FunctionType, module: ModuleType) -> dict[str, Any]:
+    """The variables of a module that a function may read, as in `config.transforms`."""
+    names = sorted({each for code in nested_code(function.__code__) for each in code.co_names})
+    return {name: vars(module)[name] for name in names if name in vars(module)}
 
 
 def numbers_in(function: object, outer: tuple[object, ...] = ()) -> dict[str, object]:

@@ -17,7 +17,7 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import DataLoader, Dataset
 
-from epochwise.utils.code import closure_values, global_values, is_library
+from epochwise.utils.code import closure_values, global_values, is_library, values_taken
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def reachable(
     """Every object that `root` holds, `root` first, in an order that is the same in every process.
 
     Of a long list it yields only what is callable, draws or is a dataset, at any depth. With `through_classes`, it also
-    follows the attributes and methods of the user's classes, and looks into sets and networks.
+    follows the attributes and methods of the user's classes and modules, and looks into sets and networks.
 
     The order decides each transform's seed, so it is part of the stored formats. New places to look in must come last.
     """
@@ -94,7 +94,9 @@ def parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[o
     if isinstance(thing, deque):
         return [], [list(thing)]
     if isinstance(thing, FunctionType):
-        return [*closure_values(thing).values(), *global_values(thing).values(), *(thing.__defaults__ or ())], []
+        parts = [*closure_values(thing).values(), *global_values(thing).values(), *(thing.__defaults__ or ())]
+        modules = (each for each in parts if type(each) is ModuleType and _is_users(each.__name__))
+        return parts, [value for each in modules if through_classes for value in values_taken(thing, each).values()]
     if isinstance(thing, MethodType):
         return [thing.__self__], []
     if isinstance(thing, functools.partial):
@@ -149,9 +151,19 @@ def _reader_of(kind: type) -> Callable[[Any], Iterable[object]]:
     return (lambda each: [*_variables(each), *(_attribute(each, name) for name in slots)]) if slots else _variables
 
 
+def attribute_reader(thing: object) -> Callable[[], dict[str, object]]:
+    """A function that gives its attributes as they are then, those in slots included."""
+    slots = _slot_names(type(thing))
+    return lambda: _namespace(thing) | {name: _attribute(thing, name) for name in slots}
+
+
 def _variables(thing: object) -> Iterable[object]:
+    return _namespace(thing).values()
+
+
+def _namespace(thing: object) -> dict[str, object]:
     variables = _attribute(thing, "__dict__")
-    return variables.values() if isinstance(variables, dict) else ()
+    return variables if isinstance(variables, dict) else {}
 
 
 def _slot_names(kind: type) -> list[str]:
