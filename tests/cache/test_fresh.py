@@ -123,6 +123,16 @@ def test_a_generator_that_is_made_in_each_call_is_not_frozen(log, cache):
     assert logged(log) == [1, 1]  # The first result held the draw, so it was not stored.
 
 
+def test_nor_is_a_rare_draw_of_a_transform_from_monais_apps(cache):
+    from monai.apps.deepedit.transforms import DiscardAddGuidanced
+
+    np.random.seed(0)
+    rarely = DiscardAddGuidanced("image", probability=0.1, label_names=["organ"])
+    dataset = SharedCacheDataset([{"image": np.ones((2, 1, 1, 1), np.float32)}], rarely, cache)
+    sums, said = outcome(lambda: {int(dataset[0]["image"].sum()) for _ in range(50)})
+    assert (sums, ["Caching ends before DiscardAddGuidanced" in text for text in said]) == ({1, 2}, [True])
+
+
 def test_the_checks_cost_two_records_in_a_job(log, cache):
     def noted(number):
         with open(name, "a") as file:

@@ -1,7 +1,11 @@
 """A write into an array or a list is seen at the next read, whether a record holds it or a transform."""
 
+import dataclasses
 import functools
+import multiprocessing
 import operator
+from collections import UserDict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,6 +52,8 @@ class LookUp(T.Transform):
         (lambda: [0] * 5000, [4999]),
         (lambda: {number: [0] for number in range(100)}, [99, 0]),
         (lambda: [[[[[[[0]]]]]]], [0] * 7),
+        (lambda: UserDict(size=0), ["size"]),
+        (lambda: deque([0]), [0]),
     ],
 )
 def test_a_write_into_what_a_transform_holds(make, path, cache):
@@ -56,6 +62,26 @@ def test_a_write_into_what_a_transform_holds(make, path, cache):
     found = [dataset[0], dataset[0]]
     transform.innermost()[path[-1]] = 5
     assert ([*found, dataset[0]], cache.stats()["hits"]) == ([0, 0, 5], 1)
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    size: int
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, Settings])
+def test_a_setting_that_is_changed_in_a_namespace_or_a_slot(kind, cache):
+    settings = kind(size=0)
+    dataset = SharedCacheDataset([0], T.Lambda(lambda _: settings.size), cache)
+    assert ([dataset[0] for settings.size in (0, 0, 5)], cache.stats()["hits"]) == ([0, 0, 5], 1)
+
+
+def test_a_value_that_a_manager_holds_ends_the_cached_part(cache):
+    with multiprocessing.get_context("fork").Manager() as manager:
+        table = manager.dict(size=0)
+        with pytest.warns(UserWarning, match="Caching ends before LookUp.*in another process"):
+            dataset = SharedCacheDataset([0], LookUp(table, ["size"]), cache)
+        assert [dataset[0] for table["size"] in (0, 0, 5)] == [0, 0, 5]
 
 
 def test_an_array_that_is_too_large_to_check_ends_the_cached_part_until_it_is_read_only(cache):

@@ -25,11 +25,14 @@ from epochwise.utils.code import (
     closure_values,
     global_values,
     is_library,
+    loaded,
     nested_code,
     qualified,
+    values_taken,
 )
 from epochwise.utils.generators import GENERATOR_TYPES
 from epochwise.utils.pipeline import is_sequence
+from epochwise.utils.walk import attribute_reader
 
 # Objects of these types only coordinate or report, so they do not decide what a transform returns.
 _INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event, logging.Logger)
@@ -55,6 +58,8 @@ class CodeDescriber(Describer):
             return "inert"
         if isinstance(value, ctypes.CDLL | torch.ScriptFunction | torch.ScriptMethod) or _is_proxy(value):
             raise _unseen_code(value)
+        if isinstance(value, loaded("multiprocessing.managers", "BaseProxy")):
+            raise Undescribable(f"a {type(value).__name__}, whose contents are in another process")
         if isinstance(value, CodeType):
             return f"code:{value.co_code.hex()}{self.text((value.co_consts, value.co_names, value.co_varnames))}"
         if isinstance(value, ModuleType):
@@ -78,7 +83,7 @@ class CodeDescriber(Describer):
         if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
             return self.text(value.__wrapped__)
         if isinstance(value, Mapping) and not isinstance(value, dict):
-            return self.text(type(value)) + self.mapping(value)
+            return self._watched(value, self.text(type(value)) + self.mapping(value))
         if _is_plain_object(value):
             try:
                 attributes = functools.partial(_attributes, value, _passing_attributes(value))
@@ -94,7 +99,7 @@ class CodeDescriber(Describer):
                 return self._compiled(value)
         self._recipes += 1
         try:
-            return super().other(value)
+            return self._watched(value, super().other(value))
         finally:
             self._recipes -= 1
 
@@ -116,6 +121,12 @@ class CodeDescriber(Describer):
             return in_order({name: self.text(value) for name, value in read().items()})
         return self._drift.describe(holder, read, self.text, look)
 
+    def _watched(self, value: object, text: str) -> str:
+        """The text of an object that is not described by its attributes. Setting one must still be noticed."""
+        if self._drift is not None and (read := attribute_reader(value))():
+            self._drift.describe(value, read, lambda _: "")
+        return text
+
     def _versioned(self, module: str | None, name: str) -> str:
         return f"{name}=={version_of(module)}"
 
@@ -127,14 +138,15 @@ class CodeDescriber(Describer):
 
     def _class(self, kind: type) -> str:
         if is_library(kind.__module__):
-            self.met_other_code |= kind.__module__.partition(".")[0] not in ("monai", "numpy", "builtins")
+            package = kind.__module__.partition(".")[0]
+            self.met_other_code |= not (package in ("numpy", "builtins") or _is_monais_core(kind.__module__))
             return self._versioned(kind.__module__, qualified(kind))
         self.met_other_code = True
         return qualified(kind) + self.text(kind.__bases__) + self._slots(kind, lambda: _members(kind))
 
     def _function(self, function: FunctionType) -> str:
         module = function.__globals__.get("__name__")
-        self.met_other_code |= not (module or "").startswith("monai.")
+        self.met_other_code |= not _is_monais_core(module or "")
         if is_library(module) and "<" not in function.__code__.co_name and not function.__closure__:
             return self._versioned(module, qualified(function))
         fixed = self.text((function.__code__, function.__defaults__, function.__kwdefaults__))
@@ -145,6 +157,11 @@ class CodeDescriber(Describer):
             return text
         attributes = self._slots(vars(function), lambda: _function_attributes(function))
         return text if attributes == "{}" else text + attributes
+
+
+def _is_monais_core(module: str) -> bool:
+    """Some transforms of `monai.apps` draw from a global generator although they are not `Randomizable`."""
+    return module.startswith("monai.") and not module.startswith("monai.apps.")
 
 
 def _unseen_code(value: object) -> Undescribable:
@@ -187,7 +204,7 @@ def _globals(function: FunctionType) -> dict[str, object]:
     for name, module in list(values.items()):
         if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `settings.SCALE`
             used = {each for code in nested_code(function.__code__) for each in code.co_names}
-            parts = {f"{name}.{each}": vars(module)[each] for each in used if each in vars(module)}
+            parts = {f"{name}.{each}": value for each, value in values_taken(function, module).items()}
             taken = _attributes_taken(function.__code__, name)
             is_followed = taken is not None and taken <= vars(module).keys()
             if parts and is_followed and used.isdisjoint({"getattr", "vars", "__dict__"}):

@@ -7,6 +7,7 @@ by the value that it had before.
 
 import operator
 import zlib
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -20,7 +21,7 @@ from epochwise.utils.tensors import times_written
 
 _VALUES = frozenset({str, int, bool, type(None)})
 _FIXED = _VALUES | {float, bytes}
-_CONTAINERS = (list, tuple, dict, set)
+_CONTAINERS = (list, tuple, dict, set, deque)
 # All that a transform holds is checked before each read. Beyond this, that could take longer than the transform.
 _MOST_BYTES, _BYTES_OF_AN_ITEM = 2**24, 64
 
@@ -83,7 +84,9 @@ class Drift:
         self._holders.append(_Holder(thing, read, present, snapshots))
         self._looks.append(look or read)
         self._kept += (held := list(chain.from_iterable(kept)))
-        self._views += [view for each in held if isinstance(each, list | dict | set) for view in _views_of(each)]
+        self._views += [
+            view for each in held if isinstance(each, list | dict | set | deque) for view in _views_of(each)
+        ]
         self._arrays += [each for each in held if isinstance(each, np.ndarray | torch.Tensor)]
         return in_order(present)
 
