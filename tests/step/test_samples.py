@@ -128,6 +128,11 @@ def test_the_weights_and_the_report_follow_what_collation_leaves(count):
             [0, 2],
         ),
         ([torch.ones(3, 2)], lambda items: {"boxes": torch.ones(3), "crops": torch.cat(items)}, [0, 0, 0]),
+        (
+            [[torch.ones(1, 5, 5), torch.ones(count, 4)] for count in (1, 3)],
+            lambda items: (torch.stack([x[0] for x in items]), torch.cat([x[1] for x in items])),
+            [0, 1],
+        ),
         (["a", "b"], lambda items: object(), [0, 1]),
         ([1, 2], lambda items: None, []),
     ],

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from monai.data import list_data_collate
@@ -40,7 +40,7 @@ def samples_of(items: Sequence[object], batch: object) -> Samples:
     if batch is None or (isinstance(batch, list | tuple | dict) and not batch):
         return Samples(())
     kept = [row for row, item in enumerate(items) if item is not None]
-    crops = [len(item) if isinstance(item, list) else 1 for item in items]
+    crops = [len(item) if _is_list_of_crops(item) else 1 for item in items]
     spliced = [row for row in kept for _ in range(crops[row])]
     of_items = [_shapes_in(items[row]) for row in kept]
     shapes = _batch_shapes(batch, max((len(shape) for each in of_items for shape in each), default=0))
@@ -78,6 +78,11 @@ def samples_of_ready_made(batch: object) -> Samples:
     if isinstance(inner, list | tuple):
         return Samples([0] * len(inner))
     return Samples([0]) if inner is None else samples_of_ready_made(inner)
+
+
+def _is_list_of_crops(item: object) -> TypeGuard[list[object]]:
+    """Crops are alike. A list such as `[image, boxes]` holds the fields of one sample."""
+    return isinstance(item, list) and len({len(_shape_of(each)) for each in item}) <= 1
 
 
 def _is_time_first(shape: Shape, of_items: list[list[Shape]]) -> bool:
