@@ -64,6 +64,20 @@ def test_an_engines_dataset_is_told_its_epoch_also_in_persistent_workers(wrap, o
     assert [flat(epoch) for epoch in seen] == [[epoch * (10 if own else 1)] * 2 for epoch in (1, 2, 3)]
 
 
+class Scheduled(Dataset):
+    def __init__(self):
+        settings = self.settings = {}
+        super().__init__([0], lambda _: settings["epoch"])
+
+    def set_epoch(self, epoch):
+        self.settings["epoch"] = epoch
+
+
+def test_so_is_one_that_keeps_monais_own_way_of_loading():
+    with prepare(U.DataLoader(Scheduled(), num_workers=1, persistent_workers=True)) as loader:
+        assert [batch.item() for _ in range(3) for batch in loader] == [1, 2, 3]
+
+
 def test_a_copy_of_a_dataset_has_an_epoch_of_its_own():
     dataset = Epochal()
     loader = prepare(U.DataLoader(dataset, 2))

@@ -109,7 +109,8 @@ class WorkerJob:
         # A persistent worker's copy of the dataset has not been told the new epoch.
         if task.epoch not in (None, self._epoch):
             self._epoch = task.epoch
-            for dataset in datasets_with_epochs(self.load):
+            # The load lacks a dataset that was taken apart, and a stream's copy lacks its source.
+            for dataset in datasets_with_epochs((self.dataset, self.load)):
                 set_epoch(dataset, task.epoch)
         if task.keys is not None:
             return Result(Fetched(self.fetch(task.keys, task.places, task.seed)))
