@@ -10,7 +10,7 @@ from monai import data as D
 from monai import transforms as T
 from torch.utils import data as U
 
-from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader
+from epochwise import EpochwiseError, PipelineHandler, Stream, ThreadLoader, prepare
 from support.toys import Numbers, batches_of, flat, plain
 
 VOLUME = torch.arange(4096.0).reshape(1, 16, 16, 16)
@@ -54,6 +54,86 @@ def test_image_and_label_get_the_same_crop(tmp_path, name):
         ]
         assert [image == label for image, label in pairs] == [True] * 16
         assert len({str(image) for image, _ in pairs}) > 12
+
+
+class Pairs(U.Dataset):
+    def __init__(self, image, label):
+        self.image, self.label = image, label
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.image(VOLUME), self.label(VOLUME)
+
+
+class PairsInTurn(U.IterableDataset):
+    __init__ = Pairs.__init__
+
+    def __iter__(self):
+        return (Pairs.__getitem__(self, index) for index in range(8))
+
+
+class Shift:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self, volume):
+        return volume + self.generator.random()
+
+
+def seeded(*seeds):
+    return [each.set_random_state(seed) for each, seed in zip(twins(), seeds)]
+
+
+def epochs_of_pairs(loader):
+    return [[each.tolist() for each in pair] for _ in range(2) for pair in loader]
+
+
+BY_HAND = {
+    "pipelines": lambda: Pairs(*seeded(1, 1)),
+    "generators": lambda: Pairs(Shift(np.random.RandomState(1)), Shift(np.random.RandomState(1))),
+    "in a function": lambda: D.Dataset(range(8), Pairs(*seeded(1, 1)).__getitem__),
+    "in an iterable": lambda: PairsInTurn(*seeded(1, 1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:epochwise")
+@pytest.mark.parametrize("name", BY_HAND)
+def test_what_the_script_has_seeded_alike_draws_alike_as_under_a_stock_loader(name):
+    assert all(image == label for image, label in epochs_of_pairs(U.DataLoader(BY_HAND[name]())))
+    found = [
+        epochs_of_pairs(prepare(kind(BY_HAND[name](), num_workers=workers, collate_fn=U.default_collate), seed=0))
+        for kind, workers in ((U.DataLoader, 0), (U.DataLoader, 1), (ThreadLoader, 2))
+    ]
+    assert [image == label for image, label in found[0]] == [True] * 16
+    assert len({str(image) for image, _ in found[0]}) > 12
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "use_thread_workers": True}])
+def test_but_not_if_monais_loader_would_seed_it_apart(options):
+    loader = D.ThreadDataLoader(Pairs(*seeded(1, 1)), **options)
+    assert not any(image == label for image, label in epochs_of_pairs(prepare(loader, seed=0)))
+
+
+class Either(Pairs):
+    def __getitem__(self, index):
+        return [(self.image, self.label)[index % 2](VOLUME)]
+
+
+def test_equal_seeds_change_nothing_for_pipelines_that_serve_different_records():
+    alike, apart = (epochs_of_pairs(prepare(U.DataLoader(Either(*seeded(1, seed))), seed=0)) for seed in (1, 2))
+    assert alike == apart
+
+
+@pytest.mark.parametrize(("name", "value"), [("data", [-1, -2]), ("transform", lambda number: -number)])
+def test_a_worker_init_fn_may_replace_the_data_or_the_transform(name, value):
+    def start(_):
+        setattr(U.get_worker_info().dataset, name, value)
+
+    loader = U.DataLoader(D.Dataset([1, 2], int), 2, num_workers=1, worker_init_fn=start)
+    assert [*map(plain, prepare(loader))] == [*map(plain, loader)] == [[-1, -2]]
 
 
 @pytest.mark.parametrize("source", [D.IterableDataset(range(12)), Numbers(12)])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from monai.data import get_track_meta
-from torch.utils.data import Subset
+from torch.utils.data import Subset, get_worker_info
 
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Place
@@ -50,11 +50,14 @@ class ItemLoader:
         self._seeder: RecordSeeder | None = None
         self._loads_whole_batches = spec.batched and _has_getitems(load)
         self._getitems_draws = False
+        self._has_init = bool(spec.options.get("worker_init_fn") and getattr(spec.data, "num_workers", 0))
 
     @property
     def seeder(self) -> RecordSeeder:
         if self._seeder is None:  # The seeder is built late, because a `worker_init_fn` may change the pipeline.
-            self._seeder = RecordSeeder((self.load, self._collate), use_globals=not self.in_thread)
+            # Where that function has not run, the transforms do not show how it would have seeded them.
+            twins_in = None if self._has_init and get_worker_info() is None else self.load
+            self._seeder = RecordSeeder((self.load, self._collate), use_globals=not self.in_thread, twins_in=twins_in)
         return self._seeder
 
     def for_thread(self) -> "ItemLoader":
@@ -107,7 +110,7 @@ class ItemLoader:
         if seed is not None:
             self.seeder.seed(seed)
         item = self.guarded(index, fetch, key)
-        if seed is not None and self.seeder.has_missed_cuda:
+        if seed is not None and (self.seeder.joins_twins() or self.seeder.has_missed_cuda):
             self.seeder.seed(seed)
             item = self.guarded(index, fetch, key)
         if self.is_one_of_threads and get_track_meta() != self.track_meta:

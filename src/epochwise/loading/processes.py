@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from gc import freeze
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, cast
 
 import torch
+from monai.data import Dataset as MonaiDataset
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from epochwise.formats.codec import Unstorable, decode, encode
@@ -28,6 +29,8 @@ from epochwise.loading.lifeline import Lifeline
 from epochwise.loading.parcels import Parcel
 from epochwise.loading.shared_buffers import Receipt, ReceivedBuffers, WorkerBuffers
 from epochwise.loading.workers import StackOf, Workers, process_state
+from epochwise.sources.load import Loadable
+from epochwise.sources.rewire import rewire
 from epochwise.sources.tasks import Result, Task, Whereabouts
 from epochwise.utils.messages import EpochwiseError
 
@@ -242,7 +245,24 @@ def _start_worker(worker: int) -> None:
     remote.job.transforms_are_copies = remote.is_pickled
     _show_dataset(remote.job.dataset)
     if remote.users_init is not None:
+        before = _attributes_read(remote.job.dataset)
         remote.users_init(worker)
+        if list(map(id, before)) != list(map(id, _attributes_read(remote.job.dataset))):
+            # The load was made of the attributes that have gone.
+            remote.job.loader.load = cast(Loadable, remote.job.dataset)
+
+
+def _attributes_read(dataset: object) -> list[object]:
+    """The data and the transform of each dataset that may have been taken apart."""
+    found: list[object] = []
+
+    def note(each: object) -> object:
+        if isinstance(each, MonaiDataset):
+            found.extend(vars(each).get(name) for name in ("data", "transform"))
+        return each
+
+    rewire(dataset, note)
+    return found
 
 
 def _show_dataset(dataset: object) -> None:

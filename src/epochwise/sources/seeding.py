@@ -1,21 +1,28 @@
-"""Gives each record its own random numbers, whichever rank, worker or thread loads it."""
+"""Gives each record its own random numbers, whichever rank, worker or thread loads it.
+
+*Twins* are transforms or generators of one class that the script has seeded alike, as it does to give an image and its
+label the same crop. They must get one seed here too.
+"""
 
 import pickle
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import SmartCacheDataset, ZipDataset
 from monai.transforms import Randomizable, Transform
-from torch.utils.data import StackDataset
+from torch.utils.data import Dataset, StackDataset
 
 from epochwise.cache.wrapper import CachedPipeline
 from epochwise.order.seeds import derive
 from epochwise.utils.generators import (
     GENERATOR_TYPES,
     GlobalState,
+    RandomGenerator,
     device_states,
     get_state,
     globals_borrowed,
@@ -33,7 +40,7 @@ class RecordSeeder:
     `Compose.set_random_state` costs a hundred times as much, and misses transforms that are not in a `Compose`.
     """
 
-    def __init__(self, pipeline: object, *, use_globals: bool = True) -> None:
+    def __init__(self, pipeline: object, *, use_globals: bool = True, twins_in: object = None) -> None:
         # What a class holds is shared by all threads, so it can no more be seeded for a record than a global generator.
         things = list(reachable(pipeline, through_classes=use_globals))
         self._use_globals = use_globals  # False in threads, which share the global generators with the training step.
@@ -44,7 +51,10 @@ class RecordSeeder:
         self._seeded: GlobalState | None = None
         self._seed = 0
         self._devices: list[tuple[torch.Generator, torch.Tensor]] = []  # CUDA's generators, with the states to restore
-        self._numbers = _numbers(things, self._randomizables)
+        self._drawers: list[Any] = [*self._randomizables, *self._generators]
+        self._labels: list[tuple[int | str, ...]] = [(number,) for number in _numbers(things, self._randomizables)]
+        self._labels += [("generator", index) for index in range(len(self._generators))]
+        self._twins = _twins(twins_in, self._drawers)  # those that still have seeds of their own
         self._states = [np.random.RandomState() for _ in self._randomizables]
         # A user's own `set_random_state` may seed something that cannot be seen from outside.
         self._custom = [
@@ -55,7 +65,7 @@ class RecordSeeder:
     @property
     def drawers(self) -> set[int]:
         """The ids of all that it seeds."""
-        return set(map(id, (*self._randomizables, *self._generators)))
+        return set(map(id, self._drawers))
 
     @property
     def has_missed_cuda(self) -> bool:
@@ -82,16 +92,24 @@ class RecordSeeder:
             self._note_draws()
             seed_globals(seed)
             self._seed_devices(seed)
-        for index, generator in enumerate(self._generators):
-            seed_generator(generator, derive(seed, "generator", index))
-        for index, (thing, state) in enumerate(zip(self._randomizables, self._states)):
-            own = derive(seed, self._numbers[index]) % 2**32
-            state.seed(own)
-            thing.R = state
-            if self._custom[index]:
-                thing.set_random_state(seed=own)
+        count = len(self._randomizables)
+        for index in (*range(count, len(self._drawers)), *range(count)):
+            self._seed_one(index)
         if self.notes_draws:
             self._seeded = GlobalState.capture()
+
+    def joins_twins(self) -> bool:
+        """Give twins one seed from now on, if two have drawn for this record. It must then be loaded again.
+
+        Those that serve different records keep their own seeds, on which checkpoints rely.
+        """
+        if not any(sum(map(self._has_moved, group)) > 1 for group in self._twins):
+            return False
+        while self._twins:
+            first, *others = self._twins.pop()
+            for index in others:
+                self._labels[index] = self._labels[first]
+        return True
 
     def capture(self) -> list[object]:
         """The state of all generators, so that another process can finish a record."""
@@ -116,6 +134,28 @@ class RecordSeeder:
         for generator, state in zip((*self._states, *self._generators), own, strict=True):
             set_state(generator, state)
 
+    def _seed_one(self, index: int) -> None:
+        thing, own = self._drawers[index], derive(self._seed, *self._labels[index])
+        if index >= len(self._states):
+            seed_generator(thing, own)
+            return
+        thing.R = self._states[index]
+        thing.R.seed(own % 2**32)
+        if self._custom[index]:
+            thing.set_random_state(seed=own % 2**32)
+
+    def _has_moved(self, index: int) -> bool:
+        """It compares the next number with the first, as numpy takes ten times as long to show a state."""
+        numbers = []
+        for _ in range(2):
+            generator = _generator_of(self._drawers[index])
+            if isinstance(generator, torch.Generator):
+                numbers.append(torch.rand((), generator=generator, device=generator.device).item())
+            else:
+                numbers.append(generator.random())
+            self._seed_one(index)
+        return numbers[0] != numbers[1]
+
     def _seed_devices(self, seed: int) -> None:
         if torch.cuda.is_initialized():  # Seeding must not start CUDA, least of all in a worker.
             self._devices = self._devices or [(each, each.get_state()) for each in torch.cuda.default_generators]
@@ -136,9 +176,51 @@ class RecordSeeder:
 def seed_transforms(dataset: object, seed: int) -> None:
     """Seed the transforms of an opaque dataset. Its own generator is left alone, as its workers may rely on it."""
     things = reachable(dataset, through_classes=True)
-    transforms = (thing for thing in things if isinstance(thing, Transform) and _draws(thing))
+    transforms = [thing for thing in things if isinstance(thing, Transform) and _draws(thing)]
+    # Nothing shows here which transforms draw for one record, so those of an inner dataset keep their own seeds.
+    twins = _twins(dataset, transforms, lambda each: each is not dataset and isinstance(each, Dataset))
+    firsts = {index: group[0] for group in twins for index in group}
     for index, transform in enumerate(transforms):
-        vars(transform)["R"] = np.random.RandomState(derive(seed, index) % 2**32)
+        own = derive(seed, firsts.get(index, index)) % 2**32
+        state = vars(transform)["R"] = _Seeded(own)
+        state.first_seed = own
+
+
+class _Seeded(np.random.RandomState):
+    """Twins that have been seeded here stay twins, even if one of them draws more than the other."""
+
+    first_seed: int
+
+
+def _twins(root: object, drawers: Sequence[object], stop: Callable[[object], bool] | None = None) -> list[list[int]]:
+    """Each group of twins, as indices of `drawers`. Only code that is not MONAI's or torch's can pair them by hand."""
+    indices = {id(each): index for index, each in enumerate(drawers)}
+
+    def groups_among(things: Iterable[object]) -> list[list[int]]:
+        groups, users = defaultdict[object, list[int]](list), Counter[object]()
+        for thing in (each for each in things if id(each) in indices):
+            generator = _generator_of(thing)
+            if not isinstance(generator, GENERATOR_TYPES):
+                continue
+            state = generator.first_seed if isinstance(generator, _Seeded) else pickle.dumps(get_state(generator))
+            # Those that share one generator draw after each other, so they are no twins.
+            users[type(thing), id(generator)] += 1
+            groups[type(thing), state, users[type(thing), id(generator)]].append(indices[id(thing)])
+        return [sorted(group) for group in groups.values() if len(group) > 1]
+
+    if root is None or not groups_among(drawers):
+        return []
+    holders = filter(_is_other_code, reachable(root, lambda each: _is_other_code(each) or bool(stop and stop(each))))
+    return [group for each in holders for group in groups_among(reachable(each, stop, through_classes=True))]
+
+
+def _is_other_code(thing: object) -> bool:
+    package = type(thing).__module__.partition(".")[0]
+    return isinstance(thing, FunctionType) or package not in ("builtins", "epochwise", "monai", "torch")
+
+
+def _generator_of(drawer: Any) -> RandomGenerator:
+    return drawer.R if isinstance(drawer, Randomizable) else drawer
 
 
 def _numbers(things: list[object], randomizables: list[object]) -> list[int]:
