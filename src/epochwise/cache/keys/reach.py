@@ -30,12 +30,13 @@ _INPUT = re.compile(
     r"(?i:load|file|m(em)?map|fromtxt)|Reader|Storage"
     r"|^(io|lib|seek|apps|bundle|distributed|multiprocessing|eval|exec|getattr|__import__)$"
 )
+_PLAIN = frozenset({str, int, float, dict, list, tuple})  # A datalist may have millions, so they are passed over first.
 _DATA = (np.ndarray, torch.Tensor, logging.Logger, *GENERATOR_TYPES)
 
 
 def reads_only_seen_files(things: Iterable[object]) -> bool:
     """`things` are all that a pipeline and its records hold."""
-    things = list(things)
+    things = [each for each in things if type(each) not in _PLAIN]
     others = [each for each in things if not isinstance(each, PurePath) and not _is_harmless(_module_of(each))]
     may_name_files = others or any(isinstance(each, ImageDataset) for each in things)
     unheard = (PurePath, ITKReader, BaseWSIReader) if may_name_files else ()  # Those readers are compiled.
