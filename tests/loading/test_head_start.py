@@ -54,7 +54,7 @@ def job(folder, change, workers, source=None):
             sampler.set_epoch(7 if change == "number" and epoch == 1 else epoch)
             batches += [{key: each.tolist() for key, each in batch.items()} for batch in prepared]
             if workers and not epoch and not source:
-                wait_for(lambda: (folder / "calls").stat().st_size == COUNT + 2 * DEPTH)
+                wait_for(lambda: (folder / "calls").stat().st_size == COUNT + min(4 * workers, COUNT))
             if change == "records":
                 dataset.data = dataset.data[::-1]
             elif change == "transform":
@@ -76,6 +76,13 @@ def test_epochs_are_those_of_a_loader_without_workers(change, tmp_path):
     assert batches == job(tmp_path / "none", change, 0)[0]
     assert change or calls <= 3 * COUNT + 2 * DEPTH, "no record has been loaded twice for one epoch"
     assert change != "number" or calls == 3 * COUNT + 2 * DEPTH, "it is tried only once"
+
+
+@pytest.mark.parametrize("change", [None, "opened file"])
+def test_so_are_epochs_with_fewer_steps_than_the_workers_load_ahead(change, tmp_path):
+    batches, calls = job(tmp_path / "workers", change, 5)
+    assert batches == job(tmp_path / "none", change, 0)[0]
+    assert change or calls <= 4 * COUNT, "no record has been loaded twice for one epoch"
 
 
 def in_memory(memory):

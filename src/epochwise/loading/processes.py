@@ -78,8 +78,8 @@ class ProcessWorkers(Workers):
         ready: deque[Result] = deque()
         if self._tasks.is_ahead:
             tasks, again = itertools.tee(tasks)
-            if self._tasks.go_on(tasks, foresee):
-                ready.extend(self._receive() for _ in range(self._tasks.depth))
+            if count := self._tasks.go_on(tasks, foresee):
+                ready.extend([self._receive() for _ in range(self._tasks.depth)][:count])
             if not (ready and all(map(still_holds, ready))):
                 tasks, ready, foresee, self._was_wrong = again, deque(), None, True
             del again  # It would keep every task of the pass.
@@ -163,16 +163,17 @@ class _Tasks:
         self._current, self._foresee = tasks, foresee
         self._foreseen: list[Task] = []
         self._early: list[bytes] = []
+        self._count = 0  # how many of those are tasks of the next pass
         self.owed = self.first = self._sent = 0
 
-    def go_on(self, tasks: Iterator[Task], foresee: Foresee | None) -> bool:
-        """Take the next pass without a new start, if it begins with the tasks that are under way."""
-        if list(map(_packed, itertools.islice(tasks, self.depth))) != self._early:
-            return False
-        sent = self._sent
+    def go_on(self, tasks: Iterator[Task], foresee: Foresee | None) -> int:
+        """Take the next pass without a new start, if it begins with the tasks that are under way. How many, or 0."""
+        count, sent = self._count, self._sent
+        if list(map(_packed, itertools.islice(tasks, count))) != self._early[:count]:
+            return 0
         self.begin(tasks, foresee)
         self.owed, self.first, self._sent = self.depth, sent - self.depth, sent
-        return True
+        return count
 
     def __iter__(self) -> "_Tasks":
         self._buffers.abandon_unread()
@@ -182,7 +183,9 @@ class _Tasks:
         own = next(self._current, None)
         if own is None and self._foresee is not None:
             foreseen, self._foresee = self._foresee(self.depth), None
-            self._foreseen = foreseen if len(foreseen) == self.depth else []
+            # The loader asks for one task for each result, so after a short pass, empty tasks keep the places.
+            self._count = len(foreseen)
+            self._foreseen = foreseen and foreseen + [Task(keys=[])] * (self.depth - self._count)
         if own is None and not self._foreseen:
             raise StopIteration
         try:
