@@ -219,3 +219,23 @@ def test_a_volume_in_a_buffer_that_is_used_again_is_copied_before_the_next_recor
 def test_a_device_that_cannot_be_used_is_an_error(device, text):
     with pytest.raises((ValueError, RuntimeError), match=text):
         epoch(usual((20, 21)), options={"device": device})
+
+
+@pytest.mark.parametrize(
+    "options", [{"kind": ThreadLoader}, {"multiprocessing_context": "spawn"}], ids=["threads", "spawn"]
+)
+def test_copies_of_the_transforms_leave_no_trace_that_another_takes_for_its_own(options):
+    crop = T.RandSpatialCropSamplesd(KEYS, 12, 2)
+    pipeline = T.Compose([Case((14, 15)), T.RandRotated(KEYS, 0.3, prob=1), crop])
+
+    def restored(**more):
+        samples = decollate_batch(epoch(pipeline, collate_fn=list_data_collate, **more)[0])
+        return [T.Invertd("image", pipeline, "image")(each)["image"] for each in samples]
+
+    assert_same(restored(num_workers=2, **options), restored(), tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("fill", [{"value": -1024}, {"constant_values": -1}, {"value": 1}])
+def test_a_fill_that_a_labels_dtype_may_not_hold(fill):
+    pipeline = T.Compose([Case((9, 8), torch.uint8), T.RandFlipd(KEYS, 1), T.SpatialPadd(KEYS, 12, **fill)])
+    assert_same(our_batch(pipeline), list_data_collate([pipeline(each) for each in RECORDS]))

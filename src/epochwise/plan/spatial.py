@@ -309,11 +309,9 @@ def resize(
 def check_pad(transform: T.SpatialPad, volume: Volume, mode: Any) -> None:
     require(transform.to_pad is None and len(transform.kwargs) <= 1)
     if mode == "constant":
-        require(
-            all(
-                name in ("value", "constant_values") and type(x) in (int, float) for name, x in transform.kwargs.items()
-            )
-        )
+        for name, value in transform.kwargs.items():
+            require(name in ("value", "constant_values") and type(value) in (int, float))
+            require(volume.dtype in (torch.float32, torch.float64) or value in (0, 1))  # Others may not fit the dtype.
     else:  # What MONAI does with a border that is wider than the volume depends on torch's errors.
         widths: Widths = transform.compute_pad_width(volume.size)[1:]
         require(mode in _PADDINGS and not transform.kwargs and all(max(w) < s for w, s in zip(widths, volume.size)))

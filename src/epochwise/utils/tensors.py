@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from monai import transforms as T
 from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
 from epochwise.utils.code import loaded
+
+_NEVER_INVERTED = frozenset(
+    name
+    for name, kind in vars(T).items()
+    if isinstance(kind, type) and issubclass(kind, T.TraceableTransform) and not issubclass(kind, T.InvertibleTransform)
+)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,14 +73,15 @@ def _is_trace(value: object) -> bool:
 def release_traces(value: object) -> None:
     """Make the traces in a record match any copy of their transforms. A user's own "id" key is left alone.
 
-    MONAI inverts a transform only if its `id()` is the one in the trace, or if the trace has none.
+    MONAI inverts a transform only if its `id()` is the one in the trace, or if the trace has none. So a trace that is
+    never inverted gets an id that nothing has, or the transform before it would take it for its own.
     """
     if isinstance(value, MetaTensor):
         release_traces(value.applied_operations)
         release_traces(value.pending_operations)
     elif isinstance(value, dict):
         if _is_trace(value):
-            value[TraceKeys.ID] = TraceKeys.NONE
+            value[TraceKeys.ID] = 0 if value[TraceKeys.CLASS_NAME] in _NEVER_INVERTED else TraceKeys.NONE
         for item in value.values():
             release_traces(item)
     elif isinstance(value, list | tuple):
