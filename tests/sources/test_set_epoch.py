@@ -78,6 +78,20 @@ def test_so_is_one_that_keeps_monais_own_way_of_loading():
         assert [batch.item() for _ in range(3) for batch in loader] == [1, 2, 3]
 
 
+class OutOfAll(Epochal):
+    def set_epoch(self, epoch, total):
+        self.heard.append(100 * epoch // total)
+
+
+def test_a_method_that_needs_more_than_the_epoch_is_left_to_the_script():
+    dataset, seen = OutOfAll(), []
+    loader = prepare(U.DataLoader(dataset, 2))
+    for epoch in range(3):
+        seen += map(plain, loader)
+        dataset.set_epoch(epoch + 1, 4)
+    assert seen == [[0, 0], [25, 25], [50, 50]]
+
+
 def test_a_copy_of_a_dataset_has_an_epoch_of_its_own():
     dataset = Epochal()
     loader = prepare(U.DataLoader(dataset, 2))

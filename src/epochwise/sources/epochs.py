@@ -6,9 +6,10 @@ go along into copies and pickles of it.
 
 import contextlib
 import functools
+import inspect
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import FunctionType
 
@@ -34,9 +35,18 @@ _calls: dict[int, _Calls] = {}  # by the id of each object that epochwise listen
 def set_epoch(thing: object, number: int) -> None:
     """Call the method if there is one, unless the user has just done so."""
     calls, method = _calls.get(id(thing), _Calls()), getattr(thing, "set_epoch", None)
-    if callable(method) and not (calls.stands and calls.number in (number, None)):
+    if callable(method) and not (calls.stands and calls.number in (number, None)) and _takes_a_number(method):
         with Once().filtering():
             method(number)
+
+
+def _takes_a_number(method: Callable[..., object]) -> bool:
+    """Only the user can call a method that needs more, such as `set_epoch(epoch, total)`."""
+    try:
+        inspect.signature(method).bind(0)
+    except (TypeError, ValueError) as error:  # The second says that a compiled method shows no signature.
+        return isinstance(error, ValueError)
+    return True
 
 
 def datasets_with_epochs(root: object) -> list[object]:
