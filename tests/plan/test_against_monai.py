@@ -147,6 +147,21 @@ def test_in_workers_and_threads(kind, cache, monkeypatch):
     assert_same(found, epoch(usual((14, 15, 16))), tolerance=TOLERANCE)
 
 
+@pytest.mark.parametrize(("last", "hits", "rows"), [(19, 20, 20), (20, 19, 20), (3, 20, 20), (21, 19, 19)])
+def test_a_large_batch_of_hits_that_ends_with_a_hit_a_miss_a_repeat_or_an_error(last, hits, rows, monkeypatch):
+    def batch(cache, order):
+        dataset = Dataset([*range(21), "bad"], [Case((9, 8)), T.RandSpatialCropd(KEYS, 6), T.RandFlipd(KEYS, 0.5)])
+        with prepare(DataLoader(dataset, batch_size=20, sampler=order), seed=1, cache=cache, max_skipped=1) as loader:
+            return outcome(lambda: list(loader)), loader.report["cache_hits"]
+
+    with SharedCache() as cache:
+        batch(cache, range(20))
+        found, counted = batch(cache, [*range(19), last])
+    monkeypatch.setenv(VARIABLE, "all")
+    assert_same(found, batch(False, [*range(19), last])[0])
+    assert (len(found[0]["image"]), counted) == (rows, hits)
+
+
 @pytest.mark.parametrize("shape", [(20, 21), (14, 15, 16), (48, 46, 47)])
 @pytest.mark.parametrize("device", [None, "cpu"])
 def test_a_sample_does_not_depend_on_its_batch(shape, device):

@@ -120,6 +120,12 @@ class CachedTransform:
         with tracking(self.track_meta):
             return self._start(record, wait=wait, whole=whole)
 
+    def hit(self, record: object) -> Started | None:
+        """What `start` gives, if that needs no transform to run."""
+        with tracking(self.track_meta):
+            started = self._start(record, wait=False, whole=False, computes=False)
+        return None if started.value is ABSENT else started
+
     def fill(self, record: object, *, wait: bool) -> bool:
         """Store the record and its label index. False if another process is at it."""
         value, done, origin = self.start(record, wait=wait)
@@ -127,7 +133,7 @@ class CachedTransform:
             self._tail(done).index(value, origin)
         return value is not ABSENT
 
-    def _start(self, record: object, *, wait: bool, whole: bool) -> Started:
+    def _start(self, record: object, *, wait: bool, whole: bool, computes: bool = True) -> Started:
         self._refresh()
         stretches = self._stretches  # another thread may shorten them meanwhile
         if not stretches:
@@ -156,7 +162,7 @@ class CachedTransform:
         spare = tail.cropped_first if tail.crops_first and not whole else None
         value = self._handle.fetch(
             key,
-            compute,
+            compute if computes else None,
             wait=wait,
             compact=lambda value: self._tail(done).compact(value),
             spare=spare,

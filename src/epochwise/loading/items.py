@@ -11,7 +11,7 @@ from torch.utils.data import Subset, get_worker_info
 
 from epochwise.order.seeds import derive
 from epochwise.order.steps import Place
-from epochwise.sources.load import Loadable
+from epochwise.sources.load import Load, Loadable
 from epochwise.sources.seeding import RecordSeeder
 from epochwise.sources.spec import LoaderSpec
 from epochwise.sources.tasks import RecordFailed, Whereabouts
@@ -73,7 +73,8 @@ class ItemLoader:
         seeds = [None if seed is None else derive(seed, *place) for place in places]
         if self._loads_whole_batches:
             return self._whole_batch(self.load, keys, seeds)
-        return [self._item(key, index, seeds[index], self.load.__getitem__) for index, key in enumerate(keys)]
+        fetch = self.load.loader_of(keys) if type(self.load) is Load else self.load.__getitem__
+        return [self._item(key, index, seeds[index], fetch) for index, key in enumerate(keys)]
 
     def guarded(self, index: int, fetch: Callable[[object], T], key: object) -> T | Skipped:
         """The item, or a `Skipped` if it fails to load and may be skipped."""

@@ -1,13 +1,17 @@
 """`Load`: the costly half of a dataset, which turns a key into an item."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from epochwise.cache.dataset import own_copy
-from epochwise.cache.transform import CachedTransform
+from epochwise.cache.transform import CachedTransform, Started
 from epochwise.plan.tail import Delivery, Tail
 from epochwise.utils.pipeline import chain
+from epochwise.utils.shortcuts import is_on
+
+_MANY = 16  # records in a batch
 
 
 class Loadable(Protocol):
@@ -34,6 +38,19 @@ class Load:
         if (cached := self.cached_for(key)) is not None:
             return cached.finish(cached.start(record), self.delivery)
         return self.tail()(record, None, self.delivery)
+
+    def loader_of(self, keys: Sequence[Any]) -> Callable[[object], object]:
+        """`__getitem__` for one batch. It looks up the hits first, as Python is quicker at one job in a row."""
+        cached, hits = self.cached, dict[object, Started]()
+        # Other data may load or draw when it is asked for a record, which must happen under that record's seed.
+        if cached is None or type(self.data) is not list or len(keys) < _MANY or not is_on("hits_first"):
+            return self.__getitem__
+        with contextlib.suppress(Exception):  # It is raised again when its record's turn has come.
+            for key in dict.fromkeys(keys):
+                if self.cached_for(key) is None or (hit := cached.hit(own_copy(self.data[key]))) is None:
+                    break
+                hits[key] = hit
+        return lambda key: cached.finish(hits.pop(key), self.delivery) if hits and key in hits else self[key]
 
     def tail(self) -> Tail:
         """What runs the transform where the cache does not."""

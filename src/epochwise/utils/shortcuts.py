@@ -9,6 +9,7 @@ import os
 VARIABLE = "EPOCHWISE_SHORTCUTS_OFF"
 NAMES = (
     "batch_buffers",
+    "hits_first",
     "huge_pages",
     "label_index",
     "local_sockets",

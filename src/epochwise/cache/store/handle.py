@@ -113,7 +113,7 @@ class Handle:
     def fetch(
         self,
         key: bytes,
-        compute: Callable[[], Computed],
+        compute: Callable[[], Computed] | None,
         *,
         wait: bool = True,
         compact: Callable[[object], object] = lambda value: value,
@@ -122,14 +122,17 @@ class Handle:
     ) -> object:
         """The entry. This process computes it, unless another has done so or is doing so.
 
-        Without `wait`, an entry that another process is computing gives `ABSENT`. What is stored, and read back, is
-        `compact(value)`. If `counts.reader` is then set, it must load what is used of the arrays that `spare` names.
+        Without `compute`, a miss gives `ABSENT`. So does, without `wait`, an entry that another process is computing.
+        What is stored, and read back, is `compact(value)`. If `counts.reader` is then set, it must load what is used of
+        the arrays that `spare` names.
         Unless `compute` `opens_files` that the key does not cover, no note about those is looked for.
         """
         counts.served = None
         store = self._usable_store()
         value = ABSENT if store is None else (self._look_up if opens_files else self._read)(store, key, spare)
         if value is ABSENT:
+            if compute is None:
+                return ABSENT
             if store is not None and store.refusal is not None and store.refusal.errno in _NO_LOCKS:
                 self._give_up_on(store.refusal)
             if store is None or self.full or store.refusal is not None:
