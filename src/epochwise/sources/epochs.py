@@ -44,8 +44,10 @@ def _takes_a_number(method: Callable[..., object]) -> bool:
     """Only the user can call a method that needs more, such as `set_epoch(epoch, total)`."""
     try:
         inspect.signature(method).bind(0)
-    except (TypeError, ValueError) as error:  # The second says that a compiled method shows no signature.
-        return isinstance(error, ValueError)
+    except TypeError:
+        return False
+    except ValueError:  # A compiled method may show no signature.
+        pass
     return True
 
 

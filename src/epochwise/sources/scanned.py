@@ -22,7 +22,7 @@ from epochwise.sources.indexed import load_of, records_in
 from epochwise.sources.load import Load, as_load
 from epochwise.sources.protocol import MOST_MARKS, Cursor, Identify, Order, PassConfig, Source, Split
 from epochwise.sources.tasks import Arrival, RecordFailed, RunTasks, Task, Whereabouts
-from epochwise.utils.code import is_library
+from epochwise.utils.code import is_users
 from epochwise.utils.generators import isolated
 from epochwise.utils.messages import brief
 from epochwise.utils.walk import length_of
@@ -123,7 +123,7 @@ def _is_indexable(data: object) -> bool:
 def _iterates_in_its_own_way(data: object) -> bool:
     """An `__iter__` of the user's may filter or shuffle, so it need not give what the indices give."""
     module = next((base.__module__ for base in type(data).__mro__ if "__iter__" in vars(base)), "builtins")
-    return not is_library(module) and not module.startswith("epochwise.")
+    return is_users(module)
 
 
 class _ScanCursor(Cursor):

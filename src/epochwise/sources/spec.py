@@ -61,12 +61,9 @@ def spec_of(data: Any, config: PassConfig, serve: Serve = lambda load: load) -> 
     """Take `data` apart. Without `serve`, it uses no cache."""
     stock = any(inherits(data, kind, "__iter__", "_get_iterator") for kind in (DataLoader, ThreadDataLoader))
     if not stock and not isinstance(data, ThreadedLoader):
-        bare = (
-            source_of_iterable(data, serve, config.start).with_cache(serve)
-            if isinstance(data, IterableDataset)
-            else None
-        )
-        return LoaderSpec(data, bare or _ready_made(data, config.split, serve))
+        if isinstance(data, IterableDataset):
+            return LoaderSpec(data, source_of_iterable(data, serve, config.start).with_cache(serve))
+        return LoaderSpec(data, _ready_made(data, config.split, serve))
     if isinstance(data.dataset, IterableDataset):
         source = source_of_iterable(data.dataset, serve, config.start)
         source = replace(source, batch_size=data.batch_size or 1, drop_last=data.drop_last)

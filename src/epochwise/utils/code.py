@@ -34,6 +34,12 @@ def is_library(module_name: str | None) -> bool:
     return package not in ("__main__", "__mp_main__") and isinstance(file, str) and is_library_file(file)
 
 
+@functools.cache
+def is_users(module_name: str) -> bool:
+    """Whether a module is neither a library's nor epochwise's, which may run from a clone."""
+    return not module_name.startswith("epochwise.") and not is_library(module_name)
+
+
 def is_library_file(path: str) -> bool:
     return path.startswith(_library_folders() + _site_folders_among(*sys.path))
 

@@ -17,7 +17,7 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import DataLoader, Dataset
 
-from epochwise.utils.code import closure_values, global_values, is_library, values_taken
+from epochwise.utils.code import closure_values, global_values, is_users, values_taken
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[o
         return [], [list(thing)]
     if isinstance(thing, FunctionType):
         parts = [*closure_values(thing).values(), *global_values(thing).values(), *(thing.__defaults__ or ())]
-        modules = (each for each in parts if type(each) is ModuleType and _is_users(each.__name__))
+        modules = (each for each in parts if type(each) is ModuleType and is_users(each.__name__))
         return parts, [value for each in modules if through_classes for value in values_taken(thing, each).values()]
     if isinstance(thing, MethodType):
         return [thing.__self__], []
@@ -111,14 +111,9 @@ def parts_in(thing: Any, *, through_classes: bool) -> tuple[list[object], list[o
         return [], []
     if defines(thing, "walked_parts"):  # epochwise's own wrappers list their parts, to leave out their bookkeeping.
         return thing.walked_parts(), []
-    classes = [base for base in type(thing).__mro__ if through_classes and _is_users(base.__module__)]
+    classes = [base for base in type(thing).__mro__ if through_classes and is_users(base.__module__)]
     members = [member for base in classes for name, member in vars(base).items() if name != "__init__"]
     return list(_variables(thing)), [*(_attribute(thing, name) for name in _slot_names(type(thing))), *members]
-
-
-@functools.cache
-def _is_users(module: str) -> bool:
-    return not module.startswith("epochwise.") and not is_library(module)
 
 
 def _actors_in(level: list[Any]) -> list[object]:

@@ -13,7 +13,7 @@ from epochwise.saving.parts import TORCH_SCHEDULERS, checksum
 from epochwise.saving.policy import AboutToSave, FirstStepIsNext
 from epochwise.saving.state import JobState
 from epochwise.saving.weights import weights_in
-from epochwise.utils.code import closure_values, global_values, is_library
+from epochwise.utils.code import closure_values, global_values, is_library, is_users
 from epochwise.utils.events import on
 from epochwise.utils.messages import warn
 from epochwise.utils.tensors import local_part, plain
@@ -71,7 +71,7 @@ def within_reach(code: Iterable[object]) -> Iterator[tuple[str, object]]:
     frame = inspect.currentframe()
     while (frame := frame and frame.f_back) is not None:
         module = frame.f_globals.get("__name__", "")
-        if not is_library(module) and not module.startswith("epochwise."):
+        if is_users(module):
             used = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
             roots = used | dict(frame.f_locals) | roots
     for each in code:
